@@ -1,0 +1,117 @@
+"""Fine-tune SDXL's whole UNet.
+
+    accelerate launch train_sdxl.py --train_data_dir photos --mixed_precision fp16
+
+With neither a model nor data, it runs a demo on a built-in tiny model.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from diffusers import UNet2DConditionModel
+from torch import Tensor, nn
+
+from train_utils.console import clear_errors
+from train_utils.data import Batch, TrainingData
+from train_utils.diffusion import NoiseSchedule, squared_error
+from train_utils.models.base import BaseModel
+from train_utils.options import TrainOptions, option, parse_options, refuse_if
+from train_utils.pocket.demos import demo
+from train_utils.run import export
+from train_utils.run.checkpoints import Checkpoints
+from train_utils.run.session import Run
+from train_utils.run.updater import Updater
+from train_utils.run.validation import Validation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainOptions):
+    """Full fine-tune."""
+
+    timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = option(
+        "none", "Which timesteps to draw more often. Earlier ones have less noise."
+    )
+    timestep_bias_multiplier: float = option(1.0, "How much more often.", above=0)
+    timestep_bias_portion: float = option(0.25, "The share that counts as earlier or later.", at_least=0, at_most=1)
+    timestep_bias_begin: int = option(0, "The first timestep of the range.", at_least=0)
+    timestep_bias_end: int = option(1000, "The first timestep past the range.", at_least=1)
+    output_single_file: bool = option(False, "Also write the model as one .safetensors file.", exact=False)
+
+    output_dir: str = "sdxl-model-finetuned"
+    learning_rate: float = 1e-5
+
+
+class Denoiser(nn.Module):
+    """What is trained, and what it is conditioned on."""
+
+    def __init__(self, unet: UNet2DConditionModel) -> None:
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
+        text = batch.encoded_text()
+        added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
+        return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added).sample
+
+
+def timestep_weights(length: int, opts: Options) -> Tensor:
+    portion = int(opts.timestep_bias_portion * length)
+    begin, end = {
+        "none": (0, 0),
+        "earlier": (0, portion),
+        "later": (length - portion, length),
+        "range": (opts.timestep_bias_begin, opts.timestep_bias_end),
+    }[opts.timestep_bias_strategy]
+    refuse_if(
+        not begin <= end <= length, f"--timestep_bias_begin and --timestep_bias_end must be in order, up to {length}"
+    )
+    weights = torch.ones(length)
+    weights[begin:end] = opts.timestep_bias_multiplier
+    return weights
+
+
+def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
+    """One loss for each sample."""
+    noise = batch.noise(opts.noise_offset)
+    timesteps = schedule.timesteps(batch.uniform("timestep"))
+    prediction = model(schedule.add_noise(batch.latents, noise, timesteps), timesteps, batch)
+    errors = squared_error(prediction, schedule.target(batch.latents, noise, timesteps), opts.huber_delta)
+    return (errors * batch.mask).mean(dim=(1, 2, 3)) * schedule.loss_weights(timesteps, opts.snr_gamma)
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)
+    base = BaseModel(opts, run.precision)
+    schedule = base.noise_schedule()
+    schedule.bias_towards(timestep_weights(schedule.length, opts))
+    data = TrainingData(base)
+    data.encode()  # Fills the cache and releases the encoders.
+
+    updater = Updater(run, data, Denoiser(base.load_unet(trainable=True)))
+    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
+    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+
+    for step in run.steps(data.total_steps):
+        for batch in data.batches(step):
+            with updater.accumulate(batch), run.precision.autocast():
+                losses = compute_loss(updater.model, batch, schedule, opts)
+            updater.backward(losses, batch)
+        result = updater.step()  # Unscale, clip and update.
+        run.log(step, result, validation.held_out_loss(step))
+        checkpoints.save_if_due(step)
+        validation.draw_if_due(step)
+
+    export.save_pipeline(updater, single_file=opts.output_single_file)
+    validation.finish()
+    run.finish()
+
+
+def cli() -> None:
+    with clear_errors():
+        main(parse_options(Options, description=__doc__, defaults=demo("fine_tune")))
+
+
+if __name__ == "__main__":
+    cli()

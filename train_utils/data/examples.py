@@ -1,0 +1,111 @@
+"""What every data layout is read into."""
+
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from ..errors import TrainingError
+
+MAX_CAPTION_CHARACTERS = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """Where a picture is; its bytes are read on demand."""
+
+    label: str
+    read: Callable[[], bytes]
+
+    @classmethod
+    def at(cls, path: Path) -> "Picture":
+        return cls(str(path), path.read_bytes)
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A second picture for each example, cropped and flipped with the first. It arrives as `batch.pictures[key]`.
+
+    "pixels" are RGB from 0 to 1 with any colour profile ignored, as control maps need. "latents" are the VAE's mode,
+    unscaled. A "mask" is grey, at the size of the latents.
+    """
+
+    key: str
+    column: str
+    folder: str | None = None
+    kind: Literal["pixels", "latents", "mask"] = "pixels"
+    for_validation: tuple[str, ...] = ()  # Paths or URLs that go with the validation prompts.
+
+
+@dataclass(slots=True)
+class Example:
+    name: str  # Within the dataset, so the same wherever the dataset lies.
+    image: Picture
+    captions: tuple[str, ...]  # One is drawn at each visit.
+    companions: dict[str, Picture] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+    is_class: bool = False
+    size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
+    hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each companion.
+
+    @property
+    def stem(self) -> str:
+        """Orders the examples and seeds their crops, so that neither depends on the layout or the file type."""
+        return PurePosixPath(self.name).stem
+
+
+@dataclass
+class Found:
+    examples: list[Example] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # Each names a file that is not among the examples.
+
+
+def composed(text: str) -> str:
+    """macOS writes accents as two code points, others as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def clean_captions(value: Any, label: str) -> tuple[str, ...]:
+    """A text, a list of texts or nothing, as captions without stray white space."""
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(text, str | int | float) for text in values):
+        raise TrainingError(f"{label}: the caption is not text")
+    if any(len(str(text)) > MAX_CAPTION_CHARACTERS for text in values):
+        raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
+    return tuple(filter(None, (" ".join(composed(str(text)).split()) for text in values)))
+
+
+def choose_column(wanted: list[str], columns: list[str], flag: str, where: str) -> str:
+    """The first of `wanted` that is present, in any letter case."""
+    by_lower_case = {column.lower(): column for column in columns}
+    for name in wanted:
+        if name in columns or name.lower() in by_lower_case:
+            return name if name in columns else by_lower_case[name.lower()]
+    raise TrainingError(f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which parts of a dataset a script wants."""
+
+    image_column: str = "image"
+    caption_column: str | None = None
+    fallback_caption: str | None = None
+    companions: tuple[Companion, ...] = ()
+    excluded_folders: tuple[str, ...] = ()
+    default_caption_column: str | None = "text"
+
+    def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
+        has_default = self.default_caption_column in (column.lower() for column in columns)
+        if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
+            return None
+        return choose_column([self.caption_column or "text"], columns, "--caption_column", where)
+
+    def or_fallback(self, captions: tuple[str, ...], label: str) -> tuple[str, ...]:
+        if captions:
+            return captions
+        if self.fallback_caption is None:
+            raise TrainingError(f"{label}: no caption; add a .txt file beside it or pass --instance_prompt")
+        return clean_captions(self.fallback_caption, "--instance_prompt") or ("",)

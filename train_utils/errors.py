@@ -1,0 +1,27 @@
+"""Failures that the user can put right."""
+
+import importlib
+from types import ModuleType
+
+
+class TrainingError(Exception):
+    """Its message names the cause and what to change, so it is shown without a traceback."""
+
+    def __init__(self, message: str, *, exit_code: int = 1, on_every_rank: bool = False) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+        self.on_every_rank = on_every_rank
+
+
+def require(package: str, needed_by: str) -> ModuleType:
+    """Import an optional package, or say how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise TrainingError(f"{needed_by} needs the {package} package: pip install {package} ({error})") from error
+
+
+def summary(error: BaseException) -> str:
+    """Another library's error, cut to one line."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,93 @@
+"""Writing files whole or not at all, reading people's text files, and content hashes."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import xxhash
+from PIL import Image
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .errors import TrainingError
+
+PARTIAL = ".partial-"
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        doomed = path.rename(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"))  # Never half-deleted under its own name.
+        shutil.rmtree(doomed)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path, for a file or folder that becomes `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    try:
+        yield scratch
+        if durable:
+            flush_to_disk(scratch)
+        if scratch.is_dir():
+            remove(path)
+        scratch.replace(path)
+    finally:
+        remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_png(path: Path, picture: Image.Image) -> None:
+    with atomic(path, durable=False) as scratch:
+        picture.save(scratch, format="PNG")
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None, *, durable: bool = True
+) -> None:
+    on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic(path, durable=durable) as scratch:
+        try:
+            save_file(on_host, scratch, {"format": "pt", **(metadata or {})})
+        except SafetensorError as error:
+            raise TrainingError(f"cannot write {path}: {error}") from error
+
+
+def read_text(path: Path) -> str:
+    advice = f"{path} is not UTF-8 text; save it again as UTF-8"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TrainingError(advice) from error
+    if "\0" in text:
+        raise TrainingError(advice)
+    return text
+
+
+def hash_values(*values: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(values).encode())
+
+
+def hash_file(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as handle:
+        while chunk := handle.read(1 << 22):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,81 @@
+"""A whole SDXL model in one .safetensors file, read and written one component at a time."""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import TrainingError
+from .sgm import single_file_key
+
+
+def open_tensors(path: Path) -> Any:
+    """Reads with pread: mapped pages would count towards the process's memory beside their converted copies."""
+    try:
+        return safe_open(path, "pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise TrainingError(f"{path} is not a readable .safetensors file: {error}") from error
+
+
+def scheduler_overrides(path: Path) -> dict[str, Any]:
+    """Empty tensors mark v-prediction and zero terminal SNR."""
+    keys = open_tensors(path).keys()
+    markers = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
+    return dict(setting for marker, setting in markers.items() if marker in keys)
+
+
+def markers_for(scheduler_config: Mapping[str, Any]) -> dict[str, Tensor]:
+    present = {
+        "v_pred": scheduler_config.get("prediction_type") == "v_prediction",
+        "ztsnr": scheduler_config.get("rescale_betas_zero_snr"),
+    }
+    return {marker: torch.empty(0) for marker in present if present[marker]}
+
+
+def _third_of_in_proj(component: str, key: str) -> int | None:
+    """OpenCLIP keeps query, key and value in one matrix."""
+    match = re.search(r"\.([qkv])_proj\.", key) if component == "text_encoder_2" else None
+    return "qkv".index(match[1]) if match else None
+
+
+def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> Callable[[str], Tensor]:
+    """Looks tensors up by their diffusers key. A file with only a VAE may use either set of names."""
+    file = open_tensors(path)
+    stored = set(file.keys())
+
+    def read(key: str) -> Tensor:
+        original = single_file_key(component, key, config)
+        spellings = (original, f"{original}.weight", original.removeprefix("first_stage_model."), key)
+        name = next((name for name in spellings if name in stored), None)
+        if name is None:
+            raise TrainingError(f"{path} has no tensor {original}; is it an SDXL model?")
+        tensor = file.get_tensor(name)
+        if (third := _third_of_in_proj(component, key)) is not None:
+            return tensor.chunk(3)[third].clone()
+        if component == "vae" and "attentions" in key and tensor.ndim == 4:
+            return tensor.flatten(1)
+        return tensor.T.contiguous() if name.endswith("text_projection") else tensor
+
+    return read
+
+
+def component_tensors(component: str, state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The inverse of `component_reader`."""
+    tensors = {}
+    for key, tensor in state.items():
+        if (third := _third_of_in_proj(component, key)) is not None:
+            if third:
+                continue
+            tensor = torch.cat([state[key.replace(".q_proj.", f".{letter}_proj.")] for letter in "qkv"])
+        elif component == "vae" and "attentions" in key and tensor.ndim == 2:
+            tensor = tensor[:, :, None, None]
+        elif key == "text_projection.weight":
+            tensor = tensor.T
+        tensors[single_file_key(component, key, config)] = tensor
+    if component == "text_encoder_2":  # Unused by SDXL, but its original code expects it.
+        tensors["conditioner.embedders.1.model.logit_scale"] = torch.tensor(100.0).log()
+    return tensors

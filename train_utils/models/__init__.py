@@ -1,0 +1,1 @@
+"""Loading SDXL and making it trainable."""

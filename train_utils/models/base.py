@@ -1,0 +1,217 @@
+"""The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
+
+import json
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from torch import Tensor, nn
+
+from .. import ranks
+from ..console import progress
+from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
+from ..errors import TrainingError, summary
+from ..files import hash_file, hash_values, read_text
+from ..formats import single_file
+from ..options import TrainOptions
+from ..precision.manager import DTYPES, AutocastManager
+from . import compact
+from .locate import Repository
+from .memory import MemoryBudget
+from .text import TextEncoders, Tokenizers
+
+COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
+VAE_TILE = 512
+OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+
+class BaseModel:
+    def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
+        self.opts, self.precision = opts, precision
+        self.budget = MemoryBudget(opts, precision)
+        self.repository = self.repository_for("pretrained_model_name_or_path", opts.revision, opts.variant)
+        self.file = self.repository.single_file
+        self.folder = (self.repository_for("model_config") if self.file else self.repository).configs()
+        self.index = read_config(self.folder / "model_index.json")
+        self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
+        if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
+            raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
+        self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
+        self.sources = {name: (self.repository, name) for name in COMPONENTS}
+        if opts.pretrained_vae_model_name_or_path:
+            self._use_other_vae(self.repository_for("pretrained_vae_model_name_or_path"))
+        self.vae_config = self.configs["vae"]
+        self.latent_stride = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
+        self.vae_dtype = DTYPES[opts.vae_precision] if opts.vae_precision else precision.vae_dtype(self.vae_config)
+        if self.vae_dtype == torch.float16 and self.vae_config.get("force_upcast", True):
+            raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
+        precision.check_dtype(self.vae_dtype)
+        self.scheduler_config = self._scheduler_config()
+        self.fingerprint = cache(self._fingerprint)
+
+    def repository_for(self, option: str, revision: str | None = None, variant: str | None = None) -> Repository:
+        opts = self.opts
+        return Repository(getattr(opts, option), f"--{option}", revision, variant, opts.cache_dir, opts.hub_token)
+
+    def _use_other_vae(self, repository: Repository) -> None:
+        self.sources["vae"] = (repository, "")
+        if repository.single_file:  # It has no config, so nothing vouches for it in half precision.
+            self.configs["vae"] = {**self.configs["vae"], "force_upcast": True}
+            return
+        folder = repository.configs()
+        subfolder = "vae" if (folder / "vae" / "config.json").exists() else ""
+        self.sources["vae"], self.configs["vae"] = (
+            (repository, subfolder),
+            read_config(folder / subfolder / "config.json"),
+        )
+
+    def _scheduler_config(self) -> dict[str, Any]:
+        config = read_config(self.folder / "scheduler" / "scheduler_config.json")
+        if self.file:
+            config |= single_file.scheduler_overrides(self.file)
+        if self.opts.prediction_type:
+            config["prediction_type"] = self.opts.prediction_type
+        if self.opts.zero_terminal_snr or config.get("rescale_betas_zero_snr"):
+            if config.get("prediction_type") != "v_prediction":
+                raise TrainingError(
+                    "zero terminal SNR needs --prediction_type v_prediction: noise cannot be the target"
+                )
+            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
+        return config
+
+    def noise_schedule(self, *, edm: bool = False) -> NoiseSchedule:
+        if is_edm(self.scheduler_config) and not edm:
+            raise TrainingError("this model has an EDM schedule, which only train_sdxl_dreambooth.py trains")
+        kind = EDMSchedule if edm else NoiseSchedule
+        return kind(self.scheduler_config, self.precision.device, self.opts.min_timestep, self.opts.max_timestep)
+
+    def sampling_scheduler(self) -> Any:
+        return getattr(diffusers, self.scheduler_config["_class_name"]).from_config(self.scheduler_config)
+
+    @cached_property
+    def tokenizers(self) -> Tokenizers:
+        folder = self.repository_for("tokenizer_name").configs() if self.opts.tokenizer_name else self.folder
+        own_folders = [folder / name if (folder / name).is_dir() else folder for name in ("tokenizer", "tokenizer_2")]
+        return Tokenizers(own_folders)
+
+    def _weight_files(self, component: str) -> list[Path]:
+        repository, subfolder = self.sources[component]
+        return [repository.single_file] if repository.single_file else repository.weight_files(subfolder)
+
+    def _fingerprint(self, component: str) -> str:
+        """Changes with the component's weights or config, not with its location."""
+        config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
+        return hash_values(config, [hash_file(path) for path in self._weight_files(component)])
+
+    def skeleton(self, component: str) -> Any:
+        """The component without weights."""
+        config = self.configs[component]
+        with init_empty_weights(include_buffers=False):
+            if component in ("unet", "vae"):
+                return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
+            kind = (
+                transformers.CLIPTextModel if component == "text_encoder" else transformers.CLIPTextModelWithProjection
+            )
+            return kind(transformers.CLIPTextConfig.from_dict(dict(config)))
+
+    def weight_bytes(self, component: str, dtype: torch.dtype) -> int:
+        return dtype.itemsize * sum(parameter.numel() for parameter in self.skeleton(component).parameters())
+
+    def _reader(self, component: str) -> Callable[[str], Tensor]:
+        files = self._weight_files(component)
+        if self.sources[component][0].single_file:
+            return single_file.component_reader(files[0], component, self.configs[component])
+        getters: dict[str, Callable[[str], Tensor]] = {}
+        for path in files:
+            if path.suffix == ".bin":
+                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+                getters |= dict.fromkeys(tensors, tensors.__getitem__)
+            else:
+                file = single_file.open_tensors(path)
+                getters |= dict.fromkeys(file.keys(), file.get_tensor)
+
+        def read(key: str) -> Tensor:
+            old_keys = (key.replace(new, old) for new, old in OLD_VAE_NAMES.items())
+            for name in (key, f"text_model.{key}", key.removeprefix("text_model."), *old_keys):
+                if name in getters:
+                    return getters[name](name)
+            raise TrainingError(f"{files[0]} has no tensor {key}")
+
+        return read
+
+    def load(self, component: str, dtype: torch.dtype, device: torch.device) -> Any:
+        return self._fill(self.skeleton(component), component, dtype, device, None)
+
+    def _fill(
+        self, model: Any, component: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype | None
+    ) -> Any:
+        """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` makes layers compact."""
+        read = self._reader(component)
+        parameters = list(model.named_parameters())
+        for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
+            name, _, attribute = key.rpartition(".")
+            module, tensor = model.get_submodule(name), read(key)
+            if tensor.shape != empty.shape:
+                raise TrainingError(
+                    f"{component}: {key} has shape {list(tensor.shape)}, but its config says {list(empty.shape)}"
+                )
+            if stored and attribute == "weight" and compact.can_be_compact(name, module):
+                compact.make_compact(module, tensor, stored, dtype, device)
+            else:
+                setattr(module, attribute, nn.Parameter(tensor.to(dtype).to(device), requires_grad=False))
+        return model.eval().to(device)
+
+    def load_unet(self, *, trainable: bool = False) -> UNet2DConditionModel:
+        opts, precision = self.opts, self.precision
+        if trainable and opts.frozen_dtype:
+            raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
+        dtype = self._trainable_dtype if trainable else precision.weight_dtype
+        stored = {**DTYPES, "fp8": compact.FP8}[opts.frozen_dtype] if opts.frozen_dtype else dtype
+        precision.check_dtype(stored)
+        unet, shards = self.skeleton("unet"), ranks.weight_shards()
+        self.budget.check_before_loading(unet, stored, trainable, shards)
+        device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
+        self._fill(unet, "unet", dtype, device, stored if stored != dtype else None)
+        return unet.requires_grad_(trainable)
+
+    @property
+    def _trainable_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.opts.full_bf16 else torch.float32
+
+    def load_vae(self) -> AutoencoderKL:
+        vae = self.precision.prepare_vae(self.load("vae", self.vae_dtype, self.precision.device), self.vae_dtype)
+        if self.opts.vae_tiling:
+            vae.enable_tiling()
+            vae.tile_sample_min_size, vae.tile_latent_min_size = VAE_TILE, VAE_TILE // self.latent_stride
+        return vae
+
+    def load_text_encoders(self, *, trainable: bool = False) -> TextEncoders:
+        dtype = self._trainable_dtype if trainable else self.precision.weight_dtype
+        first, second = (self.load(name, dtype, self.precision.device) for name in COMPONENTS[2:])
+        encoders = TextEncoders(first, second, self.tokenizers).requires_grad_(trainable)
+        encoders.freeze_unused()
+        return encoders
+
+    def load_side_model(self, kind: Any, option: str) -> Any:
+        """The ControlNet or T2I-Adapter that `option` names, trainable."""
+        repository = self.repository_for(option)
+        repository.weight_files("")
+        try:
+            return kind.from_pretrained(repository.configs()).requires_grad_(True)
+        except (OSError, ValueError) as error:
+            raise TrainingError(f"{repository.flag} {repository.name}: {summary(error)}") from error
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(read_text(path))
+    except FileNotFoundError as error:
+        raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
+    except json.JSONDecodeError as error:
+        raise TrainingError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,102 @@
+"""Frozen layers stored in a smaller dtype than they compute in.
+
+The weight is widened for forward and again for backward. Plain autograd would keep the wide copy in between, which is
+why diffusers' layerwise casting saves nothing in training.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+FP8 = torch.float8_e4m3fn
+CHUNK = 1 << 22  # Elements widened at once.
+
+
+def narrow(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """The stored weight and, for fp8, a scale for each output that spreads it over fp8's few values."""
+    if dtype != FP8:
+        return weight.to(dtype), None
+    weight = weight.float()
+    scale = weight.abs().amax(dim=tuple(range(1, weight.ndim)), keepdim=True).clamp(min=1e-12) / torch.finfo(FP8).max
+    return (weight / scale).to(FP8), scale
+
+
+def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale)
+
+
+def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tensor, Tensor | None]]:
+    step = len(weight) if weight.is_cuda and weight.numel() < 8 * CHUNK else max(1, CHUNK // weight.shape[1])
+    rows = [slice(start, start + step) for start in range(0, len(weight), step)]
+    return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        parts = [
+            F.linear(x, widen(chunk, chunk_scale, x.dtype), None if bias is None else bias[rows])
+            for rows, chunk, chunk_scale in _row_chunks(weight, scale)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        chunks = _row_chunks(*ctx.saved_tensors)
+        first, *others = (gradient[..., rows] @ widen(chunk, scale, gradient.dtype) for rows, chunk, scale in chunks)
+        return sum(others, first), None, None, None
+
+
+class _Conv2d(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, *geometry: Any
+    ) -> Tensor:
+        ctx.save_for_backward(weight, scale)
+        ctx.input_shape, ctx.geometry = x.shape, geometry
+        return F.conv2d(x, widen(weight, scale, x.dtype), bias, *geometry)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        weight, scale = ctx.saved_tensors
+        wide = widen(weight, scale, gradient.dtype)
+        return torch.nn.grad.conv2d_input(ctx.input_shape, wide, gradient, *ctx.geometry), *[None] * 5
+
+
+def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias) if weight.dtype == x.dtype else _Linear.apply(x, weight, scale, bias)
+
+
+class CompactLinear(nn.Linear):
+    keeps_weight_dtype = True
+    weight_scale: Tensor | None
+    compute_dtype: torch.dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        return frozen_linear(input.to(self.compute_dtype), self.weight, self.weight_scale, self.bias)
+
+
+class CompactConv2d(nn.Conv2d):
+    keeps_weight_dtype = True
+    weight_scale: Tensor | None
+    compute_dtype: torch.dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.to(self.compute_dtype)
+        return _Conv2d.apply(x, self.weight, self.weight_scale, self.bias, self.stride, self.padding)
+
+
+def can_be_compact(name: str, module: nn.Module) -> bool:
+    """The first and last convolutions and the embeddings are small and sensitive."""
+    return isinstance(module, nn.Linear | nn.Conv2d) and name.startswith(("down_blocks", "mid_block", "up_blocks"))
+
+
+def make_compact(module: Any, weight: Tensor, stored: torch.dtype, compute: torch.dtype, device: torch.device) -> None:
+    module.__class__ = CompactLinear if isinstance(module, nn.Linear) else CompactConv2d
+    weight, scale = narrow(weight, stored)
+    module.weight = nn.Parameter(weight.to(device), requires_grad=False)
+    module.register_buffer("weight_scale", None if scale is None else scale.to(device), persistent=False)
+    module.compute_dtype = compute

@@ -1,0 +1,130 @@
+"""SDXL's two tokenizers and two text encoders, for captions of any length."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from ..errors import TrainingError
+
+CHUNK = 75  # CLIP reads 77 tokens, two of which mark the start and the end.
+
+
+class Text(NamedTuple):
+    states: Tensor  # [batch, 77 * chunks, width], for cross-attention
+    pooled: Tensor  # [batch, width], added to the time embedding
+
+    def kept(self, keep: Tensor) -> "Text":
+        """Zeros for the samples where `keep` is False: what SDXL's pipelines use for "no prompt"."""
+        return Text(self.states * keep.view(-1, 1, 1), self.pooled * keep.view(-1, 1))
+
+
+def chunks_for(token_count: int) -> int:
+    return max(1, math.ceil(token_count / CHUNK))
+
+
+class Tokenizers:
+    def __init__(self, folders: Sequence[Path]) -> None:
+        for folder in folders:
+            if not (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():
+                raise TrainingError(f"{folder} holds no tokenizer")
+        self.pair = [transformers.CLIPTokenizer.from_pretrained(folder) for folder in folders]
+        self.new_words: dict[str, list[str]] = {}
+
+    def _ids(self, tokenizer: Any, caption: str) -> list[int]:
+        for word, tokens in self.new_words.items():
+            caption = caption.replace(word, " ".join(tokens))
+        return tokenizer(caption, add_special_tokens=False, verbose=False).input_ids
+
+    def ids(self, caption: str) -> list[list[int]]:
+        return [self._ids(tokenizer, caption) for tokenizer in self.pair]
+
+    def length(self, caption: str) -> int:
+        return max(map(len, self.ids(caption)))
+
+    def __call__(self, caption: str, chunks: int) -> Tensor:
+        """[2 tokenizers, chunks, 77]. What does not fit is cut."""
+        rows = []
+        for tokenizer, ids in zip(self.pair, self.ids(caption), strict=True):
+            for start in range(0, chunks * CHUNK, CHUNK):
+                row = [tokenizer.bos_token_id, *ids[start : start + CHUNK], tokenizer.eos_token_id]
+                rows.append(row + [tokenizer.pad_token_id] * (CHUNK + 2 - len(row)))
+        return torch.tensor(rows).view(2, chunks, CHUNK + 2)
+
+    def add_words(self, words: Sequence[str], vectors: int) -> None:
+        """Each word becomes `vectors` new tokens, named as diffusers' `load_textual_inversion` names them."""
+        for word in words:
+            if word.split() != [word] or len(self._ids(self.pair[0], word)) == 1:
+                raise TrainingError(
+                    f"--new_tokens {word!r} must be one word that the model does not know, such as <toy>"
+                )
+            tokens = [word, *(f"{word}_{i}" for i in range(1, vectors))]
+            for tokenizer in self.pair:
+                tokenizer.add_tokens(tokens)
+            self.new_words[word] = tokens
+
+
+class ExtendedEmbedding(nn.Module):
+    """A frozen table and a few trainable rows, so that the optimizer sees only those rows."""
+
+    def __init__(self, table: nn.Module, first_new_id: int, start: Tensor) -> None:
+        super().__init__()
+        self.table, self.first_new_id = table, first_new_id
+        self.new_rows = nn.Parameter(start.float())
+
+    def forward(self, ids: Tensor) -> Tensor:
+        is_new = ids >= self.first_new_id
+        old = self.table(ids.masked_fill(is_new, 0))
+        new = F.embedding((ids - self.first_new_id).clamp(min=0), self.new_rows).to(old.dtype)
+        return torch.where(is_new[..., None], new, old)
+
+
+def _transformer(encoder: Any) -> Any:
+    return getattr(encoder, "text_model", encoder)
+
+
+class TextEncoders(nn.Module):
+    def __init__(self, first: nn.Module, second: nn.Module, tokenizers: Tokenizers) -> None:
+        super().__init__()
+        self.text_encoder, self.text_encoder_2, self.tokenizers = first, second, tokenizers
+        # SDXL's config makes CLIP pool at the highest token id, which is no longer the end once tokens are added.
+        _transformer(second).eos_token_id = tokenizers.pair[1].eos_token_id
+
+    def forward(self, tokens: Tensor) -> Text:
+        """`tokens` is [batch, 2, chunks, 77]. Chunks are encoded apart and laid end to end; the first is pooled."""
+        count, _, chunks, _ = tokens.shape
+        first = self.text_encoder(tokens[:, 0].flatten(0, 1), output_hidden_states=True)
+        second = self.text_encoder_2(tokens[:, 1].flatten(0, 1), output_hidden_states=True)
+        states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
+        return Text(states.view(count, -1, states.shape[-1]), second.text_embeds[::chunks])
+
+    def freeze_unused(self) -> None:
+        """SDXL reads the first encoder's last layer but one. DDP would wait for the last one's gradients."""
+        transformer = _transformer(self.text_encoder)
+        transformer.encoder.layers[-1].requires_grad_(False)
+        transformer.final_layer_norm.requires_grad_(False)
+
+    def add_new_rows(self, start_text: str) -> None:
+        """Trainable embeddings for the tokenizers' new words, each starting as the tokens of `start_text`."""
+        words = self.tokenizers.new_words
+        first_word = next(iter(words))
+        for encoder, tokenizer, ids in zip(
+            self.children(), self.tokenizers.pair, self.tokenizers.ids(start_text), strict=True
+        ):
+            embeddings = _transformer(encoder).embeddings
+            start = embeddings.token_embedding.weight[ids[: len(words[first_word])]].detach().repeat(len(words), 1)
+            first_new_id = tokenizer.convert_tokens_to_ids(first_word)
+            embeddings.token_embedding = ExtendedEmbedding(embeddings.token_embedding, first_new_id, start)
+
+    def new_embeddings(self) -> dict[str, dict[str, Tensor]]:
+        """For each new word, its vectors under the names that ComfyUI and A1111 expect."""
+        words = self.tokenizers.new_words
+        if not words:
+            return {}
+        rows = [module.new_rows.chunk(len(words)) for module in self.modules() if isinstance(module, ExtendedEmbedding)]
+        return {word: {"clip_l": rows[0][i], "clip_g": rows[1][i]} for i, word in enumerate(words)}

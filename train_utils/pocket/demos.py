@@ -1,0 +1,147 @@
+"""What each script does when it is given neither a model nor data: a small lesson for the pocket model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from PIL import Image
+
+from ..console import say
+from ..data.cache import cache_root
+from ..files import write_png, write_text
+from .shapes import BACKGROUNDS, COLOURS, SIZE, Scene
+
+Given = Mapping[str, Any]
+
+SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
+STYLE_GROUND = (250, 170, 190)
+DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir")
+
+
+def scenes(count: int, seed: int) -> list[Scene]:
+    rng = Random(seed)
+    return [Scene.draw_from(rng) for _ in range(count)]
+
+
+def _write(path: Path, picture: Image.Image, caption: str | None = None) -> str:
+    if not path.exists():
+        if caption:
+            write_text(path.with_suffix(".txt"), caption)
+        write_png(path, picture)
+    return str(path)
+
+
+def _subject(folder: Path) -> dict[str, Any]:
+    """A toy that the model has never seen: a cyan disc with a pink centre."""
+    for index, scene in enumerate(scenes(18, seed=1)):
+        scene = replace(scene, shape="circle", background=list(BACKGROUNDS)[index % 3])
+        _write(
+            folder / f"{index:02d}.png",
+            scene.paint(SUBJECT_FILL, core=SUBJECT_CORE),
+            f"a sks toy on {scene.background}",
+        )
+    return {"train_data_dir": str(folder), "validation_prompt": [f"a sks toy on {name}" for name in BACKGROUNDS]}
+
+
+def _lora(folder: Path) -> dict[str, Any]:
+    return _subject(folder) | {"rank": 8, "learning_rate": 3e-3, "train_batch_size": 4, "max_train_steps": 200}
+
+
+def _dreambooth(folder: Path) -> dict[str, Any]:
+    prior = {"with_prior_preservation": True, "class_prompt": "a toy", "num_class_images": 24, "sample_batch_size": 24}
+    return _lora(folder / "subject") | prior | {"class_data_dir": str(folder / "class")}
+
+
+def _style(folder: Path) -> dict[str, Any]:
+    """A pink ground, which the model has never seen."""
+    for index, scene in enumerate(scenes(96, seed=2)):
+        _write(folder / f"{index:03d}.png", scene.paint(ground=STYLE_GROUND), f"a {scene.colour} {scene.shape}")
+    prompts = ["a blue circle", "a green square", "a yellow triangle"]
+    settings = {"learning_rate": 3e-4, "train_batch_size": 8, "max_train_steps": 100}
+    return {"train_data_dir": str(folder), "validation_prompt": prompts, **settings}
+
+
+def control_caption(scene: Scene) -> str:
+    return f"a {scene.colour} toy on {scene.background}"
+
+
+def _control(folder: Path) -> dict[str, Any]:
+    """A silhouette gives the shape and its place; the caption gives only the colours."""
+    for index, scene in enumerate(scenes(256, seed=3)):
+        _write(folder / "pictures" / f"{index:03d}.png", scene.paint(), control_caption(scene))
+        _write(folder / "controls" / f"{index:03d}.png", scene.mask())
+    unseen = scenes(6, seed=4)
+    return {
+        "train_data_dir": str(folder / "pictures"),
+        "conditioning_data_dir": str(folder / "controls"),
+        "validation_prompt": list(map(control_caption, unseen)),
+        "validation_image": [_write(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
+        "num_validation_images": 1,
+        "learning_rate": 1e-3,
+        "train_batch_size": 8,
+        "max_train_steps": 300,
+    }
+
+
+def edits(count: int, seed: int) -> list[tuple[Scene, Scene]]:
+    rng = Random(seed)
+    return [(s, replace(s, colour=rng.choice([c for c in COLOURS if c != s.colour]))) for s in scenes(count, seed)]
+
+
+def _edit(folder: Path) -> dict[str, Any]:
+    """Recolour the shape and keep everything else."""
+    for index, (source, edited) in enumerate(edits(256, seed=5)):
+        _write(folder / "edited" / f"{index:03d}.png", edited.paint(), f"make it {edited.colour}")
+        _write(folder / "sources" / f"{index:03d}.png", source.paint())
+    unseen = edits(6, seed=6)
+    return {
+        "train_data_dir": str(folder / "edited"),
+        "original_image_data_dir": str(folder / "sources"),
+        "validation_prompt": [f"make it {edited.colour}" for _, edited in unseen],
+        "val_image_url_or_path": [_write(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)],
+        "num_validation_images": 1,
+        "conditioning_dropout_prob": 0.05,
+        "learning_rate": 1e-3,
+        "train_batch_size": 8,
+        "max_train_steps": 400,
+    }
+
+
+LESSONS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
+    "lora": ("a new subject", _lora),
+    "dreambooth": ("a new subject, and keeps its class", _dreambooth),
+    "fine_tune": ("a new style", _style),
+    "controlnet": ("to follow silhouettes", _control),
+    "t2i_adapter": ("to follow silhouettes", _control),
+    "instruct_pix2pix": ("to recolour a picture", _edit),
+}
+
+
+def demo(name: str) -> Callable[[Given], dict[str, Any]]:
+    """For `parse_options`: the demo's settings if neither a model nor data is given. Any flag overrides them."""
+
+    def defaults(given: Given) -> dict[str, Any]:
+        model = given.get("pretrained_model_name_or_path")
+        if model is not None or any(option in given for option in DATA_OPTIONS):
+            return {"resolution": SIZE} if model == "pocket" else {}
+        lesson, prepare = LESSONS[name]
+        say(f"No model and no data given, so this is the demo: the built-in pocket model learns {lesson}.")
+        folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
+        settings = {
+            "pretrained_model_name_or_path": "pocket",
+            "resolution": SIZE,
+            "output_dir": f"demo-output/{name}",
+            "checkpointing_steps": 0,
+            "lr_scheduler": "cosine",
+            "lr_warmup_steps": 0,
+            "num_validation_images": 2,
+            "validation_inference_steps": 15,
+            "validation_guidance_scale": 3.0,
+        } | prepare(folder)
+        if "num_train_epochs" in given:
+            del settings["max_train_steps"]
+        return settings
+
+    return defaults

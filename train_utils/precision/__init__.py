@@ -1,0 +1,1 @@
+"""Dtypes and devices. Together with the memory plan, the only code that names a device."""

@@ -1,0 +1,79 @@
+"""Scaled dot-product attention that is safe on MPS: one dtype, contiguous inputs and bounded memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .recompute import recomputed
+
+MAX_SCORES = 1 << 25  # Attention scores alive at once on MPS: 128 MiB in fp32.
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` in the dtype of `value`."""
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if attn_mask is not None and attn_mask.is_floating_point() and attn_mask.dtype != value.dtype:
+        # A large negative number must not round to -inf: a fully masked row would turn into NaN.
+        attn_mask = attn_mask.to(value.dtype).clamp(min=torch.finfo(value.dtype).min)
+    if query.is_mps:
+        # Several torch releases give silently wrong results for strided inputs.
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        attn_mask = None if attn_mask is None else attn_mask.contiguous()
+        if not is_causal and query.shape[:-1].numel() * key.shape[-2] > MAX_SCORES:
+            return attend_in_chunks(query, key, value, attn_mask, dropout_p=dropout_p, **options)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+
+def attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+    """MPS keeps the whole score matrix for backward. Queries are independent, so take a few at a time and recompute."""
+    rows = max(1, MAX_SCORES // (query.shape[:-2].numel() * key.shape[-2]))
+    outputs = []
+    for start in range(0, query.shape[-2], rows):
+        part = query[..., start : start + rows, :].contiguous()
+        part_mask = mask if mask is None or mask.shape[-2] == 1 else mask[..., start : start + rows, :].contiguous()
+        outputs.append(recomputed(F.scaled_dot_product_attention, part, key, value, part_mask, **options))
+    return torch.cat(outputs, dim=-2)
+
+
+class _OneDtype(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            func = attend
+        elif func is F.linear and len(args) > 1 and not torch.is_autocast_enabled(args[0].device.type):
+            args = (args[0].to(args[1].dtype), *args[1:])  # diffusers hands the output projection the query's dtype.
+        return func(*args, **(kwargs or {}))
+
+
+def _forward_in_one_dtype(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _OneDtype():
+        return forward(*args, **kwargs)
+
+
+def is_unified(module: nn.Module) -> bool:
+    return getattr(module.forward, "func", None) is _forward_in_one_dtype
+
+
+def unify_attention_dtypes(model: nn.Module) -> None:
+    """Make query, key, value and mask reach SDPA in one dtype, that of the value, throughout `model`.
+
+    It wraps every module whose class name ends in "Attention", as those of diffusers and transformers do, or `model`
+    itself if there is none. The wrapper is on the module, so it also holds when gradient checkpointing runs the module
+    again during backward. Calling it twice changes nothing.
+    """
+    attentions = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
+    for module in attentions or [model]:
+        if not is_unified(module):
+            module.forward = partial(_forward_in_one_dtype, module.forward)

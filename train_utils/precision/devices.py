@@ -1,0 +1,74 @@
+"""Choosing the device, and the small things that differ between cuda, mps and cpu."""
+
+import gc
+import os
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..errors import TrainingError
+
+
+def resolve_device(requested: str | torch.device | None = None) -> torch.device:
+    """The requested device, else the launcher's choice, else the best one present."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if requested in (None, "auto"):
+        launcher_wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+        requested = "cpu" if launcher_wants_cpu else next(name for name in present if present[name])
+    device = torch.device(requested or "cpu")
+    if not present.get(device.type):
+        names = ", ".join(name for name in present if present[name])
+        raise TrainingError(f"device {device} is not available; this machine has: {names}")
+    if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise TrainingError("several processes cannot share the mps device; launch with --num_processes 1")
+    return device
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host. On CUDA this does not wait for the work already queued."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+
+
+def has_fused_optimizer(device: torch.device) -> bool:
+    return device.type != "mps"  # Its fused AdamW has been reported to compute wrong updates.
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return psutil.Process().memory_info().rss
+
+
+def memory_available(device: torch.device) -> int:
+    """What this process could use in all, counting what it already holds."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + memory_in_use(device)
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + memory_in_use(device)
+
+
+def allow_tf32(device: torch.device) -> bool:
+    """Turn TF32 matrix products on; False where the device has none."""
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    return device.type == "cuda"
+
+
+def has_cuda_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"

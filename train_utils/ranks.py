@@ -1,0 +1,80 @@
+"""How the processes of one run agree. With one process, every function here is trivial."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from .errors import TrainingError
+
+T = TypeVar("T")
+
+
+def _connected() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def index() -> int:
+    return dist.get_rank() if _connected() else int(os.environ.get("RANK", 0))
+
+
+def count() -> int:
+    return dist.get_world_size() if _connected() else 1
+
+
+def is_main() -> bool:
+    return index() == 0
+
+
+def engine_name() -> str:
+    """What the launcher's config asks for: ddp (also for one process), fsdp or deepspeed."""
+    asked = (name for name in ("fsdp", "deepspeed") if os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true")
+    return next(asked, "ddp")
+
+
+def weight_shards() -> int:
+    return 1 if engine_name() == "ddp" else count()
+
+
+@cache
+def _host_group() -> Any:
+    # Over gloo, so that agreeing never waits for a GPU, and a slow disk on one rank is not a timeout.
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, in rank order. Every rank must call it."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value, group=_host_group())
+    return values
+
+
+def my_share(items: Sequence[T]) -> Sequence[T]:
+    return items[index() :: count()] if _connected() else items
+
+
+def gather_shares(results: Sequence[T]) -> list[T]:
+    """The results for every rank's `my_share`, in the order of the original items."""
+    shares = gather(results)
+    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
+
+
+@contextmanager
+def together(also: type[Exception] = OSError) -> Iterator[None]:
+    """All ranks leave the block together; a bad file or full disk on one stops them all. No collectives inside."""
+    if count() == 1:
+        yield
+        return
+    failure = None
+    try:
+        yield
+    except (TrainingError, also) as error:
+        failure = error
+    for message in gather(None if failure is None else str(failure)):
+        if message is not None:
+            raise TrainingError(message, on_every_rank=True) from failure

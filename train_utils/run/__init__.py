@@ -1,0 +1,1 @@
+"""One training run: start-up, optimizer steps, checkpoints, validation and what it leaves behind."""

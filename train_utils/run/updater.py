@@ -1,0 +1,239 @@
+"""From losses to new weights: accumulation, loss scaling, clipping, the optimizer, and the guard against NaN."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ranks
+from ..console import say, warn
+from ..data import Batch, TrainingData
+from ..errors import TrainingError
+from ..models.ema import MovingAverage
+from ..models.memory import MemoryPlan
+from ..models.optimizers import make_optimizer, rate_curve, step_one
+from ..models.speedups import speed_up
+from ..randomness import seed_at
+from .checkpoint_files import Checkpoint, Shard
+from .engine import engine_class
+from .metrics import StepResult
+from .session import Run
+from .validation_images import evaluation_mode
+
+MAX_BAD_STEPS = 5  # In a row. Overflows while the loss scale is still coming down do not count.
+
+
+class Updater:
+    """Takes the script's one trainable module, readies it for the device, and updates it. Call `model` in the loss."""
+
+    def __init__(self, run: Run, data: TrainingData, module: nn.Module) -> None:
+        self.run, self.data, self.module, self.opts = run, data, module, (opts := run.opts)
+        engine = engine_class()
+        dtype = torch.bfloat16 if opts.full_bf16 else torch.float32
+        run.precision.set_dtypes(module, dtype)
+        self.plan = self._plan_memory()
+        run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
+        self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
+        trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
+        say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
+
+        optimizer = make_optimizer(module, opts, data.samples_per_step)
+        self.peak_rates = [group["lr"] for group in optimizer.param_groups]
+        self.engine = engine(run.accelerator, run.precision, module, optimizer)
+        self.model, self.optimizer = self.engine.model, self.engine.optimizer
+        self.curve = rate_curve(opts, data.total_steps)
+        if opts.lr_scheduler != "constant" and opts.lr_warmup_steps >= data.total_steps:
+            warn(f"all {data.total_steps} steps are warm-up; lower --lr_warmup_steps, which is {opts.lr_warmup_steps}")
+        self.ema = MovingAverage(self.engine.weights(), opts.ema_decay) if opts.use_ema else None
+        self.steps_done, self.bad_steps = run.steps_done, 0
+        self._losses: list[tuple[Batch, Tensor]] = []
+        self._fused_norms: list[Tensor] = []
+        if opts.fused_backward:
+            for group in self.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.register_post_accumulate_grad_hook(partial(self._update_during_backward, group))
+        self._set_rates()
+
+    def _plan_memory(self) -> MemoryPlan:
+        plan = partial(
+            self.data.base.budget.plan, self.module, **self.data.memory_needs(), shards=ranks.weight_shards()
+        )
+        resumed, chosen = self.run.resumed, None
+        if resumed and resumed.state["options"].get("max_memory") == self.opts.max_memory:
+            try:
+                chosen = plan(recomputed=resumed.state["recomputed_blocks"])
+            except TrainingError:
+                say("The checkpoint's memory plan does not fit here, so a new one is made.")
+        with ranks.together():
+            chosen = chosen or plan()
+        return max(ranks.gather(chosen), key=lambda each: len(each.recomputed))  # Sharded ranks must do the same.
+
+    def _set_rates(self) -> None:
+        for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = peak * self.curve(self.steps_done + 1)
+
+    def accumulate(self, batch: Batch) -> AbstractContextManager[Any]:
+        """Around the forward pass of each batch."""
+        if self.opts.fused_backward and not batch.is_last:
+            raise TrainingError(
+                "--fused_backward needs each step in one bucket; with class pictures, pass --no_buckets"
+            )
+        if self.opts.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        torch.manual_seed(seed_at(*batch.places[0], "dropout"))
+        return self.engine.accumulating(batch.is_last)
+
+    def backward(self, losses: Tensor, batch: Batch) -> None:
+        """`losses` has one value for each sample, or is their mean."""
+        losses = losses.expand(len(batch))
+        self.engine.backward(losses.sum() * batch.share, batch.is_last)
+        if batch.share:
+            self._losses.append((batch, losses.detach().float()))
+
+    def _update_during_backward(self, group: dict[str, Any], parameter: Tensor) -> None:
+        self._fused_norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
+        step_one(self.optimizer, group, parameter)
+
+    def step(self) -> StepResult:
+        """Clip and update, unless the loss or a gradient is not finite. This is the step's one wait for the device."""
+        opts, engine = self.opts, self.engine
+        norm = torch.stack(self._fused_norms).norm() if opts.fused_backward else engine.gradient_norm()
+        scaler = engine.scaler
+        scale = scaler.scale(torch.ones_like(norm))
+        own_norm, loss_scale, *own_losses = torch.cat([norm[None], scale[None], *(x for _, x in self._losses)]).tolist()
+        names = [name for batch, _ in self._losses for name in batch.names]
+        self._losses, self._fused_norms = [], []
+        reports = ranks.gather((own_norm, list(zip(names, own_losses, strict=True))))
+        grad_norm = math.hypot(*(report[0] for report in reports)) if engine.is_sharded else reports[0][0]
+        samples = [sample for report in reports for sample in report[1]]
+        loss = sum(value for _, value in samples) / self.data.samples_per_step
+
+        is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
+        if is_finite and not opts.fused_backward:
+            if opts.max_grad_norm and grad_norm > opts.max_grad_norm:
+                engine.scale_gradients(opts.max_grad_norm / (grad_norm + 1e-6))
+            self._update()
+        engine.end_step(is_finite)
+        rate = self.optimizer.param_groups[0]["lr"]
+        self.steps_done += 1
+        self._set_rates()
+        if is_finite:
+            self.bad_steps = 0
+            if self.ema:
+                self.ema.update(engine.weights(), self.steps_done)
+        elif not (math.isfinite(loss) and loss_scale > 1):
+            self._complain(samples, "loss" if not math.isfinite(loss) else "gradient")
+        elif self.steps_done == self.data.total_steps and not any(map(engine.optimizer_state, engine.parameters)):
+            warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
+        shown_scale = loss_scale if scaler.is_enabled() else None
+        return StepResult(loss, rate, grad_norm, shown_scale, is_finite, samples, time.perf_counter())
+
+    def _update(self) -> None:
+        if not self.opts.full_bf16:
+            self.engine.update()
+            return
+        torch.manual_seed(seed_at(self.opts.seed, self.steps_done, "rounding"))  # The same on every rank.
+        for group in self.optimizer.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                step_one(self.optimizer, group, parameter)
+
+    def _complain(self, samples: list[tuple[str, float]], what: str) -> None:
+        self.bad_steps += 1
+        names = dict.fromkeys(
+            [name for name, loss in samples if not math.isfinite(loss)] or [name for name, _ in samples]
+        )
+        problem = f"step {self.steps_done}: the {what} is not finite for {', '.join(names)}"
+        is_last = self.steps_done == self.data.total_steps
+        ends_badly = is_last and (self.bad_steps > 1 or self.steps_done == 1)
+        if self.opts.fused_backward:
+            outcome = "--fused_backward had already changed the weights, so nothing more is saved"
+        elif self.bad_steps >= MAX_BAD_STEPS or ends_badly:
+            outcome = f"that makes {self.bad_steps} in a row, so training stops and nothing more is saved"
+        else:
+            warn(f"{problem}; the weights were left as they were")
+            return
+        is_from_the_start = self.bad_steps == self.steps_done
+        cause = (
+            "No step has worked: check the base model and the loss, or use another --mixed_precision"
+            if is_from_the_start
+            else f"Training has probably diverged: lower --learning_rate ({self.opts.learning_rate:g}) and resume from an earlier checkpoint"
+        )
+        raise TrainingError(f"{problem}; {outcome}. {cause}", on_every_rank=True)
+
+    def check_weights(self) -> None:
+        """Before anything is saved. Every rank calls it."""
+        is_finite = torch.stack([weight.isfinite().all() for weight in self.engine.weights().values()]).all().item()
+        if not all(ranks.gather(is_finite)):
+            raise TrainingError(
+                "training has diverged, and its weights are not saved; lower --learning_rate", on_every_rank=True
+            )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside it, `module` has the weights to show or export: averaged if asked, whole, and in evaluation mode.
+
+        Every rank must enter it. Training is unchanged afterwards.
+        """
+        average = self.engine.replaced_weights(self.ema.averages) if self.ema else nullcontext()
+        with torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
+            yield
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Tensor | Shard]]:
+        """Plain values and tensors. Frozen weights are not among them."""
+        engine, scalars = self.engine, {}
+        tensors = {f"weight/{name}": engine.to_save(name, part) for name, part in engine.weights().items()}
+        for name in engine.parameters:
+            if self.ema:
+                tensors[f"average/{name}"] = engine.to_save(name, self.ema.averages[name])
+            for key, value in engine.optimizer_state(name).items():
+                (tensors if isinstance(value, Tensor | Shard) else scalars)[f"optimizer/{name}/{key}"] = value
+        # Prodigy keeps its running estimates among each group's settings.
+        estimates = [{k: g[k] for k in g if k in ("k", "d") or k.startswith("d_")} for g in self.optimizer.param_groups]
+        values = {
+            "scalars": scalars,
+            "estimates": estimates,
+            "scaler": engine.scaler.state_dict(),
+            "bad_steps": self.bad_steps,
+        }
+        return values, tensors
+
+    @torch.no_grad()
+    def load_state(self, checkpoint: Checkpoint) -> None:
+        engine, values, keys = self.engine, checkpoint.state["updater"], checkpoint.keys()
+        saved_names = {key.removeprefix("weight/") for key in keys if key.startswith("weight/")}
+        before = checkpoint.state["options"]
+        if before["optimizer"] != self.opts.optimizer:
+            raise TrainingError(f"{checkpoint.folder} was trained with --optimizer {before['optimizer']}")
+        misfit = f"{checkpoint.folder} trained other weights than this run does; pass the options in its state.json"
+        if differing := saved_names ^ engine.parameters.keys():
+            raise TrainingError(f"{misfit} (only one has {min(differing)})")
+        states: dict[str, dict[str, Any]] = {name: {} for name in engine.parameters}
+        for key in (key for key in [*keys, *values["scalars"]] if key.startswith("optimizer/")):
+            _, name, field = key.split("/")
+            states[name][field] = key
+        weights = engine.weights()
+        for name, part in weights.items():
+            whole = checkpoint.tensor(f"weight/{name}")
+            if whole.shape != engine.shape(name):
+                raise TrainingError(f"{misfit} ({name} has shape {list(whole.shape)}, not {list(engine.shape(name))})")
+            part.copy_(engine.my_part(name, whole))
+            if self.ema:
+                average = checkpoint.tensor(f"average/{name}") if before["use_ema"] else whole
+                self.ema.averages[name].copy_(engine.my_part(name, average))
+            if fields := states[name]:
+                scalars = values["scalars"]
+                state = {
+                    field: scalars[key] if key in scalars else checkpoint.tensor(key) for field, key in fields.items()
+                }
+                engine.load_optimizer_state(name, state)
+        engine.weights_changed()
+        for group, estimates in zip(self.optimizer.param_groups, values["estimates"], strict=True):
+            group.update(estimates)
+        if values["scaler"]:
+            engine.scaler.load_state_dict(values["scaler"])
+        self.bad_steps = values["bad_steps"]

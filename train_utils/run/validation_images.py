@@ -1,0 +1,117 @@
+"""Drawing validation pictures and logging them. Works with any diffusers SDXL pipeline."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from .. import ranks
+from ..console import progress
+from ..errors import TrainingError
+from ..files import write_png
+from ..models.latents import unscale_latents
+from ..precision.devices import release_memory
+from ..precision.manager import AutocastManager
+
+
+def picture_path(output_dir: Path, step: int, prompt: int, number: int) -> Path:
+    return output_dir / "validation" / f"step-{step:06d}-p{prompt}-{number}.png"
+
+
+@contextmanager
+def evaluation_mode(*models: nn.Module) -> Iterator[None]:
+    """Each submodule gets its own mode back afterwards."""
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    try:
+        for model in models:
+            model.eval()
+        yield
+    finally:
+        for module, was_training in modes:
+            module.training = was_training
+
+
+def decode_latents(vae: Any, latents: Tensor) -> Image.Image:
+    """Not left to the pipeline, which changes the dtype of the caller's VAE."""
+    if vae.dtype == torch.float16 and vae.config.get("force_upcast", True):
+        vae = copy.deepcopy(vae).float()
+    with torch.autocast(vae.device.type, enabled=False):
+        pixels = (
+            vae.decode(unscale_latents(latents.float(), vae.config).to(vae.device, vae.dtype)).sample[0].float().cpu()
+        )
+    if not pixels.isfinite().all():
+        raise TrainingError(
+            "a validation picture is not finite: the model has diverged, or overflows in this precision"
+        )
+    return Image.fromarray(((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).numpy())
+
+
+def send_to_tracker(tracker: Any, prompts: Sequence[str], pictures: Sequence[Sequence[Image.Image]], step: int) -> None:
+    for index, (prompt, row) in enumerate(zip(prompts, pictures, strict=True)):
+        if tracker.name == "tensorboard":
+            tracker.log_images({f"validation/{index}: {prompt}": np.stack(row)}, step=step, dataformats="NHWC")
+        else:
+            tracker.log_images({f"validation/{index}: {prompt}": row}, step=step)
+
+
+def log_validation(
+    pipeline: Any,
+    prompts: str | Sequence[str | Mapping[str, Any]],
+    *,
+    step: int,
+    output_dir: str | os.PathLike[str],
+    num_images: int = 4,
+    seed: int = 0,
+    precision: AutocastManager | None = None,
+    trackers: Sequence[Any] = (),
+    share_work: bool = False,
+    **pipeline_arguments: Any,
+) -> list[list[Image.Image]]:
+    """Draw `num_images` pictures for each prompt, save them in `output_dir/validation/` and return them by prompt.
+
+    `pipeline` is a diffusers SDXL pipeline built on the live models, whose dtypes and modes are left as they were.
+    Picture `i` always starts from the seed `seed + i`. A prompt may be a mapping of pipeline arguments, such as a
+    control image or embeddings computed earlier. `trackers` are accelerate's. With `share_work`, every process must
+    make the call, and they divide the pictures among them.
+    """
+    requests = [
+        {"prompt": p} if isinstance(p, str) else p for p in ([prompts] if isinstance(prompts, str) else prompts)
+    ]
+    jobs = [(request, seed + number) for request in requests for number in range(num_images)]
+    models = [model for model in pipeline.components.values() if isinstance(model, nn.Module)]
+    mine, scheduler = ranks.my_share(jobs) if share_work else jobs, pipeline.scheduler
+
+    def draw() -> list[Image.Image]:
+        latents = []
+        for request, own_seed in progress(mine, "Validation", unit="picture", leave=False, delay=1):
+            with precision.autocast() if precision else nullcontext():
+                generator = torch.Generator().manual_seed(own_seed)
+                latents.append(
+                    pipeline(**{**pipeline_arguments, **request}, generator=generator, output_type="latent").images
+                )
+        return [decode_latents(pipeline.vae, each) for each in latents]
+
+    try:
+        pipeline.scheduler = copy.deepcopy(scheduler)  # Sampling changes it, and it may be the one that training uses.
+        with torch.no_grad(), evaluation_mode(*models), ranks.together(Exception) if share_work else nullcontext():
+            drawn = draw()
+    finally:
+        pipeline.scheduler = scheduler
+    drawn = ranks.gather_shares(drawn) if share_work else drawn
+    pictures = [drawn[index * num_images : (index + 1) * num_images] for index in range(len(requests))]
+    if drawn and (ranks.is_main() or not share_work):
+        for index, row in enumerate(pictures):
+            for number, picture in enumerate(row):
+                write_png(picture_path(Path(output_dir), step, index, number), picture)
+        for tracker in trackers:
+            send_to_tracker(tracker, [request.get("prompt") or "" for request in requests], pictures, step)
+    if precision:
+        release_memory(precision.device)
+    return pictures
