@@ -1,6 +1,6 @@
 """Train a ControlNet (arXiv:2302.05543): a copy of the UNet's first half that steers the frozen UNet by a picture.
 
-    accelerate launch train_sdxl_controlnet.py --train_data_dir photos --conditioning_data_dir edges --mixed_precision fp16
+    accelerate launch train_sdxl_controlnet.py --train_data_dir photos --conditioning_data_dir edges
 
 With neither a model nor data, it runs a demo on a built-in tiny model.
 """

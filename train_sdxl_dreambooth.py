@@ -1,6 +1,6 @@
 """DreamBooth (arXiv:2208.12242): teach SDXL a subject from a few pictures, as a LoRA or in the whole UNet.
 
-    accelerate launch train_sdxl_dreambooth.py --instance_data_dir photos --instance_prompt "a sks dog" --mixed_precision fp16
+    accelerate launch train_sdxl_dreambooth.py --instance_data_dir photos --instance_prompt "a sks dog"
 
 With neither a model nor data, it runs a demo on a built-in tiny model.
 """

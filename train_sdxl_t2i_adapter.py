@@ -1,6 +1,6 @@
 """Train a T2I-Adapter (arXiv:2302.08453): a small network whose features steer the frozen UNet by a picture.
 
-    accelerate launch train_sdxl_t2i_adapter.py --train_data_dir photos --conditioning_data_dir edges --mixed_precision fp16
+    accelerate launch train_sdxl_t2i_adapter.py --train_data_dir photos --conditioning_data_dir edges
 
 With neither a model nor data, it runs a demo on a built-in tiny model.
 """

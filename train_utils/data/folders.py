@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -175,10 +176,8 @@ def _read_with_metadata(listing: Listing, metadata: list[str], request: Request)
         file_columns = {image_column, *companion_columns.values(), *(c for c in columns if c.endswith("file_name"))}
         for place, row in rows:
             for column in file_columns:
-                try:
+                with suppress(TrainingError):  # Reported below if this run needs the file.
                     mentioned.add(_locate(listing, folder, row.get(column), place)[0])
-                except TrainingError:
-                    continue  # Reported below if this run needs the file.
             try:
                 name, path = _locate(listing, folder, row.get(image_column), place)
                 captions = clean_captions(row.get(caption_column or ""), place) or listing.sidecar_captions(name)
@@ -192,7 +191,7 @@ def _read_with_metadata(listing: Listing, metadata: list[str], request: Request)
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
                 found.problems.append(str(error))
-    if unlisted := [name for name in listing.pictures if name not in mentioned]:
-        if not found.problems:
-            warn(f"{len(unlisted)} pictures are not in the metadata and are not trained on, such as {unlisted[0]}")
+    unlisted = [name for name in listing.pictures if name not in mentioned]
+    if unlisted and not found.problems:
+        warn(f"{len(unlisted)} pictures are not in the metadata and are not trained on, such as {unlisted[0]}")
     return found

@@ -158,12 +158,11 @@ class TrainingData:
         opts, loader = self.opts, self.loader
         self.summary = summary = self._summarize()
         say(
-            f"{summary['pictures']} pictures ({summary['buckets']}); {self.samples_per_step} a step, {self.total_steps} steps"
+            f"{summary['pictures']} pictures ({summary['buckets']}); "
+            f"{self.samples_per_step} a step, {self.total_steps} steps"
         )
         if cut := summary["cut captions"]:
-            warn(
-                f"{len(cut)} captions are cut at {loader.chunks * CHUNK} tokens, such as {cut[0]}'s; see --max_token_length"
-            )
+            warn(f"{len(cut)} captions are cut at {loader.chunks * CHUNK} tokens by --max_token_length: {cut[0]}, ...")
         if small := summary["upscaled"]:
             warn(f"{len(small)} pictures are smaller than their bucket and are upscaled, such as {small[0]}")
         for word in self.base.tokenizers.new_words:

@@ -77,9 +77,9 @@ def load_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], dropout: f
                 parameter.copy_(stored[part])
 
 
-def read_for(base: BaseModel, location: str) -> Adapter:
+def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
     path = Path(location).expanduser()
-    return read_adapter(path / LORA_FILE if path.is_dir() else path, {c: base.skeleton(c) for c in ADAPTED_COMPONENTS})
+    return read_adapter(path / LORA_FILE if path.is_dir() else path, skeletons)
 
 
 class Adapters:
@@ -87,7 +87,9 @@ class Adapters:
 
     def __init__(self, opts: AdapterOptions, base: BaseModel) -> None:
         self.opts = opts
-        self.initial = read_for(base, opts.init_lora) if opts.init_lora else {}
+        self.initial: Adapter = {}
+        if opts.init_lora:
+            self.initial = read_for({name: base.skeleton(name) for name in ADAPTED_COMPONENTS}, opts.init_lora)
         if self.initial.keys() - {"unet"} and not opts.train_text_encoder:
             raise TrainingError(f"--init_lora {opts.init_lora} adapts the text encoders too; add --train_text_encoder")
         if opts.new_tokens:

@@ -206,9 +206,7 @@ class FusedBlocks:
         extras = ("attention_mask", "encoder_attention_mask", "cross_attention_kwargs")
         if len(args) > 3 or any(kwargs.get(name) is not None for name in extras) or not self.watch.unchanged():
             if not self.has_stepped_aside:
-                say(
-                    "A transformer block was changed or given extra inputs, so the stock blocks run, not the fused ones."
-                )
+                say("A transformer block was changed or given extra inputs, so the stock blocks run unfused.")
             self.has_stepped_aside = True
             return
         with torch.autocast(text.device.type, enabled=False):

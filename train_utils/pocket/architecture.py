@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from diffusers import AutoencoderKL, EulerDiscreteScheduler, UNet2DConditionModel
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
@@ -109,3 +111,11 @@ def build_scheduler() -> EulerDiscreteScheduler:
     return EulerDiscreteScheduler(
         beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", timestep_spacing="leading", steps_offset=1
     )
+
+
+def sdxl_skeletons() -> dict[str, Any]:
+    """The UNet and text encoders at their real size, without weights and without the Hub."""
+    size, tokenizer = Dimensions(), build_tokenizer([])
+    with torch.device("meta"):
+        encoders = [build_text_encoder(size, tokenizer, index) for index in (0, 1)]
+        return {"unet": build_unet(size), "text_encoder": encoders[0], "text_encoder_2": encoders[1]}

@@ -55,7 +55,7 @@ def _dreambooth(folder: Path) -> dict[str, Any]:
 
 
 def _style(folder: Path) -> dict[str, Any]:
-    """A pink ground, which the model has never seen."""
+    """A pink ground, for which the model has no word."""
     for index, scene in enumerate(scenes(96, seed=2)):
         _write(folder / f"{index:03d}.png", scene.paint(ground=STYLE_GROUND), f"a {scene.colour} {scene.shape}")
     prompts = ["a blue circle", "a green square", "a yellow triangle"]

@@ -17,11 +17,15 @@ from . import architecture
 from .architecture import POCKET
 from .shapes import BACKGROUNDS, COLOURS, SHAPES, SIZE, Colour, Scene
 
-WORDS = [*COLOURS, *BACKGROUNDS, *SHAPES, "a", "on", "photo", "of", "toy", "background", "sks", "make", "it"]
+WORDS = [*COLOURS, *BACKGROUNDS, *SHAPES, "a", "on", "photo", "of", "toy", "background", "sks", "make", "it", "painted"]
 
 
 def as_pixels(pictures: list[Image.Image]) -> Tensor:
     return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+
+
+def any_colour(rng: Random, chance: float) -> Colour | None:
+    return (rng.randrange(256), rng.randrange(256), rng.randrange(256)) if rng.random() < chance else None
 
 
 def fit(model: torch.nn.Module, next_loss: Callable[[], Tensor], steps: int, rate: float) -> None:
@@ -39,14 +43,11 @@ def fit(model: torch.nn.Module, next_loss: Callable[[], Tensor], steps: int, rat
 
 
 def train_vae(vae: AutoencoderKL, rng: Random, steps: int) -> None:
-    """It sees every colour and two-tone shapes, so that it can carry subjects which the UNet never saw."""
-
-    def any_colour(chance: float) -> Colour | None:
-        return (rng.randrange(256), rng.randrange(256), rng.randrange(256)) if rng.random() < chance else None
+    """It sees every colour and two-tone shapes, so that it can carry any subject."""
 
     def next_loss() -> Tensor:
         pixels = as_pixels(
-            [Scene.draw_from(rng).paint(any_colour(0.6), any_colour(0.4), any_colour(0.35)) for _ in range(8)]
+            [Scene.draw_from(rng).paint(*(any_colour(rng, chance) for chance in (0.6, 0.4, 0.35))) for _ in range(8)]
         )
         with torch.autocast("cpu", torch.bfloat16):
             mean, log_variance = vae.encode(pixels).latent_dist.parameters.float().chunk(2, dim=1)
@@ -60,19 +61,24 @@ def train_vae(vae: AutoencoderKL, rng: Random, steps: int) -> None:
     vae.to(memory_format=torch.contiguous_format)
 
 
-def describe(scene: Scene, rng: Random) -> str:
-    """A caption that sometimes leaves things out, so that short prompts work too."""
-    colour = f"{scene.colour} " if rng.random() < 0.85 else ""
+def draw_example(rng: Random) -> tuple[Image.Image, str]:
+    """Captions sometimes leave things out, so that short prompts work too.
+
+    "Painted" shapes have any two colours. A UNet that knew only the named ones could not be taught a new subject
+    through its attention layers, because its convolutions would pull every picture back to those.
+    """
+    scene, is_painted = Scene.draw_from(rng), rng.random() < 0.45
+    colour = "painted " if is_painted else f"{scene.colour} " if rng.random() < 0.85 else ""
     shape = scene.shape if rng.random() < 0.85 else "toy"
     place = rng.choice([f" on {scene.background}"] * 3 + [f" on a {scene.background} background", ""])
-    return f"{rng.choice(['a', 'a', 'a photo of a'])} {colour}{shape}{place}"
+    picture = scene.paint(*(any_colour(rng, chance * is_painted) for chance in (1, not place, 0.7)))
+    return picture, f"{rng.choice(['a', 'a', 'a photo of a'])} {colour}{shape}{place}"
 
 
 def train_unet(pipeline: StableDiffusionXLPipeline, rng: Random, steps: int) -> None:
-    scenes = [Scene.draw_from(rng) for _ in range(min(12_000, 32 * steps))]
-    captions = [describe(scene, rng) for scene in scenes]
+    drawn, captions = map(list, zip(*(draw_example(rng) for _ in range(min(16_000, 32 * steps))), strict=True))
     with torch.no_grad():
-        pictures = (as_pixels([scene.paint() for scene in scenes[i : i + 32]]) for i in range(0, len(scenes), 32))
+        pictures = (as_pixels(drawn[i : i + 32]) for i in range(0, len(drawn), 32))
         latents = torch.cat([pipeline.vae.encode(pixels).latent_dist.mean for pixels in pictures])
         states, _, pooled, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False)
     pipeline.vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
@@ -80,7 +86,7 @@ def train_unet(pipeline: StableDiffusionXLPipeline, rng: Random, steps: int) -> 
     schedule = DDPMScheduler.from_config(pipeline.scheduler.config)
 
     def next_loss() -> Tensor:
-        rows = torch.randint(len(scenes), (32,))
+        rows = torch.randint(len(drawn), (32,))
         captioned = (torch.rand(32, 1) > 0.1).float()  # Guidance contrasts a prompt with zeros.
         original_size, crop = torch.randint(SIZE, 1024, (32, 2)), torch.randint(16, (32, 2))
         plain = torch.rand(32, 1) < 0.7
@@ -125,5 +131,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output_dir")
     parser.add_argument("--vae_steps", type=int, default=5000)
-    parser.add_argument("--unet_steps", type=int, default=9000)
+    parser.add_argument("--unet_steps", type=int, default=8000)
     make(**vars(parser.parse_args()))

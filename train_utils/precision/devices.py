@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 
 import psutil
 import torch
@@ -72,3 +73,14 @@ def allow_tf32(device: torch.device) -> bool:
 
 def has_cuda_graphs(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    return f"{device.type} ({platform.machine()})"
+
+
+def modes_by_preference(device: torch.device) -> list[str]:
+    half = ["fp16", "fp16 without autocast"]
+    return {"cuda": ["bf16", *half, "fp32"], "mps": [*half, "fp32"], "cpu": ["fp32"]}[device.type]

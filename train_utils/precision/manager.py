@@ -34,7 +34,7 @@ def resolve_precision(mixed_precision: str | None) -> str:
 def refuse_bf16_on_mps(
     mixed_precision: str | None = None, device: str | torch.device | None = None, *, allow: bool = False
 ) -> None:
-    """Raise `TrainingError` if the run would use bf16 on MPS. None stands for the launcher's or the machine's choice."""
+    """Raise `TrainingError` if the run would use bf16 on MPS. None stands for the resolved choice."""
     if resolve_precision(mixed_precision) != "bf16":
         return
     if (resolve_device() if device in (None, "auto") else torch.device(device or "cpu")).type != "mps":

@@ -1,31 +1,37 @@
 """Where weights, gradients and optimizer state live: whole in each process (also under DDP), or sharded by FSDP2."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import DistributedType
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
-from ..precision.manager import AutocastManager
 from .checkpoint_files import Shard
+from .session import Run
 
 
 class Engine:
     is_sharded = False
 
-    def __init__(
-        self, accelerator: Accelerator, precision: AutocastManager, module: nn.Module, optimizer: torch.optim.Optimizer
-    ) -> None:
-        self.accelerator, self.precision, self.module, self.optimizer = accelerator, precision, module, optimizer
-        self.scaler = precision.scaler
+    def __init__(self, run: Run, module: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.accelerator, self.precision, self.max_grad_norm = run.accelerator, run.precision, run.opts.max_grad_norm
+        self.module, self.optimizer, self.scaler = module, optimizer, run.precision.scaler
+        self._hook_tables = [table for m in module.modules() for table in (m._forward_pre_hooks, m._forward_hooks)]
+        own_hooks = {key for table in self._hook_tables for key in table}
         self.model = self._wrap()
+        self._engine_hooks = {key for table in self._hook_tables for key in table} - own_hooks
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._after_wrapping()
+
+    def _after_wrapping(self) -> None:
+        pass
 
     def _wrap(self) -> nn.Module:
         return self.accelerator.prepare_model(self.module)
@@ -34,10 +40,8 @@ class Engine:
         """Around a forward pass. Ranks exchange gradients only in a step's last batch."""
         return nullcontext() if is_last else self.accelerator.no_sync(self.model)
 
-    def backward(self, loss: Tensor, is_last: bool) -> None:
-        self.scaler.scale(
-            loss * ranks.count() if ranks.count() > 1 else loss
-        ).backward()  # Ranks' gradients are averaged.
+    def backward(self, loss: Tensor) -> None:
+        self.scaler.scale(loss * ranks.count()).backward()  # The ranks' gradients are averaged, not added.
 
     def _gradients(self) -> list[Tensor]:
         return [self.local(p.grad) for p in self.parameters.values() if p.grad is not None]
@@ -51,15 +55,28 @@ class Engine:
             raise TrainingError("the loss does not depend on any trainable parameter")
         return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients, dtype=torch.float32)))
 
-    def scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_(self._gradients(), factor)
+    def whole_norm(self, by_rank: Sequence[float]) -> float:
+        return math.hypot(*by_rank) if self.is_sharded else by_rank[0]
+
+    def loss_scale(self) -> Tensor:
+        return self.scaler.scale(torch.ones((), device=self.precision.device))
+
+    def clip(self, norm: float) -> None:
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            torch._foreach_mul_(self._gradients(), self.max_grad_norm / (norm + 1e-6))
 
     def update(self) -> None:
         self.optimizer.step()
 
-    def end_step(self, updated: bool) -> None:
+    def end_step(self) -> None:
         self.scaler.update()
         self.optimizer.zero_grad()
+
+    def scaler_state(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(self.scaler.state_dict() | state)
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -112,6 +129,20 @@ class Engine:
     def gathered(self) -> AbstractContextManager[Any]:
         """Inside it, each rank's `module` has whole weights and can run alone. Every rank must enter it."""
         return nullcontext()
+
+    @contextmanager
+    def _without_engine_hooks(self) -> Iterator[None]:
+        """They would shard the weights again after each forward pass, and wait for the other ranks before the next."""
+        saved = [dict(table) for table in self._hook_tables]
+        for table in self._hook_tables:
+            for key in self._engine_hooks & table.keys():
+                del table[key]
+        try:
+            yield
+        finally:
+            for table, hooks in zip(self._hook_tables, saved, strict=True):
+                table.clear()
+                table.update(hooks)
 
 
 class FsdpEngine(Engine):
@@ -168,20 +199,10 @@ class FsdpEngine(Engine):
         self.module._get_fsdp_state()._lazy_init()  # type: ignore[operator]
         for unit in units:
             unit.unshard()
-        # FSDP2 has no public way to run a forward pass that neither gathers nor reshards, so its hooks rest meanwhile.
-        tables = [table for unit in units for table in (unit._forward_pre_hooks, unit._forward_hooks)]
-        handles = [unit._get_fsdp_state() for unit in units]
-        own = {h.id for state in handles for h in (state._pre_forward_hook_handle, state._post_forward_hook_handle)}
-        saved = [dict(table) for table in tables]
-        for table in tables:
-            for key in own & table.keys():
-                del table[key]
         try:
-            yield
+            with self._without_engine_hooks():
+                yield
         finally:
-            for table, hooks in zip(tables, saved, strict=True):
-                table.clear()
-                table.update(hooks)
             for unit in units:
                 unit.reshard()
 

@@ -46,7 +46,7 @@ def guidance_batch(
 def denoise(
     model: nn.Module, base: BaseModel, batch: Batch, generators: list[torch.Generator], scales: Sequence[float]
 ) -> Tensor:
-    """One picture's latents for each generator, by the base model's own scheduler. Its sums stay on the host, in fp32."""
+    """One picture's latents for each generator, by the base model's scheduler, which runs on the host in fp32."""
     scheduler, device, terms = base.sampling_scheduler(), base.precision.device, len(scales) + 1
     scheduler.set_timesteps(base.opts.validation_inference_steps)
     noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=generator) for generator in generators])

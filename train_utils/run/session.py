@@ -21,7 +21,7 @@ from ..models.optimizers import PACKAGES
 from ..options import TrainOptions
 from ..options.parser import specs_of, to_toml
 from ..precision import devices
-from ..precision.manager import AutocastManager, resolve_precision
+from ..precision.manager import AutocastManager
 from . import hub
 from .checkpoint_files import Checkpoint, claim_output_dir, find_resume_point
 from .metrics import Metrics, StepResult
@@ -33,13 +33,16 @@ class Run:
     def __init__(self, opts: TrainOptions) -> None:
         self.opts, self.output_dir = opts, Path(opts.output_dir).expanduser()
         device = devices.resolve_device(opts.device)
-        self.accelerator = _start_accelerator(opts, on_cpu=device.type == "cpu")
+        if uses_deepspeed := ranks.engine_name() == "deepspeed":
+            require("deepspeed", "This accelerate config")
+        # accelerate connects the processes and wraps the model. Precision stays with the manager, on every device.
+        self.accelerator = Accelerator(mixed_precision="no", cpu=device.type == "cpu")
         if self.accelerator.device.type != device.type:
             raise TrainingError(f"accelerate chose {self.accelerator.device}, not {device}; check `accelerate env`")
         self.precision = AutocastManager(
             opts.mixed_precision,
             self.accelerator.device,
-            use_autocast=not opts.no_autocast,
+            use_autocast=not (opts.no_autocast or uses_deepspeed),  # DeepSpeed turns autocast off.
             allow_mps_bf16=opts.allow_mps_bf16,
         )
         if ranks.count() > 1:
@@ -79,7 +82,7 @@ class Run:
         needs_whole_weights = opts.optimizer != "adamw" or opts.full_bf16 or opts.frozen_dtype or opts.fused_backward
         if ranks.engine_name() != "ddp" and needs_whole_weights:
             raise TrainingError(
-                f"{ranks.engine_name()} takes --optimizer adamw, without --full_bf16, --fused_backward or --frozen_dtype"
+                f"{ranks.engine_name()} needs --optimizer adamw, and no --full_bf16, --fused_backward or --frozen_dtype"
             )
         if self.output_dir.exists() and not self.output_dir.is_dir():
             raise TrainingError(f"--output_dir {self.output_dir} is a file")
@@ -139,13 +142,3 @@ class Run:
             if self.hub_repository:
                 hub.upload(self.opts, self.hub_repository, self.output_dir, self.exported)
         self.accelerator.end_training()
-
-
-def _start_accelerator(opts: TrainOptions, on_cpu: bool) -> Accelerator:
-    """accelerate starts the processes and wraps the model. Precision stays with `AutocastManager` on every device."""
-    resolve_precision(opts.mixed_precision)
-    if ranks.engine_name() == "deepspeed":
-        from .deepspeed_engine import start_accelerator
-
-        return start_accelerator(opts)
-    return Accelerator(mixed_precision="no", cpu=on_cpu)

@@ -44,7 +44,7 @@ class Updater:
 
         optimizer = make_optimizer(module, opts, data.samples_per_step)
         self.peak_rates = [group["lr"] for group in optimizer.param_groups]
-        self.engine = engine(run.accelerator, run.precision, module, optimizer)
+        self.engine = engine(run, module, optimizer)
         self.model, self.optimizer = self.engine.model, self.engine.optimizer
         self.curve = rate_curve(opts, data.total_steps)
         if opts.lr_scheduler != "constant" and opts.lr_warmup_steps >= data.total_steps:
@@ -91,7 +91,7 @@ class Updater:
     def backward(self, losses: Tensor, batch: Batch) -> None:
         """`losses` has one value for each sample, or is their mean."""
         losses = losses.expand(len(batch))
-        self.engine.backward(losses.sum() * batch.share, batch.is_last)
+        self.engine.backward(losses.sum() * batch.share)
         if batch.share:
             self._losses.append((batch, losses.detach().float()))
 
@@ -103,22 +103,20 @@ class Updater:
         """Clip and update, unless the loss or a gradient is not finite. This is the step's one wait for the device."""
         opts, engine = self.opts, self.engine
         norm = torch.stack(self._fused_norms).norm() if opts.fused_backward else engine.gradient_norm()
-        scaler = engine.scaler
-        scale = scaler.scale(torch.ones_like(norm))
+        scale = engine.loss_scale()
         own_norm, loss_scale, *own_losses = torch.cat([norm[None], scale[None], *(x for _, x in self._losses)]).tolist()
         names = [name for batch, _ in self._losses for name in batch.names]
         self._losses, self._fused_norms = [], []
         reports = ranks.gather((own_norm, list(zip(names, own_losses, strict=True))))
-        grad_norm = math.hypot(*(report[0] for report in reports)) if engine.is_sharded else reports[0][0]
+        grad_norm = engine.whole_norm([report[0] for report in reports])
         samples = [sample for report in reports for sample in report[1]]
         loss = sum(value for _, value in samples) / self.data.samples_per_step
 
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and not opts.fused_backward:
-            if opts.max_grad_norm and grad_norm > opts.max_grad_norm:
-                engine.scale_gradients(opts.max_grad_norm / (grad_norm + 1e-6))
+            engine.clip(grad_norm)
             self._update()
-        engine.end_step(is_finite)
+        engine.end_step()
         rate = self.optimizer.param_groups[0]["lr"]
         self.steps_done += 1
         self._set_rates()
@@ -130,7 +128,7 @@ class Updater:
             self._complain(samples, "loss" if not math.isfinite(loss) else "gradient")
         elif self.steps_done == self.data.total_steps and not any(map(engine.optimizer_state, engine.parameters)):
             warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
-        shown_scale = loss_scale if scaler.is_enabled() else None
+        shown_scale = loss_scale if self.run.precision.scaler.is_enabled() else None
         return StepResult(loss, rate, grad_norm, shown_scale, is_finite, samples, time.perf_counter())
 
     def _update(self) -> None:
@@ -161,7 +159,7 @@ class Updater:
         cause = (
             "No step has worked: check the base model and the loss, or use another --mixed_precision"
             if is_from_the_start
-            else f"Training has probably diverged: lower --learning_rate ({self.opts.learning_rate:g}) and resume from an earlier checkpoint"
+            else "Training has probably diverged: lower --learning_rate, and resume from an earlier checkpoint"
         )
         raise TrainingError(f"{problem}; {outcome}. {cause}", on_every_rank=True)
 
@@ -197,7 +195,7 @@ class Updater:
         values = {
             "scalars": scalars,
             "estimates": estimates,
-            "scaler": engine.scaler.state_dict(),
+            "scaler": engine.scaler_state(),
             "bad_steps": self.bad_steps,
         }
         return values, tensors
@@ -235,5 +233,5 @@ class Updater:
         for group, estimates in zip(self.optimizer.param_groups, values["estimates"], strict=True):
             group.update(estimates)
         if values["scaler"]:
-            engine.scaler.load_state_dict(values["scaler"])
+            engine.load_scaler_state(values["scaler"])
         self.bad_steps = values["bad_steps"]

@@ -74,9 +74,7 @@ class Validation:
         try:
             self._draw(step)
         except Exception as error:  # Whatever went wrong, it must not cost the weights.
-            warn(
-                f"validation failed at step {step}; the weights are not affected ({advice_for(error) or summary(error)})"
-            )
+            warn(f"validation failed at step {step}; the weights are safe ({advice_for(error) or summary(error)})")
 
     def _draw(self, step: int) -> None:
         prompts, run = self.data.prompts.items, self.run

@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and endurance. None of them is a test."""

@@ -1,0 +1,68 @@
+"""Random models and a few pictures to time on. A step's time does not depend on the weights' values."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageOps
+
+from train_utils.data.decoding import decode, on_background
+from train_utils.data.folders import Listing
+from train_utils.files import atomic
+from train_utils.models.locate import POCKET_MODEL
+from train_utils.pocket import architecture
+from train_utils.pocket.demos import scenes
+
+CAPTION = "a photo of a sks toy"
+SIZES = {
+    "real": architecture.Dimensions(),
+    # The same depth, and so the same operators, at about a tenth of the arithmetic.
+    "mid": replace(
+        architecture.Dimensions(),
+        unet_widths=(96, 192, 384),
+        unet_heads=(3, 3, 6),
+        vae_widths=(32, 64, 128, 128),
+        text_widths=(192, 384),
+        text_heads=(3, 6),
+    ),
+}
+
+
+def random_model(size_name: str, folder: Path) -> Path:
+    if size_name == "pocket":
+        return POCKET_MODEL
+    size, path = SIZES[size_name], folder / f"model-{size_name}"
+    if not path.exists():
+        print(f"Writing a random {size_name}-size model to {path}", flush=True)
+        torch.manual_seed(0)
+        tokenizer = architecture.build_tokenizer(CAPTION.split())
+        with atomic(path, durable=False) as scratch:
+            architecture.build_unet(size).save_pretrained(scratch / "unet", max_shard_size="20GB")
+            architecture.build_vae(size).save_pretrained(scratch / "vae")
+            architecture.build_scheduler().save_pretrained(scratch / "scheduler")
+            for index, suffix in enumerate(("", "_2")):
+                architecture.build_text_encoder(size, tokenizer, index).save_pretrained(
+                    scratch / f"text_encoder{suffix}"
+                )
+                tokenizer.save_pretrained(scratch / f"tokenizer{suffix}")
+            (scratch / "model_index.json").write_bytes((POCKET_MODEL / "model_index.json").read_bytes())
+    return path
+
+
+def square_pictures(source: Path | None, side: int, folder: Path) -> Path:
+    """Every contender gets the same square JPEGs, in `folder/1_toy` with metadata that every script can read."""
+    if source:
+        listing = Listing(source)
+        pictures = [on_background(decode(listing.files[name].read_bytes(), name)) for name in listing.pictures[:8]]
+    else:
+        pictures = [scene.paint() for scene in scenes(4, seed=0)]
+    target, rows = folder / "1_toy", []
+    target.mkdir(parents=True)
+    for index, picture in enumerate(pictures):
+        name = f"{index}.jpg"
+        ImageOps.fit(picture, (side, side), Image.Resampling.LANCZOS).save(target / name, quality=95)
+        (target / f"{index}.txt").write_text(CAPTION)
+        rows.append({"file_name": name, "text": CAPTION})
+    (target / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return target

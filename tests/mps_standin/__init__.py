@@ -1,0 +1,73 @@
+"""An `mps` device for CPU-only Linux builds of torch.
+
+Kernels are the CPU's, and the autocast rules are torch's real ones for MPS. It rejects what Metal rejects or gets
+wrong: float64, mixed devices, mixed query/key/value dtypes and mixed LayerNorm. It says nothing about Metal's numerics,
+missing operators, memory or speed. `STANDIN_MACOS=13` pretends to be an older macOS.
+
+    python -m tests.mps_standin train_sdxl_lora.py --mixed_precision fp16
+    python -m tests.mps_standin -m train_utils.doctor
+"""
+
+import ctypes
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+SOURCE = Path(__file__).with_name("standin.cpp")
+_kept_alive = []
+
+
+class Unavailable(Exception):
+    pass
+
+
+def build():
+    """Compile it for the installed torch, once. Takes about 40 s."""
+    torch_folder = Path(importlib.util.find_spec("torch").origin).parent
+    if sys.platform != "linux" or (torch_folder / "lib" / "libtorch_cuda.so").exists():
+        raise Unavailable("the mps stand-in needs a CPU-only Linux build of torch")
+    if not shutil.which("g++"):
+        raise Unavailable("the mps stand-in needs g++ with C++20")
+    identity = f"{torch_folder} {importlib.metadata.version('torch')} {SOURCE.read_text()}"
+    library = SOURCE.parents[2] / "build" / f"mps-standin-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        scratch, lib = library.with_suffix(f".{os.getpid()}"), torch_folder / "lib"
+        command = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", SOURCE, f"-I{torch_folder / 'include'}", f"-L{lib}"]
+        command += [f"-Wl,-rpath,{lib}", "-ltorch_cpu", "-lc10", "-o", scratch]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise Unavailable(f"the mps stand-in does not compile against this torch: {result.stderr[-500:]}")
+        scratch.replace(library)
+    return library
+
+
+def install():
+    assert "torch" not in sys.modules, "the stand-in must be loaded before torch"
+    native = ctypes.CDLL(str(build()))
+    import torch
+
+    torch._C._has_mps = True  # The compile-time flag behind torch.backends.mps.is_built().
+    native.standin_register()
+
+    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+        if not query.dtype == key.dtype == value.dtype:
+            raise RuntimeError(
+                f"Expected query, key, and value to have the same dtype, but got query.dtype: {query.dtype} "
+                f"key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
+            )
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
+        math = torch.ops.aten._scaled_dot_product_attention_math
+        return math(query, key, value, attn_mask, dropout_p, is_causal, None, **options)[0]
+
+    library = torch.library.Library("aten", "IMPL")
+    for dispatch_key in ("AutogradMPS", "MPS"):
+        library.impl("scaled_dot_product_attention", attention, dispatch_key)
+    _kept_alive.extend([native, library])
+    torch.autograd.set_multithreading_enabled(False)  # Relabelling tensors is not thread-safe.

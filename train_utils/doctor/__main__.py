@@ -1,0 +1,99 @@
+"""Compare this machine's device with an fp32 CPU reference, and recommend flags. Exits with 1 on a mismatch."""
+
+import argparse
+import contextlib
+import io
+import json
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from ..console import clear_errors, say
+from ..errors import TrainingError, summary
+from ..files import write_text
+from ..precision import devices
+from ..precision.manager import AutocastManager
+from .finding import Finding
+from .operators import check_operators
+from .training_step import Trace, compare, trace_step
+
+PACKAGES = ("torch", "diffusers", "transformers", "accelerate", "peft")
+MODES = {  # Precision, autocast, and the flags that select them.
+    "fp32": ("no", True, "--mixed_precision no"),
+    "fp16": ("fp16", True, "--mixed_precision fp16"),
+    "fp16 without autocast": ("fp16", False, "--mixed_precision fp16 --no_autocast"),
+    "bf16": ("bf16", True, "--mixed_precision bf16"),
+}
+
+
+def _manager(name: str, device: torch.device, use_autocast: bool = True) -> AutocastManager:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return AutocastManager(name, device, use_autocast=use_autocast, allow_mps_bf16=True)
+
+
+def check_mode(mode: str, device: torch.device, reference: Trace) -> list[Finding]:
+    name, use_autocast, _ = MODES[mode]
+    try:
+        precision = _manager(name, device, use_autocast)
+        findings = list(check_operators(device, precision.compute_dtype)) if use_autocast else []
+        return findings + list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
+    except (TrainingError, RuntimeError, TypeError) as error:
+        return [Finding(f"{mode} forward", "unavailable", summary(error))]
+
+
+def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
+    mode = next((mode for mode in devices.modes_by_preference(device) if mode in working), None)
+    if mode is None:
+        return "--device cpu, or another version of torch: no precision works on this device"
+    is_tight = memory < (16 if mode == "fp32" else 12) * 2**30
+    smaller = " --frozen_dtype fp16" if mode == "fp32" else ""
+    return MODES[mode][2] + (f"{smaller} --vae_tiling" if is_tight else "")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m train_utils.doctor", description=__doc__)
+    parser.add_argument("--device", default="auto", choices=("auto", "cuda", "mps", "cpu"))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results here, for a bug report.")
+    args = parser.parse_args(argv)
+
+    device = devices.resolve_device(args.device)
+    memory = devices.memory_available(device)
+    machine = {
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        **{package: version(package) for package in PACKAGES},
+        "device": devices.describe(device),
+        "memory": f"{memory / 2**30:.1f} GiB",
+    }
+    say("\n".join(f"{name:<14}{value}" for name, value in machine.items()) + "\n")
+
+    reference = trace_step(_manager("no", torch.device("cpu")))
+    findings, working = [], []
+    for mode in MODES:
+        own = check_mode(mode, device, reference)
+        say("\n".join(f"{finding.status:<13}{finding.check:<40}{finding.detail}" for finding in own))
+        findings += own
+        if all(finding.status == "ok" for finding in own[-3:]):  # The training step; it avoids the risky operators.
+            working.append(mode)
+    flags, wrong = recommend(device, working, memory), [f.check for f in findings if f.status == "WRONG"]
+    say(f"\nPrecisions that train correctly: {', '.join(working) or 'none'}\nRecommended: {flags}")
+    if wrong:
+        say(f"Mismatches: {', '.join(wrong)}. Please report them, with the output of --json.")
+    if args.json:
+        results = {
+            "machine": machine,
+            "findings": list(map(asdict, findings)),
+            "working": working,
+            "recommended": flags,
+        }
+        write_text(args.json, json.dumps(results, indent=2) + "\n")
+    return int(bool(wrong) or not working)
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        raise SystemExit(main())

@@ -1,0 +1,71 @@
+"""Convert an adapter between diffusers' and kohya's formats, or merge it into its base model.
+
+python -m train_utils.lora_tool convert in.safetensors out.safetensors --to kohya
+python -m train_utils.lora_tool merge in.safetensors merged --base stabilityai/stable-diffusion-xl-base-1.0
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .console import clear_errors, say
+from .errors import TrainingError
+from .formats.adapter_files import write_diffusers, write_kohya
+from .models.adapters import ADAPTED_COMPONENTS, merge_layers, read_for
+from .models.base import BaseModel
+from .models.saving import write_pipeline, write_single_file
+from .options.groups import SDXL, TrainOptions
+from .pocket.architecture import sdxl_skeletons
+from .precision.manager import AutocastManager
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    convert = commands.add_parser("convert", help="Write the adapter in the other format.")
+    merge = commands.add_parser("merge", help="Write a whole model with the adapter built in.")
+    for command, output in ((convert, "A .safetensors file."), (merge, "A folder, or a .safetensors file.")):
+        command.add_argument("adapter", help="A file in either format, or a run's output folder.")
+        command.add_argument("output", type=Path, help=output)
+        command.add_argument("--model_config", default=SDXL, help="Configs and tokenizers for a single-file base.")
+        command.add_argument("--variant", help="The variant of the base's weight files, such as fp16.")
+    convert.add_argument("--to", choices=("diffusers", "kohya"), required=True)
+    convert.add_argument("--base", help="Only for a base model whose dimensions are not SDXL's.")
+    merge.add_argument("--base", default=SDXL, help="A Hub name, a diffusers folder or a single file.")
+    merge.add_argument("--strength", type=float, default=1.0)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
+    if args.output.is_file() or any(args.output.glob("*")):
+        raise TrainingError(f"{args.output} exists already; choose another name")
+    if args.base:
+        opts = TrainOptions(
+            pretrained_model_name_or_path=args.base, model_config=args.model_config, variant=args.variant
+        )
+        base = BaseModel(opts, AutocastManager("no", "cpu"))
+        skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
+    else:
+        skeletons = sdxl_skeletons()
+    adapter = read_for(skeletons, args.adapter)
+    if args.command == "merge":
+        merged = {name: base.load(name, torch.float32, torch.device("cpu")) for name in adapter}
+        for name, model in merged.items():
+            merge_layers(model, adapter[name], args.strength)
+        if args.output.suffix == ".safetensors":
+            write_single_file(args.output, base, merged, {})
+        else:
+            write_pipeline(args.output, base, merged, "StableDiffusionXLPipeline")
+    elif args.to == "kohya":
+        write_kohya(args.output, adapter, skeletons["unet"].config, {})
+    else:
+        write_diffusers(args.output, adapter)
+    say(f"Wrote {args.output}")
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        main()
