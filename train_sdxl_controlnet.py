@@ -74,16 +74,18 @@ def main(opts: Options) -> None:
     run = Run(opts)
     base = BaseModel(opts, run.precision)
     schedule = base.noise_schedule()
+    start = base.find_side_model("controlnet_model_name_or_path", ControlNetModel)
     control = Companion(
-        "control", opts.conditioning_image_column, opts.conditioning_data_dir, "pixels", opts.validation_image
+        "control",
+        column=opts.conditioning_image_column,
+        folder=opts.conditioning_data_dir,
+        folder_flag="--conditioning_data_dir",
+        for_validation=opts.validation_image,
     )
     data = TrainingData(base, [control])
     data.encode()  # Fills the cache and releases the encoders.
 
-    if opts.controlnet_model_name_or_path:
-        controlnet = base.load_side_model(ControlNetModel, "controlnet_model_name_or_path")
-    else:
-        controlnet = copy_of_unet(base)
+    controlnet = ControlNetModel.from_pretrained(start) if start else copy_of_unet(base)
 
     updater = Updater(run, data, Denoiser(base.load_unet(), controlnet))
     checkpoints = Checkpoints(updater)  # Resumes, if asked to.

@@ -100,7 +100,12 @@ def main(opts: Options) -> None:
     base = BaseModel(opts, run.precision)
     schedule = base.noise_schedule()
     source = Companion(
-        "source", opts.original_image_column, opts.original_image_data_dir, "latents", opts.val_image_url_or_path
+        "source",
+        kind="latents",
+        column=opts.original_image_column,
+        folder=opts.original_image_data_dir,
+        folder_flag="--original_image_data_dir",
+        for_validation=opts.val_image_url_or_path,
     )
     data = TrainingData(base, [source])
     data.encode()  # Fills the cache and releases the encoders.

@@ -77,16 +77,18 @@ def main(opts: Options) -> None:
     run = Run(opts)
     base = BaseModel(opts, run.precision)
     schedule = base.noise_schedule()
+    start = base.find_side_model("adapter_model_name_or_path", T2IAdapter)
     control = Companion(
-        "control", opts.conditioning_image_column, opts.conditioning_data_dir, "pixels", opts.validation_image
+        "control",
+        column=opts.conditioning_image_column,
+        folder=opts.conditioning_data_dir,
+        folder_flag="--conditioning_data_dir",
+        for_validation=opts.validation_image,
     )
     data = TrainingData(base, [control], size_multiple=4 * base.latent_stride)  # The adapter halves the latents twice.
     data.encode()  # Fills the cache and releases the encoders.
 
-    if opts.adapter_model_name_or_path:
-        adapter = base.load_side_model(T2IAdapter, "adapter_model_name_or_path")
-    else:
-        adapter = new_adapter(base)
+    adapter = T2IAdapter.from_pretrained(start) if start else new_adapter(base)
 
     updater = Updater(run, data, Denoiser(base.load_unet(), adapter))
     checkpoints = Checkpoints(updater)  # Resumes, if asked to.

@@ -36,6 +36,7 @@ class Companion:
     folder: str | None = None
     kind: Literal["pixels", "latents", "mask"] = "pixels"
     for_validation: tuple[str, ...] = ()  # Paths or URLs that go with the validation prompts.
+    folder_flag: str = "a folder of them"  # For messages.
 
 
 @dataclass(slots=True)

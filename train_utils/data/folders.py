@@ -82,9 +82,7 @@ class PairedFolders:
     """Finds each example's companions in their own folders, by stem."""
 
     def __init__(self, companions: Iterable[Companion]) -> None:
-        self.listings = {
-            c.key: Listing(existing_folder(c.folder, f"the {c.key} folder")) for c in companions if c.folder
-        }
+        self.listings = {c.key: Listing(existing_folder(c.folder, c.folder_flag)) for c in companions if c.folder}
 
     def attach(self, example: Example) -> None:
         for key, listing in self.listings.items():
@@ -113,8 +111,8 @@ def _read_plain(listing: Listing, request: Request) -> Found:
     for companion in request.companions:
         if listing.pictures and not companion.folder:
             raise TrainingError(
-                f"{listing.root} has no metadata file with a {companion.column}_file_name column, and no folder of "
-                f"{companion.key} pictures was given; see --help"
+                f"no {companion.key} pictures: pass {companion.folder_flag}, or give {listing.root} a metadata file "
+                f"with a {companion.column}_file_name column"
             )
     matches = {name: KOHYA_FOLDER.fullmatch(name.split("/")[0]) if "/" in name else None for name in listing.pictures}
     if any(matches.values()):

@@ -51,7 +51,10 @@ class TrainingData:
         self.base, self.opts = base, (opts := base.opts)
         self.buckets = self._make_buckets(math.lcm(base.latent_stride, size_multiple))
         if opts.mask_data_dir:
-            companions = [*companions, Companion("mask", "mask", opts.mask_data_dir, "mask")]
+            companions = [
+                *companions,
+                Companion("mask", "mask", opts.mask_data_dir, "mask", folder_flag="--mask_data_dir"),
+            ]
         self.cache = Cache(opts)
         self.encodings = Encodings(base, self.cache)
         self.loader = Loader(self.encodings, companions, trains_text)
@@ -172,6 +175,7 @@ class TrainingData:
             show_dry_run(self)
             raise SystemExit(0)
 
+        self.base.check_unet()
         captions = [(c, loader.chunks) for e in self.all_examples for c in loader.captions_of(e)]
         captions += [("", loader.chunks)] if opts.proportion_empty_prompts else []
         if not loader.trains_text:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..console import progress
 from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
-from ..errors import TrainingError, summary
+from ..errors import TrainingError
 from ..files import hash_file, hash_values, read_text
 from ..formats import single_file
 from ..options import TrainOptions
@@ -167,14 +167,21 @@ class BaseModel:
                 setattr(module, attribute, nn.Parameter(tensor.to(dtype).to(device), requires_grad=False))
         return model.eval().to(device)
 
+    def _stored_dtype(self, computed: torch.dtype) -> torch.dtype:
+        return {**DTYPES, "fp8": compact.FP8}[self.opts.frozen_dtype] if self.opts.frozen_dtype else computed
+
+    def check_unet(self) -> None:
+        """Before the slow stages: is the UNet there, and can it fit even frozen?"""
+        self._weight_files("unet")
+        self.precision.check_dtype(stored := self._stored_dtype(self.precision.weight_dtype))
+        self.budget.check_before_loading(self.skeleton("unet"), stored, False, ranks.weight_shards())
+
     def load_unet(self, *, trainable: bool = False) -> UNet2DConditionModel:
-        opts, precision = self.opts, self.precision
-        if trainable and opts.frozen_dtype:
+        precision = self.precision
+        if trainable and self.opts.frozen_dtype:
             raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
         dtype = self._trainable_dtype if trainable else precision.weight_dtype
-        stored = {**DTYPES, "fp8": compact.FP8}[opts.frozen_dtype] if opts.frozen_dtype else dtype
-        precision.check_dtype(stored)
-        unet, shards = self.skeleton("unet"), ranks.weight_shards()
+        unet, stored, shards = self.skeleton("unet"), self._stored_dtype(dtype), ranks.weight_shards()
         self.budget.check_before_loading(unet, stored, trainable, shards)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
         self._fill(unet, "unet", dtype, device, stored if stored != dtype else None)
@@ -198,20 +205,22 @@ class BaseModel:
         encoders.freeze_unused()
         return encoders
 
-    def load_side_model(self, kind: Any, option: str) -> Any:
-        """The ControlNet or T2I-Adapter that `option` names, trainable."""
+    def find_side_model(self, option: str, kind: type) -> Path | None:
+        """The folder of the ControlNet or T2I-Adapter that `option` names, if it names one."""
+        if not getattr(self.opts, option):
+            return None
         repository = self.repository_for(option)
+        folder = repository.configs()
+        if (found := read_config(folder / "config.json").get("_class_name")) != kind.__name__:
+            raise TrainingError(f"{repository.flag} {repository.name} is a {found}, not a {kind.__name__}")
         repository.weight_files("")
-        try:
-            return kind.from_pretrained(repository.configs()).requires_grad_(True)
-        except (OSError, ValueError) as error:
-            raise TrainingError(f"{repository.flag} {repository.name}: {summary(error)}") from error
+        return folder
 
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
         return json.loads(read_text(path))
-    except FileNotFoundError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
         raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
     except json.JSONDecodeError as error:
         raise TrainingError(f"{path} is not valid JSON: {error}") from error

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GEGLU
-from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.attention import BasicTransformerBlock, FeedForward
+from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -22,6 +22,11 @@ from ..console import say
 from ..precision.attention import attend, is_unified
 from ..precision.recompute import recomputed
 from .compact import CompactLinear, frozen_linear
+
+STOCK_TYPES = {
+    *(BasicTransformerBlock, Attention, FeedForward, GEGLU, lora.Linear, CompactLinear),
+    *(nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict, nn.ParameterDict),
+}
 
 
 class Projection(NamedTuple):
@@ -106,7 +111,8 @@ class _Stack:
         """For each run of `parts` layers with one input: their As stacked, and their scaled Bs on a diagonal."""
         (outputs, rank), count = self.ups[0].shape, len(self.ups) // self.parts
         downs = torch.stack(self.downs).view(count, self.parts * rank, -1)
-        ups = torch.stack(self.ups).view(count, self.parts, outputs, 1, rank) * self.diagonal
+        # Going through a flat shape makes the gradient contiguous in one copy, not in one for each parameter.
+        ups = torch.stack(self.ups).flatten().view(count, self.parts, outputs, 1, rank) * self.diagonal
         return downs.to(dtype), ups.view(count, self.parts * outputs, -1).to(dtype)
 
 
@@ -126,6 +132,7 @@ def _is_stock(block: Any) -> bool:
             type(a.processor) is AttnProcessor2_0 and _plain(a.to_q).bias is None for a in (block.attn1, block.attn2)
         )
         and all(type(n) is nn.LayerNorm and not n.weight.requires_grad for n in (block.norm1, block.norm2, block.norm3))
+        and all(type(module) in STOCK_TYPES for module in modules)
         and all(map(_is_fusable, (layer for group in groups for layer in group)))
         and all(len(set(map(_adapter_shape, group))) == 1 for group in groups)
         and not any(isinstance(module, nn.Dropout) and module.p for module in modules)
@@ -245,7 +252,7 @@ class FusedBlocks:
 def fuse_blocks(unet: Any) -> FusedBlocks | None:
     """Fuse a UNet whose blocks are frozen, with or without plain LoRAs. None for any other."""
     blocks = [module for module in unet.modules() if isinstance(module, BasicTransformerBlock)]
-    is_stock = blocks and all(type(block) is BasicTransformerBlock and _is_stock(block) for block in blocks)
+    is_stock = blocks and all(map(_is_stock, blocks))
     if not is_stock or unet.encoder_hid_proj is not None or unet.is_gradient_checkpointing:
         return None
     return FusedBlocks(unet, blocks)

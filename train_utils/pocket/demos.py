@@ -17,6 +17,8 @@ Given = Mapping[str, Any]
 
 SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
+# Layout is settled at high noise, so a short lesson in layout spends all its steps there.
+LAYOUT_LESSON = {"min_timestep": 600, "learning_rate": 2e-3, "train_batch_size": 8}
 DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir")
 
 
@@ -46,7 +48,7 @@ def _subject(folder: Path) -> dict[str, Any]:
 
 
 def _lora(folder: Path) -> dict[str, Any]:
-    return _subject(folder) | {"rank": 8, "learning_rate": 3e-3, "train_batch_size": 4, "max_train_steps": 200}
+    return _subject(folder) | {"rank": 8, "learning_rate": 5e-3, "train_batch_size": 4, "max_train_steps": 300}
 
 
 def _dreambooth(folder: Path) -> dict[str, Any]:
@@ -79,8 +81,7 @@ def _control(folder: Path) -> dict[str, Any]:
         "validation_prompt": list(map(control_caption, unseen)),
         "validation_image": [_write(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
         "num_validation_images": 1,
-        "learning_rate": 1e-3,
-        "train_batch_size": 8,
+        **LAYOUT_LESSON,
         "max_train_steps": 300,
     }
 
@@ -103,9 +104,8 @@ def _edit(folder: Path) -> dict[str, Any]:
         "val_image_url_or_path": [_write(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)],
         "num_validation_images": 1,
         "conditioning_dropout_prob": 0.05,
-        "learning_rate": 1e-3,
-        "train_batch_size": 8,
-        "max_train_steps": 400,
+        **LAYOUT_LESSON,
+        "max_train_steps": 500,
     }
 
 

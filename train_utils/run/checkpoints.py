@@ -24,6 +24,8 @@ class Checkpoints:
         if self.opts.lr_scheduler not in ("constant", "constant_with_warmup"):
             self.inputs["the length of the learning-rate curve"] = str(updater.data.total_steps)
         if resumed := self.run.resumed:
+            if resumed.step > (total := updater.data.total_steps):
+                raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {total}")
             updater.load_state(resumed)
             say(f"Resuming from {resumed.folder}")
             if changes := self._changes_since(resumed):

@@ -104,8 +104,6 @@ class Run:
 
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. Meanwhile, a signal only asks for a stop."""
-        if self.steps_done > total:
-            raise TrainingError(f"the checkpoint is at step {self.steps_done}, past --max_train_steps {total}")
         with self._catching_signals(), progress(None, "Training", total=total, initial=self.steps_done) as self._bar:
             for step in range(self.steps_done + 1, total + 1):
                 self._step_started = time.perf_counter()

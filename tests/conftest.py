@@ -1,0 +1,26 @@
+import os
+import tempfile
+
+import pytest
+
+# Before anything imports them: no network, nothing in the user's caches, and one core for each worker.
+_home = tempfile.TemporaryDirectory()
+os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", WANDB_MODE="offline", OMP_NUM_THREADS="1")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
+for _name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+    del os.environ[_name]
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """Five captioned pictures in three shapes, with paired ones beside them. Tests must not change it."""
+    from .support import make_dataset
+
+    return make_dataset(tmp_path_factory.mktemp("data") / "pictures")
+
+
+@pytest.fixture(autouse=True)
+def _own_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,279 @@
+"""Fusion, recomputation, compilation and the memory measures, each against stock diffusers and peft."""
+
+import contextlib
+import copy
+import re
+import shutil
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from diffusers.models.attention_processor import AttnProcessor
+from peft import LoraConfig
+
+from benchmarks.probe import OperatorCount
+from train_utils import AutocastManager, TrainingError
+from train_utils.models import compact
+from train_utils.models.adapters import UNET_TARGETS
+from train_utils.models.locate import POCKET_MODEL
+from train_utils.models.memory import MemoryBudget
+from train_utils.models.optimizers import round_stochastically
+from train_utils.models.speedups import speed_up
+from train_utils.options import TrainOptions
+from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
+
+from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, succeed, train
+
+DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
+
+
+def lora_unet(targets=UNET_TARGETS["attention"], size=DEEP, **config):
+    torch.manual_seed(0)
+    unet = build_unet(size).requires_grad_(False)
+    if targets:
+        unet.add_adapter(LoraConfig(r=4, lora_alpha=6, target_modules=list(targets), init_lora_weights=False, **config))
+    return unet
+
+
+def run(unet, batch=2, height=8, width=12, **arguments):
+    """The output, and gradients for the adapters, the input and the text."""
+    generator = torch.Generator().manual_seed(1)
+    x, text, pooled = (
+        torch.randn(s, generator=generator).requires_grad_()
+        for s in [(batch, 4, height, width), (batch, 77, 64), (batch, 32)]
+    )
+    output = unet(
+        x, 500, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": torch.ones(batch, 6)}, **arguments
+    ).sample
+    gradients = torch.autograd.grad(
+        output.square().mean(), [x, text, *(p for p in unet.parameters() if p.requires_grad)], allow_unused=True
+    )
+    return [output, *(gradient for gradient in gradients if gradient is not None)]
+
+
+def assert_close(actual, expected):
+    assert max(relative(a, b) for a, b in zip(actual, expected, strict=True)) < 1e-5
+
+
+def block_names(unet):
+    return [
+        name
+        for name, module in unet.named_modules()
+        if type(module).__name__ in ("BasicTransformerBlock", "ResnetBlock2D")
+    ]
+
+
+def sped_up(stock, recompute=False, **options):
+    unet = copy.deepcopy(stock)
+    report = speed_up(unet, TrainOptions(**options), block_names(unet) if recompute else [], is_sharded=False)
+    return unet, report
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("targets", [*UNET_TARGETS.values(), ()])
+def test_fused_blocks_equal_stock_ones(targets, recompute, capsys):
+    stock = lora_unet(targets, rank_pattern={"mid_block.attentions.0.transformer_blocks.1.attn2.to_q": 2})
+    fused, report = sped_up(stock, recompute)
+    assert report.startswith("18 of 18")
+    assert_close(run(fused), run(stock))
+    assert torch.equal(flat(fused.state_dict()), flat(stock.state_dict()))
+    assert "unfused" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("config", [{"use_dora": True}, {"lora_dropout": 0.1}, {"targets": ["to_q", "to_v"]}])
+def test_other_adapters_use_peft_as_it_is(config):
+    assert sped_up(lora_unet(**config))[1].startswith("0 of 18")
+
+
+def attention_of(unet):
+    return unet.mid_block.attentions[0].transformer_blocks[0].attn2
+
+
+CHANGES = {
+    "hook": lambda unet: attention_of(unet).to_q.register_forward_hook(lambda _m, _i, output: 3 * output),
+    "block hook": lambda unet: (
+        unet.mid_block.attentions[0].transformer_blocks[0].register_forward_hook(lambda _m, _i, y: 2 * y)
+    ),
+    "module": lambda unet: attention_of(unet).to_out.__setitem__(1, torch.nn.Tanh()),
+    "forward": lambda unet: setattr(attention_of(unet).to_out[1], "forward", torch.tanh),
+    "processor": lambda unet: unet.set_attn_processor(AttnProcessor()),
+    "disabled": lambda unet: unet.disable_adapters(),
+    "rescaled": lambda unet: unet.set_adapters("default", 0.5),
+    "weight": lambda unet: setattr(
+        attention_of(unet).to_k.base_layer.weight, "data", torch.full((96, 64), 0.01).tril()
+    ),
+    "stock checkpointing": lambda unet: unet.enable_gradient_checkpointing(),
+}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_fusion_steps_aside_for_a_changed_module(change, when):
+    stock = lora_unet()
+    if when == "before":
+        CHANGES[change](stock)
+    fused, _ = sped_up(stock)
+    if when == "after":
+        CHANGES[change](stock), CHANGES[change](fused)
+    assert_close(run(fused), run(stock))
+
+
+def test_fusion_steps_aside_for_a_mask():
+    stock, mask = lora_unet(), (torch.arange(77) < 5).expand(2, 77).float()
+    assert_close(run(sped_up(stock)[0], encoder_attention_mask=mask), run(stock, encoder_attention_mask=mask))
+
+
+def test_a_second_forward_pass_does_not_disturb_recomputation():
+    stock = lora_unet()
+    results = []
+    for unet in (sped_up(stock, recompute=True)[0], stock):
+        torch.manual_seed(0)
+        added = {"text_embeds": torch.ones(1, 32), "time_ids": torch.ones(1, 6)}
+        sum(
+            unet(torch.randn(1, 4, 8, 8), 9, torch.randn(1, 77, 64), added_cond_kwargs=added).sample.sum()
+            for _ in range(2)
+        ).backward()
+        results.append(flat({key: p.grad for key, p in unet.named_parameters() if p.requires_grad}))
+    assert relative(*results) < 1e-5
+
+
+@pytest.mark.parametrize("no_fusion", [False, True])
+def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    if no_fusion:  # Inductor takes a minute on two cores, so the second case stops short of generating code.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    stock = lora_unet()
+    compiled, _ = sped_up(stock, recompute=True, compile=True, no_fusion=no_fusion)
+    assert_close(run(compiled, height=16, width=20), run(stock, height=16, width=20))
+    graphs = counters["stats"]["unique_graphs"]
+    for height, width in ((12, 28), (24, 12)):
+        assert_close(run(compiled, height=height, width=width), run(stock, height=height, width=width))
+    assert 1 <= graphs == counters["stats"]["unique_graphs"] <= 2
+    assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize("no_fusion", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, compact.FP8])
+def test_compact_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide_copy(dtype, no_fusion, monkeypatch):
+    monkeypatch.setattr(compact, "CHUNK", 3000)
+    stock = lora_unet(())
+    small = copy.deepcopy(stock)
+    for (name, module), twin in zip(stock.named_modules(), small.modules(), strict=True):
+        if compact.can_be_compact(name, module):
+            compact.make_compact(twin, module.weight.data, dtype, torch.float32, torch.device("cpu"))
+            rounded = compact.widen(twin.weight, twin.weight_scale, torch.float32)
+            assert relative(rounded, module.weight) < 0.04
+            module.weight.data = rounded
+    small, _ = sped_up(small, no_fusion=no_fusion)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        actual = run(small)
+    assert_close(actual, run(stock))
+    assert {tensor.dtype for tensor in saved if tensor.shape in ((96, 96, 3, 3), (768, 96), (96, 768))} == {dtype}
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "--frozen_dtype fp8",
+        "--frozen_dtype fp8 --mixed_precision bf16",
+        "--frozen_dtype bf16 --use_dora",
+        "--vae_tiling",
+    ],
+)
+def test_lossy_measures_stay_close(extra, data):
+    exact, lossy = train("lora", data, "exact"), train("lora", data, "lossy", extra, validate=True)
+    assert metrics(lossy, "loss") == pytest.approx(metrics(exact, "loss"), rel=0.3)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_recomputing_changes_no_bits(name, data, capsys):
+    extra = "--lora_dropout 0.3" if name == "dreambooth" else ""
+    assert_same_bits(
+        train(name, data, "kept", extra), train(name, data, "recomputed", f"{extra} --gradient_checkpointing")
+    )
+    assert [int(count) > 0 for count in re.findall(r"recomputing (\d+)", capsys.readouterr().out)] == [False, True]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_the_step_fused_into_backward_equals_the_plain_one(optimizer, data):
+    extra = f"--max_grad_norm 0 --optimizer {optimizer} --gradient_checkpointing"
+    plain, fused = (
+        train("fine_tune", data, "plain", extra),
+        train("fine_tune", data, "fused", f"{extra} --fused_backward"),
+    )
+    assert_same_bits(plain, fused)
+    assert metrics(fused, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"), rel=1e-5)
+
+
+def test_stochastic_rounding_keeps_the_mean():
+    torch.manual_seed(0)
+    values = torch.tensor([1.001, -1.001, 0.0, 2.0]).repeat(100_000, 1)
+    rounded = round_stochastically(values)
+    assert rounded[:, 0].unique().tolist() == [1, 1 + 2**-7]
+    torch.testing.assert_close(rounded.double().mean(0), values[0].double(), atol=5e-5, rtol=0)
+
+
+def count_one_step(monkeypatch, data, extra, mode, before=None):
+    from train_utils.run.session import Run
+
+    real = Run.steps
+
+    def steps(run, total):
+        for step in real(run, total):
+            with mode if step == 3 else contextlib.nullcontext():
+                yield step
+
+    monkeypatch.setattr(Run, "steps", steps)
+    train("lora", data, "out", extra)
+
+
+def test_a_bf16_step_at_sdxls_depth_takes_at_most_6000_operators(data, tmp_path, monkeypatch):
+    model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
+    build_unet(replace(POCKET, transformer_depths=(1, 2, 10), layers_per_block=2)).save_pretrained(model / "unet")
+    counter = OperatorCount()
+    count_one_step(monkeypatch, data, "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16", counter)
+    assert counter.counts["gelu"] == 70
+    assert counter.counts.total() <= 6000
+
+
+def plan(max_memory, **options):
+    with torch.device("meta"):
+        unet = build_unet(Dimensions()).requires_grad_(options.pop("full", False))
+    precision = AutocastManager("bf16", "cpu")
+    precision.set_dtypes(unet)
+    budget = MemoryBudget(TrainOptions(max_memory=max_memory, **options), precision)
+    budget.fixed = 0
+    return budget.plan(unet, 128 * 128)
+
+
+def test_the_plan_recomputes_only_what_it_must_and_flags_win():
+    plans = [plan(limit) for limit in ("24GiB", "10GiB", "8GiB", "6GiB")]
+    counts = [len(each.recomputed) for each in plans]
+    assert counts[0] == 0 < counts[1] < counts[2] < counts[3] <= 87
+    assert all(each.estimate <= each.limit for each in plans)
+    assert len(plan("24GiB", gradient_checkpointing=True).recomputed) == 87
+    with pytest.raises(TrainingError, match="Try: --gradient_checkpointing"):
+        plan("8GiB", gradient_checkpointing=False)
+    with pytest.raises(TrainingError, match="limit is 4.0 GiB.*--frozen_dtype fp8"):
+        plan("4GiB")
+    with pytest.raises(TrainingError, match="--optimizer adafactor; --fused_backward"):
+        plan("24GiB", full=True)
+
+
+def test_resuming_reuses_the_plan(data, capsys):
+    train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
+    train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
+    assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
+
+
+def test_the_benchmark_runs():
+    flags = "--size pocket --resolution 64 --scripts lora --steps 1 --rounds 1 --only ours$|cached"
+    rows = succeed(sys.executable, "-m", "benchmarks.step", *flags.split()).stdout.splitlines()[-2:]
+    ours, cached = (int(row.split("|")[8].replace(",", "")) for row in rows)
+    assert 0 < ours < cached

@@ -1,0 +1,224 @@
+"""Adapters and whole models in other tools' formats."""
+
+import csv
+import json
+import re
+import shutil
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+from diffusers.loaders import single_file_utils
+from diffusers.utils import convert_state_dict_to_diffusers
+from peft import get_peft_model_state_dict
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from train_utils import TrainingError, lora_tool
+from train_utils.formats.adapter_files import kohya_tensors
+from train_utils.models.adapters import TEXT_TARGETS, UNET_TARGETS, _inject, collect_adapter
+from train_utils.models.locate import POCKET_MODEL
+from train_utils.pocket.architecture import sdxl_skeletons
+
+from .support import (
+    LORA_FILE,
+    ROOT,
+    assert_same_bits,
+    latents_of,
+    metrics,
+    pipeline,
+    relative,
+    spy_on_updater,
+    train,
+    weights,
+)
+
+KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
+STRONG = "--output_kohya_format --train_text_encoder --lora_alpha 8 --learning_rate 1e-2"
+KINDS = ["", "--use_dora", "--adapter_type loha", "--adapter_type lokr", "--adapter_type lokr --rank 64"]
+
+
+def live_pipeline(updater):
+    return pipeline(unet=updater.module.unet.eval(), **dict(updater.module.text_encoders.eval().named_children()))
+
+
+def test_names_and_shapes_at_real_size_are_kohyas():
+    models = sdxl_skeletons()
+    with torch.device("meta"):
+        for name, model in models.items():
+            targets = (UNET_TARGETS if name == "unet" else TEXT_TARGETS)["convolutions"]
+            _inject(model, "lora", {"r": 4, "lora_alpha": 4, "use_dora": False, "target_modules": list(targets)})
+    expected = {}
+    with (ROOT / "tests" / "data" / "kohya_sdxl_modules.tsv").open() as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            expected |= {f"{row['module']}.{part}.weight": row[part] for part in ("lora_down", "lora_up")}
+            expected[f"{row['module']}.alpha"] = ""
+    tensors = kohya_tensors(collect_adapter(models), models["unet"].config)
+    assert len(expected) == 3 * 1052
+    assert {key: "x".join(map(str, tensor.shape)) for key, tensor in tensors.items()} == expected
+
+
+@pytest.mark.parametrize("targets", UNET_TARGETS)
+def test_stock_diffusers_loads_both_formats_at_the_trained_strength(targets, data, monkeypatch):
+    updaters = spy_on_updater(monkeypatch, "lora")
+    out = train("lora", data, "out", f"{STRONG} --lora_targets {targets}")
+    live, base = live_pipeline(updaters[0]), pipeline()
+    for file in (LORA_FILE, KOHYA_FILE):
+        pipe = pipeline()
+        pipe.load_lora_weights(out, weight_name=file)
+        assert relative(latents_of(pipe), latents_of(live)) < 1e-4
+        states = [each.encode_prompt("a toy")[0].chunk(2, dim=-1) for each in (pipe, base)]
+        assert all(relative(trained, untrained) > 1e-3 for trained, untrained in zip(*states, strict=True))
+
+
+def test_kohya_metadata(data):
+    out = train("dreambooth", data, "my_toy", f"{STRONG} --trigger_word sks --prediction_type v_prediction")
+    header = safe_open(out / KOHYA_FILE, "pt").metadata()
+    expected = {
+        "ss_base_model_version": "sdxl_base_v1-0",
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": "4",
+        "ss_network_alpha": "8.0",
+        "ss_output_name": "my_toy",
+        "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
+        "modelspec.resolution": "64x64",
+        "modelspec.prediction_type": "v",
+        "modelspec.trigger_phrase": "sks",
+    }
+    assert expected.items() <= header.items() and "lora_adapter_metadata" not in header
+    assert json.loads(header["ss_tag_frequency"])["dataset"]["sks"] == 5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_merges_converts_and_continues_from_both_formats(kind, data, monkeypatch):
+    updaters = spy_on_updater(monkeypatch, "lora")
+    out = train("lora", data, "out", f"{STRONG} --lora_targets convolutions {kind}")
+    expected = latents_of(live_pipeline(updaters[0]))
+    assert relative(latents_of(pipeline()), expected) > 1e-3
+    assert ("Stock diffusers cannot load" in (out / "README.md").read_text()) == bool(kind)
+    for index, (file, other, target) in enumerate(
+        [(LORA_FILE, KOHYA_FILE, "kohya"), (KOHYA_FILE, LORA_FILE, "diffusers")]
+    ):
+        lora_tool.main(["merge", str(out / file), f"merged{index}", "--base", "pocket"])
+        assert relative(latents_of(pipeline(source=f"merged{index}")), expected) < 1e-4
+        lora_tool.main(["convert", str(out / file), f"{target}.safetensors", "--to", target, "--base", "pocket"])
+        torch.testing.assert_close(load_file(f"{target}.safetensors"), load_file(out / other), rtol=0, atol=0)
+        assert_same_bits(
+            out, train("lora", data, f"on{index}", f"--init_lora {out / file} --train_text_encoder --learning_rate 0")
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_kohya_tensors_mean_what_their_readers_take_them_to_mean(kind, data):
+    out = train("lora", data, "out", f"{STRONG} {kind}")
+    lora_tool.main(["merge", str(out), "merged", "--base", "pocket"])
+    prefix, key = (
+        "lora_unet_middle_block_1_transformer_blocks_0_attn2_to_k.",
+        "mid_block.attentions.0.transformer_blocks.0.attn2.to_k.weight",
+    )
+    part = {name.removeprefix(prefix): t for name, t in load_file(out / KOHYA_FILE).items() if name.startswith(prefix)}
+    before, scale = weights(POCKET_MODEL)[key].float(), part["alpha"] / 4
+    if "dora" in kind:
+        direction = before + scale * part["lora_up.weight"] @ part["lora_down.weight"]
+        expected = part["dora_scale"] * direction / direction.norm(dim=1, keepdim=True)
+    elif "loha" in kind:
+        expected = before + scale * (part["hada_w1_a"] @ part["hada_w1_b"]) * (part["hada_w2_a"] @ part["hada_w2_b"])
+    else:
+        second = part["lokr_w2"] if "lokr_w2" in part else scale * part["lokr_w2_a"] @ part["lokr_w2_b"]
+        expected = before + torch.kron(part["lokr_w1"], second)
+    assert relative(weights("merged")[key] - before, expected - before) < 1e-3
+
+
+def test_a_lora_from_diffusers_own_script_can_be_continued_and_merged_at_half_strength(data):
+    from peft import LoraConfig
+
+    pipe, config = pipeline(), partial(LoraConfig, r=2, lora_alpha=2, init_lora_weights=False)
+    pipe.unet.add_adapter(config(target_modules=["to_q", "to_out.0"]))
+    pipe.text_encoder.add_adapter(config(target_modules=["q_proj"]))
+    layers = [convert_state_dict_to_diffusers(get_peft_model_state_dict(m)) for m in (pipe.unet, pipe.text_encoder)]
+    pipe.save_lora_weights("theirs", *layers)
+    with pytest.raises(TrainingError, match="add --train_text_encoder"):
+        train("lora", data, "out", "--init_lora theirs")
+    loaded = pipeline()
+    loaded.load_lora_weights(
+        train("lora", data, "out", "--init_lora theirs --train_text_encoder --learning_rate 0"), weight_name=LORA_FILE
+    )
+    assert relative(latents_of(loaded), latents_of(pipe)) < 1e-4
+    lora_tool.main(["merge", "theirs", "half", "--base", "pocket", "--strength", "0.5"])
+    assert relative(latents_of(pipeline(source="half")), latents_of(pipe, cross_attention_kwargs={"scale": 0.5})) < 1e-4
+    with pytest.raises(TrainingError, match="exists already"):
+        lora_tool.main(["merge", "theirs", "half", "--base", "pocket"])
+
+
+def test_converting_at_real_size_needs_no_base_and_a_foreign_tensor_is_named():
+    name = "lora_unet_input_blocks_4_1_transformer_blocks_0_attn1_to_q"
+    tensors = {f"{name}.lora_down.weight": torch.ones(4, 640), f"{name}.lora_up.weight": torch.ones(640, 4)}
+    save_file(tensors, "in.safetensors")
+    lora_tool.main(["convert", "in.safetensors", "out.safetensors", "--to", "diffusers"])
+    assert "unet.down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q.lora_A.weight" in load_file(
+        "out.safetensors"
+    )
+    save_file({**tensors, "lora_unet_double_blocks_0.alpha": torch.ones(())}, "in.safetensors")
+    with pytest.raises(TrainingError, match="double_blocks_0.alpha is not"):
+        lora_tool.main(["convert", "in.safetensors", "other.safetensors", "--to", "diffusers"])
+
+
+def test_new_tokens_are_learnt_and_load_in_diffusers(data, tmp_path, monkeypatch):
+    model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
+    config = model / "text_encoder_2" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"eos_token_id": 2}))  # As SDXL's own config says.
+    updaters = spy_on_updater(monkeypatch, "lora")
+    extra = "--new_tokens '<a>' '<b>' --new_token_init 'red toy' --trigger_word '<a> <b>' --new_token_lr 0.1"
+    out = train("lora", data, "out", f"{extra} --pretrained_model_name_or_path {model}")
+    vectors, scope = load_file(out / "embeddings" / "a.safetensors"), {}
+    assert {key: tuple(value.shape) for key, value in vectors.items()} == {"clip_l": (2, 32), "clip_g": (2, 32)}
+    exec(re.search(r"```python\n(.*?)image = ", (out / "README.md").read_text(), re.DOTALL)[1], scope)
+    encoders, prompt = updaters[0].module.text_encoders, "<b> on <a>"
+    states, _, pooled, _ = scope["pipe"].encode_prompt(prompt)
+    torch.testing.assert_close(tuple(encoders(encoders.tokenizers(prompt, 1)[None])), (states, pooled))
+    assert relative(states, scope["pipe"].encode_prompt("red toy on red toy")[0]) > 1e-2
+
+
+@pytest.fixture(scope="module")
+def one_file(data, tmp_path_factory):
+    extra = "--learning_rate 0 --output_single_file --prediction_type v_prediction --zero_terminal_snr"
+    out = train("fine_tune", data, tmp_path_factory.mktemp("one") / "out", extra)
+    for path in out.glob("text_encoder*/model.safetensors"):  # The single file holds them in fp16.
+        save_file({key: tensor.half().float() for key, tensor in load_file(path).items()}, path, {"format": "pt"})
+    return out
+
+
+def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data):
+    single = f"--pretrained_model_name_or_path {one_file / 'model.safetensors'}"
+    from_file = train("lora", data, "file", f"{single} --model_config {POCKET_MODEL}", validate=True)
+    from_folder = train("lora", data, "folder", f"--pretrained_model_name_or_path {one_file}")
+    assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(train("lora", data, "epsilon"), "loss")
+    with pytest.raises(TrainingError, match="--model_config stabilityai/.* neither the Hub nor its cache"):
+        train("lora", data, "offline", single)
+
+
+def test_diffusers_own_converters_read_our_single_file(one_file):
+    tensors, folder = load_file(one_file / "model.safetensors"), pipeline(source=one_file)
+    for name, kind in (("unet", diffusers.UNet2DConditionModel), ("vae", diffusers.AutoencoderKL)):
+        model = kind.from_single_file(dict(tensors), config=str(POCKET_MODEL), subfolder=name)
+        torch.testing.assert_close(model.state_dict(), getattr(folder, name).state_dict(), rtol=0, atol=0)
+    first = single_file_utils.convert_ldm_clip_checkpoint(tensors)
+    second = single_file_utils.convert_open_clip_checkpoint(
+        folder.text_encoder_2, tensors, "conditioner.embedders.1.model."
+    )
+    for name, converted in (("text_encoder", first), ("text_encoder_2", second)):
+        expected = load_file(one_file / name / "model.safetensors")
+        torch.testing.assert_close(converted, expected, rtol=0, atol=0, check_dtype=False)
+
+
+def test_a_vae_in_a_file_of_its_own(one_file, data):
+    prefix, tensors = "first_stage_model.", load_file(one_file / "model.safetensors")
+    vae = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    save_file(vae, "vae.safetensors")
+    extra, plain = "--pretrained_vae_model_name_or_path vae.safetensors", train("lora", data, "plain")
+    assert_same_bits(plain, train("lora", data, "same", extra))
+    save_file({**vae, "quant_conv.bias": vae["quant_conv.bias"] + 1}, "vae.safetensors")
+    assert metrics(train("lora", data, "other", extra), "loss") != metrics(plain, "loss")
+    with pytest.raises(TrainingError, match="has no tensor conditioner.*is it an SDXL model"):
+        train("lora", data, "bad", f"--pretrained_model_name_or_path vae.safetensors --model_config {POCKET_MODEL}")

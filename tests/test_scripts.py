@@ -1,0 +1,382 @@
+"""What all six scripts have in common, as users run them."""
+
+import csv
+import json
+import re
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from diffusers import ControlNetModel, T2IAdapter
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from train_utils import TrainingError
+from train_utils.models.base import BaseModel
+from train_utils.models.locate import POCKET_MODEL
+from train_utils.options import parse_options
+
+from .support import (
+    ACCELERATE,
+    LORA_FILE,
+    ROOT,
+    SCRIPTS,
+    assert_same_bits,
+    flags_for,
+    flat,
+    make_dataset,
+    metrics,
+    pipeline,
+    prior,
+    run_main,
+    script,
+    spy_on_updater,
+    succeed,
+    train,
+    weights,
+)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_accelerate_launch(name, data):
+    flags = flags_for(name, data, "out", "--report_to tensorboard --dataloader_num_workers 2", validate=True)
+    result = succeed(
+        *ACCELERATE, "--num_processes", 1, "--mixed_precision", "fp16", ROOT / f"{SCRIPTS[name]}.py", *flags
+    )
+    assert "compute fp16, autocast on, loss scaler on" in result.stdout
+    assert "cuda" not in result.stderr.lower()
+    assert metrics("out", "step") == [1, 2, 3]
+    assert tomllib.loads(Path("out/config.toml").read_text())["mixed_precision"] == "fp16"
+    (logs,) = Path("out/logs").iterdir()
+    events = EventAccumulator(str(logs)).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(metrics("out", "loss"))
+    assert [image.step for image in events.Images("validation/0: a red circle")] == [0, 3]
+
+
+@pytest.mark.parametrize("precision", ["no", "fp16", "bf16"])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_training_with_validation_changes_only_what_it_should(name, precision, data, monkeypatch):
+    before = {}
+    updaters = spy_on_updater(
+        monkeypatch, name, lambda m: before.update({k: p.clone() for k, p in m.named_parameters()})
+    )
+    out = train(
+        name, data, "out", f"--mixed_precision {precision} --max_train_steps 6 --validation_steps 4", validate=True
+    )
+    after = dict(updaters[0].module.named_parameters())
+    changed = {key for key in after if not torch.equal(before[key], after[key])}
+    assert changed and changed <= {key for key in after if after[key].requires_grad}
+    assert all(p.dtype == torch.float32 if p.requires_grad else p.grad is None for p in after.values())
+    assert flat(weights(out)).isfinite().all()
+    pictures = sorted((out / "validation").glob("step-*"))
+    assert [path.name for path in pictures] == [f"step-00000{step}-p0-0.png" for step in (0, 4, 6)]
+    assert all(np.array(Image.open(path)).std() > 0 for path in pictures)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_cards_code_draws_the_last_validation_picture(name, data):
+    """So the exported weights, the card and our sampler all agree with the stock pipeline."""
+    extra = {
+        "lora": "--train_text_encoder --lora_alpha 8",
+        "dreambooth": "--use_dora --train_text_encoder --text_encoder_lr 1e-2",
+    }
+    out = train(name, data, "out", f"--use_ema --max_train_steps 4 {extra.get(name, '')}", validate=True)
+    for file in ("control.png", "source.png"):
+        shutil.copy(data.with_name("paired") / "p0.png", file)
+    code = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1]
+    settings = "num_inference_steps=2, guidance_scale=5, generator=torch.Generator().manual_seed(0)"
+    scope = {"torch": torch}
+    exec(code.replace(").images[0]", f", {settings}).images[0]"), scope)
+    before, after = (np.array(Image.open(out / "validation" / f"step-00000{s}-p0-0.png"), int) for s in (0, 4))
+    assert np.abs(np.array(scope["image"]) - after).max() <= 1
+    assert np.abs(before - after).max() > 1
+
+
+def test_validation_does_not_change_what_is_trained(data):
+    extra = "--lora_dropout 0.2 --use_ema --train_text_encoder --mixed_precision fp16 --max_train_steps 6"
+    out = train("lora", data, "validated", f"{extra} --validation_epochs 1", validate=True)
+    assert (out / "validation" / "step-000005-p0-0.png").exists()
+    assert_same_bits(out, train("lora", data, "plain", extra))
+
+
+def diffusers_flags():
+    with (ROOT / "tests" / "data" / "diffusers_flags.tsv").open() as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_flag_of_diffusers_is_listed_and_parses(name, capsys):
+    assert len(diffusers_flags()) == 354
+    with pytest.raises(SystemExit):
+        parse_options(script(name).Options, ["--help"])
+    listed = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
+    for row in (row for row in diffusers_flags() if row["script"] == f"{SCRIPTS[name]}.py"):
+        flag, kind, default = row["flag"], row["kind"], row["diffusers_default"]
+        assert flag in listed
+        if flag == "--enable_npu_flash_attention":
+            continue
+        example = {"--prediction_type": "epsilon"}.get(flag, "0.1" if kind == "float" else "1")
+        values = (
+            row["choices"].strip("[]").split(", ") if row["choices"] else [example if default == "None" else default]
+        )
+        for value in values:
+            arguments = [] if kind == "switch" else [value, "2"] if kind == "str list" else [value]
+            needs = ["--class_prompt", "a", "--class_data_dir", "b"] if flag == "--with_prior_preservation" else []
+            parsed = getattr(parse_options(script(name).Options, [*needs, flag, *arguments]), flag[2:])
+            if kind in ("int", "float"):
+                assert parsed == float(value)
+            else:
+                assert parsed is True if kind in ("switch", "bool") else value.lower() in str(parsed).lower()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--seed 1", "--center_crop", "--random_crop", "--random_flip", "--no_buckets", "--bucket_step 16", "--repeats 2",
+        "--image_interpolation_mode nearest", "--crops_coords_top_left_h 9", "--crops_coords_top_left_w 9",
+        "--max_train_samples 2", "--proportion_empty_prompts 0.9", "--shuffle_caption", "--trigger_word sks",
+        "--max_token_length 150", "--huber_delta 0.01", "--min_timestep 500", "--max_timestep 500", "--scale_lr",
+        "--adam_beta1 0.5", "--adam_beta2 0.5", "--adam_epsilon 1e-3", "--adam_weight_decay 0.5", "--lora_dropout 0.5",
+        "--max_grad_norm 1e-4", "--use_ema", "--lr_scheduler linear --lr_warmup_steps 0", "--frozen_dtype bf16",
+        "--optimizer adafactor", "--use_8bit_adam", "--optimizer prodigy",
+    ],
+)  # fmt: skip
+def test_a_flag_changes_the_weights(flag, oblong, tmp_path):
+    folder, plain = oblong
+    changed = flat(weights(train("lora", folder, "out", f"--train_batch_size 2 {flag}")))
+    assert changed.isfinite().all()
+    assert not torch.equal(changed, plain)
+
+
+@pytest.fixture(scope="module")
+def oblong(tmp_path_factory):
+    root = tmp_path_factory.mktemp("oblong")
+    folder = make_dataset(root / "pictures", [(100, 70), (70, 100), (150, 50), (90, 80)])
+    return folder, flat(weights(train("lora", folder, root / "out", "--train_batch_size 2")))
+
+
+def test_options_come_from_default_then_file_then_flag(tmp_path):
+    text = 'rank = 8\nlearning_rate = 1\nrandom_flip = true\ncenter_crop = true\nvalidation_prompt = "a"\n'
+    (tmp_path / "a.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    opts = parse_options(script("lora").Options, ["--rank", "2", "--config", "a.toml", "--center_crop", "false"])
+    assert (opts.rank, opts.learning_rate, opts.random_flip, opts.center_crop, opts.seed) == (2, 1.0, True, False, 0)
+    assert opts.validation_prompt == ("a",)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
+    out = train(name, data, "out", "--hub_token hf_secret --checkpointing_steps 3 --seed 4")
+    assert not [path for path in out.rglob("*") if path.is_file() and b"hf_secret" in path.read_bytes()]
+    assert_same_bits(out, run_main(name, ["--config", "out/config.toml", "--output_dir", "again"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "cause"),
+    [
+        ("lora", "--learning_rat 1", "did you mean --learning_rate"),
+        ("lora", "--rank four", "--rank takes a whole number"),
+        ("lora", "--rank 0", "--rank must be at least 1"),
+        ("lora", "--learning_rate nan", "--learning_rate takes a number"),
+        ("lora", "--mixed_precision fp8", "no, fp16, bf16"),
+        ("lora", "--config missing.toml", "missing.toml"),
+        ("lora", "--config misspelt.toml", "misspelt.toml: unknown option rnak"),
+        ("lora", "--config mistyped.toml", "mistyped.toml: --rank takes a whole number"),
+        ("lora", "--train_data_dir nowhere", "nowhere: no such folder"),
+        ("lora", "--train_data_dir empty", "empty holds no pictures"),
+        ("lora", "--train_data_dir table --caption_column words", "no column 'words'.*file_name, text"),
+        ("lora", "--train_data_dir table --image_column photo", "no column 'photo"),
+        ("lora", "--train_data_dir table --output_dir table/out", "inside the dataset"),
+        ("lora", "--train_data_dir '' --dataset_name ./nowhere", "nowhere: no such folder"),
+        ("lora", "--train_data_dir ''", "no training data"),
+        ("lora", "--pretrained_model_name_or_path ./nowhere", "nowhere: no such file or folder"),
+        ("lora", "--pretrained_model_name_or_path empty", "model_index.json is missing"),
+        ("lora", "--pretrained_model_name_or_path nobody/nothing", "neither the Hub nor its cache"),
+        ("lora", "--variant fp16", "check --variant"),
+        ("lora", "--resolution 60", "multiples of 8"),
+        ("lora", "--resume_from_checkpoint checkpoint-9", "checkpoint-9: no such folder"),
+        ("lora", "--enable_npu_flash_attention", "NPU"),
+        ("lora", "--zero_terminal_snr", "needs --prediction_type v_prediction"),
+        ("lora", "--min_timestep 600 --max_timestep 500", "--min_timestep < --max_timestep"),
+        ("lora", "--max_memory lots", "such as 8GiB"),
+        ("lora", "--max_memory 10MiB", "raise --max_memory"),
+        ("lora", "--masked_loss", "no picture has an alpha channel"),
+        ("lora", "--init_lora nowhere.safetensors", "nowhere.safetensors"),
+        ("lora", "--new_tokens '<x>'", "no caption uses it"),
+        ("lora", "--compile --cuda_graphs", "needs an NVIDIA GPU"),
+        ("lora", "--vae_precision fp16", "force_upcast"),
+        ("dreambooth", "--with_prior_preservation", "--class_prompt and --class_data_dir"),
+        ("dreambooth", "--do_edm_style_training --snr_gamma 5", "drop --snr_gamma"),
+        ("controlnet", "--conditioning_data_dir ''", "--conditioning_data_dir"),
+        ("controlnet", "--validation_prompt a", "1 prompts and 0 control pictures"),
+        ("controlnet", "--validation_prompt a --validation_image gone.png", "gone.png"),
+        ("controlnet", "--controlnet_model_name_or_path ./nowhere", "nowhere: no such file or folder"),
+        ("fine_tune", "--fused_backward", "--max_grad_norm 0"),
+        ("fine_tune", "--fused_backward --max_grad_norm 0 --gradient_accumulation_steps 2", "accumulate"),
+        ("fine_tune", "--fused_backward --max_grad_norm 0 --mixed_precision fp16", "loss scaling"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_any_weights_load(name, extra, cause, data, tmp_path, monkeypatch, capsys):
+    (tmp_path / "empty").mkdir()
+    shutil.copytree(data, "table")
+    Path("table/metadata.csv").write_text("file_name,text\np0.png,a toy\n")
+    Path("misspelt.toml").write_text("rnak = 4")
+    Path("mistyped.toml").write_text("rank = 4.5")
+    monkeypatch.setattr(BaseModel, "_fill", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(
+        sys, "argv", ["script.py", *flags_for(name, data, "out", f"--encoding_cache_dir cache {extra}")]
+    )
+    with pytest.raises(SystemExit) as stop:
+        script(name).cli()
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning:")]
+    assert stop.value.code in (1, 2)
+    assert re.match(f"error: .*{cause}", line)
+    assert not Path("out").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_an_absent_device_is_an_error(data):
+    with pytest.raises(TrainingError, match="device cuda is not available"):
+        train("lora", data, "out", "--device cuda")
+
+
+@pytest.mark.parametrize(
+    ("flag", "package"),
+    [("--use_8bit_adam", "bitsandbytes"), ("--optimizer prodigy", "prodigyopt"), ("--report_to wandb", "wandb")],
+)
+def test_a_missing_package_is_named_with_its_install_command(flag, package, data, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(TrainingError, match=f"pip install {package}"):
+        train("lora", data, "out", flag)
+
+
+def test_obsolete_flags_get_a_notice_and_debug_loss_names_pictures(data, capsys):
+    out = train("lora", data, "out", "--local_rank 0 --enable_xformers_memory_efficient_attention --debug_loss")
+    assert len(re.findall("has no effect", capsys.readouterr().out)) == 2
+    row = metrics(out)[0]
+    assert [value for key, value in row.items() if re.fullmatch(r"loss_for_p\d.png", key)] == [row["loss"]]
+
+
+def test_data_without_a_model_means_sdxl(data):
+    opts = parse_options(script("lora").Options, ["--train_data_dir", str(data)], defaults=script("lora").demo("lora"))
+    assert (opts.pretrained_model_name_or_path, opts.resolution) == ("stabilityai/stable-diffusion-xl-base-1.0", 1024)
+
+
+def test_a_model_is_found_by_hub_name_revision_and_variant(data, tmp_path):
+    repository = tmp_path / "hub" / "models--someone--tiny"
+    snapshot = shutil.copytree(POCKET_MODEL, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text("a" * 40)
+    for path in list(snapshot.rglob("*.safetensors")):
+        path.rename(path.with_suffix(".fp16.safetensors"))
+    out = train(
+        "lora", data, "out", "--pretrained_model_name_or_path someone/tiny --revision v2 --variant fp16 --cache_dir hub"
+    )
+    assert_same_bits(out, train("lora", data, "local"))
+    assert "base_model: someone/tiny" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "flag", "kind"), [("controlnet", "controlnet", ControlNetModel), ("t2i_adapter", "adapter", T2IAdapter)]
+)
+def test_a_side_model_can_be_continued(name, flag, kind, data):
+    first = train(name, data, "first")
+    assert isinstance(kind.from_pretrained(first), kind)
+    assert_same_bits(
+        first, train(name, data, "second", f"--{flag}_model_name_or_path first --learning_rate 0 --seed 3")
+    )
+
+
+def test_an_editing_model_can_be_continued_and_gets_the_pipelines_source_latents(data, monkeypatch):
+    updaters, first = spy_on_updater(monkeypatch, "instruct_pix2pix"), train("instruct_pix2pix", data, "first")
+    assert_same_bits(
+        first, train("instruct_pix2pix", data, "second", "--pretrained_model_name_or_path first --learning_rate 0")
+    )
+    batch = next(b for step in range(1, 6) for b in updaters[0].data.batches(step) if b.names == ["p0.png"])
+    pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", first)
+    pixels = pipe.image_processor.preprocess(Image.open(data.with_name("paired") / "p0.png").convert("RGB"))
+    torch.testing.assert_close(
+        batch.pictures["source"], pipe.prepare_image_latents(pixels, 1, 1, torch.float32, "cpu", False)
+    )
+
+
+def test_dreambooth_trains_the_whole_unet_and_text_encoders_on_request(data):
+    out = train("dreambooth", data, "out", "--train_full_unet --train_text_encoder --text_encoder_lr 1e-3")
+    trained, base = pipeline(source=out), pipeline()
+    changed = [
+        n
+        for n in ("unet", "text_encoder", "text_encoder_2", "vae")
+        if not torch.equal(flat(getattr(trained, n).state_dict()), flat(getattr(base, n).state_dict()))
+    ]
+    assert changed == ["unet", "text_encoder", "text_encoder_2"]
+
+
+def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
+    folder = shutil.copytree(data.with_name("class"), tmp_path / "class")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    extra = f"{prior(data)} --class_data_dir class --num_class_images 8 --sample_batch_size 2 --validation_inference_steps 2"
+    first = train("dreambooth", data, "first", f"{extra} --prior_generation_precision bf16")
+    after = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert before.items() <= after.items() and len(set(after.values())) == 8
+    assert "compute bf16" in capsys.readouterr().out
+    assert_same_bits(first, train("dreambooth", data, "second", extra))
+    assert "8 found, 0 to draw" in capsys.readouterr().out
+
+
+def test_text_encoders_and_new_tokens_have_their_own_rates(data, monkeypatch):
+    updaters = spy_on_updater(monkeypatch, "dreambooth")
+    train(
+        "dreambooth", data, "out", "--train_text_encoder --text_encoder_lr 2e-5 --new_tokens '<x>' --trigger_word '<x>'"
+    )
+    groups = [(g["lr"], g["weight_decay"], len(g["params"])) for g in updaters[0].optimizer.param_groups]
+    assert groups == [(1e-3, 1e-4, 7 * 16), (2e-5, 1e-3, 3 * 8), (5e-4, 0, 2)]
+
+
+def test_wandb_gets_losses_and_pictures(data):
+    succeed(
+        sys.executable,
+        ROOT / "train_sdxl_lora.py",
+        *flags_for("lora", data, "out", "--report_to all", validate=True),
+        env={"WANDB_ERROR_REPORTING": "false"},
+    )
+    (run,) = Path("out/wandb").glob("offline-run-*")
+    assert len(list(run.rglob("*.png"))) == 2
+    assert b"grad_norm" in next(run.glob("*.wandb")).read_bytes()
+    assert list(Path("out/logs").rglob("events.*"))
+
+
+@pytest.mark.parametrize("name", ["lora", "fine_tune"])
+def test_push_to_hub_uploads_only_weights_and_card(name, data, monkeypatch):
+    from huggingface_hub import HfApi, RepoUrl
+    from huggingface_hub.utils import filter_repo_objects
+
+    uploaded = []
+
+    def upload_folder(api, *, repo_id, folder_path, allow_patterns):
+        assert (api.token, repo_id) == ("hf_secret", "me/mine")
+        names = [path.relative_to(folder_path).as_posix() for path in folder_path.rglob("*") if path.is_file()]
+        uploaded.extend(filter_repo_objects(names, allow_patterns=allow_patterns))
+
+    monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
+    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
+    train(
+        name,
+        data,
+        "out",
+        "--push_to_hub --hub_model_id me/mine --hub_token hf_secret --checkpointing_steps 1",
+        validate=True,
+    )
+    parts = {"model_index.json", *json.loads((POCKET_MODEL / "model_index.json").read_text())} & {
+        p.name for p in POCKET_MODEL.iterdir()
+    }
+    assert {path.split("/")[0] for path in uploaded} == {"README.md", "validation"} | (
+        {LORA_FILE} if name == "lora" else parts
+    )
+    assert [path for path in uploaded if path.startswith("validation")] == ["validation/before_after.png"]
+
+
+def test_the_pocket_model_is_small():
+    assert sum(path.stat().st_size for path in POCKET_MODEL.rglob("*") if path.is_file()) <= 8_000_000
