@@ -1,5 +1,6 @@
 """Running the scripts on the pocket model, and reading what they leave."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -21,6 +22,7 @@ from train_utils.models.base import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
 from train_utils.pocket.demos import scenes
+from train_utils.run.session import Run
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {
@@ -97,6 +99,17 @@ def spy_on_updater(monkeypatch, name, before=None):
 
     monkeypatch.setattr(module, "Updater", make)
     return seen
+
+
+def with_third_step_inside(context, monkeypatch):
+    real = Run.steps
+
+    def steps(run, total):
+        for step in real(run, total):
+            with context if step == 3 else contextlib.nullcontext():
+                yield step
+
+    monkeypatch.setattr(Run, "steps", steps)
 
 
 def metrics(out, key=None):

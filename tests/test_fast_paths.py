@@ -1,6 +1,5 @@
 """Fusion, recomputation, compilation and the memory measures, each against stock diffusers and peft."""
 
-import contextlib
 import copy
 import re
 import shutil
@@ -24,7 +23,7 @@ from train_utils.models.speedups import speed_up
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 
-from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, succeed, train
+from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, succeed, train, with_third_step_inside
 
 DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
 
@@ -166,7 +165,7 @@ def test_compact_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide
     for (name, module), twin in zip(stock.named_modules(), small.modules(), strict=True):
         if compact.can_be_compact(name, module):
             compact.make_compact(twin, module.weight.data, dtype, torch.float32, torch.device("cpu"))
-            rounded = compact.widen(twin.weight, twin.weight_scale, torch.float32)
+            rounded = twin.weight.float() * (1 if twin.weight_scale is None else twin.weight_scale)
             assert relative(rounded, module.weight) < 0.04
             module.weight.data = rounded
     small, _ = sped_up(small, no_fusion=no_fusion)
@@ -219,25 +218,12 @@ def test_stochastic_rounding_keeps_the_mean():
     torch.testing.assert_close(rounded.double().mean(0), values[0].double(), atol=5e-5, rtol=0)
 
 
-def count_one_step(monkeypatch, data, extra, mode, before=None):
-    from train_utils.run.session import Run
-
-    real = Run.steps
-
-    def steps(run, total):
-        for step in real(run, total):
-            with mode if step == 3 else contextlib.nullcontext():
-                yield step
-
-    monkeypatch.setattr(Run, "steps", steps)
-    train("lora", data, "out", extra)
-
-
 def test_a_bf16_step_at_sdxls_depth_takes_at_most_6000_operators(data, tmp_path, monkeypatch):
     model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
     build_unet(replace(POCKET, transformer_depths=(1, 2, 10), layers_per_block=2)).save_pretrained(model / "unet")
     counter = OperatorCount()
-    count_one_step(monkeypatch, data, "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16", counter)
+    with_third_step_inside(counter, monkeypatch)
+    train("lora", data, "out", "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16")
     assert counter.counts["gelu"] == 70
     assert counter.counts.total() <= 6000
 

@@ -37,10 +37,10 @@ def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Tr
     for parameter in trained.values():
         parameter.data = (0.05 * randn(parameter.shape)).to(device)
     precision.prepare(unet)
-    latents, target, text, pooled = (
-        randn(s).to(device) for s in [(2, 4, 16, 16), (2, 4, 16, 16), (2, 77, 64), (2, 32)]
-    )
-    added = {"text_embeds": pooled, "time_ids": torch.tensor([[128, 128, 0, 0, 128, 128]] * 2, device=device)}
+    latents, target = (randn(2, 4, 8, 8).to(device) for _ in range(2))
+    # Faint, because strong random text makes attention so sharp that it magnifies honest rounding.
+    text, pooled = (0.2 * randn(shape).to(device) for shape in [(2, 77, 64), (2, 32)])
+    added = {"text_embeds": pooled, "time_ids": torch.tensor([[64, 64, 0, 0, 64, 64]] * 2, device=device)}
     forward = partial(unet, latents, torch.tensor([200, 700], device=device), text, added_cond_kwargs=added)
 
     def keep(name: str, _module: nn.Module, _inputs: Any, output: Any) -> None:

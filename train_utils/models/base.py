@@ -20,6 +20,7 @@ from ..errors import TrainingError
 from ..files import hash_file, hash_values, read_text
 from ..formats import single_file
 from ..options import TrainOptions
+from ..precision.devices import release_host_memory
 from ..precision.manager import DTYPES, AutocastManager
 from . import compact
 from .locate import Repository
@@ -28,6 +29,7 @@ from .text import TextEncoders, Tokenizers
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 VAE_TILE = 512
+RELEASE_EVERY = 1 << 28
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
 
@@ -153,7 +155,7 @@ class BaseModel:
     ) -> Any:
         """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` makes layers compact."""
         read = self._reader(component)
-        parameters = list(model.named_parameters())
+        parameters, unreleased = list(model.named_parameters()), 0
         for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module, tensor = model.get_submodule(name), read(key)
@@ -165,6 +167,9 @@ class BaseModel:
                 compact.make_compact(module, tensor, stored, dtype, device)
             else:
                 setattr(module, attribute, nn.Parameter(tensor.to(dtype).to(device), requires_grad=False))
+            if (unreleased := unreleased + tensor.nbytes) > RELEASE_EVERY:
+                unreleased = 0
+                release_host_memory()
         return model.eval().to(device)
 
     def _stored_dtype(self, computed: torch.dtype) -> torch.dtype:

@@ -4,6 +4,7 @@ The weight is widened for forward and again for backward. Plain autograd would k
 why diffusers' layerwise casting saves nothing in training.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FP8 = torch.float8_e4m3fn
-CHUNK = 1 << 22  # Elements widened at once.
+CHUNK = 1 << 21  # Elements widened at once on a CPU, so that they stay in its cache.
 
 
 def narrow(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -23,12 +24,31 @@ def narrow(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     return (weight / scale).to(FP8), scale
 
 
+@cache
+def _scratch(dtype: torch.dtype) -> Tensor:
+    return torch.empty(CHUNK, dtype=dtype)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Into one reused buffer. Thousands of short-lived ones between the activations would fragment the host's heap."""
+    if tensor.numel() > len(_scratch(dtype)):
+        return tensor.to(dtype)
+    return _scratch(dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
 def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale)
+    """Valid until the next call."""
+    if not weight.is_cpu or torch.compiler.is_compiling():
+        return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale)
+    if scale is None:
+        return _converted(weight, dtype)
+    # A CPU converts fp8 one number at a time. Its bits, moved into an fp16's places, are exactly its value / 256.
+    bits = _converted(weight.view(torch.int8), torch.int16).mul_(1 << 7).bitwise_and_(~(1 << 14))
+    return _converted(bits.view(torch.float16), dtype).mul_(256 * scale)
 
 
 def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tensor, Tensor | None]]:
-    step = len(weight) if weight.is_cuda and weight.numel() < 8 * CHUNK else max(1, CHUNK // weight.shape[1])
+    step = max(1, (CHUNK if weight.is_cpu else 16 * CHUNK) // weight.shape[1])
     rows = [slice(start, start + step) for start in range(0, len(weight), step)]
     return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ..console import say
 from ..precision.attention import attend, is_unified
+from ..precision.devices import release_host_memory
 from ..precision.recompute import recomputed
 from .compact import CompactLinear, frozen_linear
 
@@ -93,6 +94,8 @@ def _join(layers: Sequence[Any]) -> Projection:
     weight = plains[0].weight.new_empty(sum(p.out_features for p in plains), plains[0].in_features)
     for plain, rows in zip(plains, weight.chunk(len(plains)), strict=True):
         plain.weight.data = rows.copy_(plain.weight)
+        if rows.is_cpu and rows.nbytes > 1 << 20:
+            release_host_memory()
     has_scale = getattr(plains[0], "weight_scale", None) is not None
     return Projection(weight, torch.cat([plain.weight_scale for plain in plains]) if has_scale else None, None)
 

@@ -1,5 +1,6 @@
 """Choosing the device, and the small things that differ between cuda, mps and cpu."""
 
+import ctypes
 import gc
 import os
 import platform
@@ -41,8 +42,15 @@ def has_fused_optimizer(device: torch.device) -> bool:
     return device.type != "mps"  # Its fused AdamW has been reported to compute wrong updates.
 
 
+def release_host_memory() -> None:
+    """glibc keeps freed blocks that lie between live ones, which after loading a model can be gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def release_memory(device: torch.device) -> None:
     gc.collect()
+    release_host_memory()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 

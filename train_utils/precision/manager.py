@@ -77,7 +77,7 @@ class AutocastManager:
 
     def __str__(self) -> str:
         return (
-            f"device {self.device}, frozen weights {dtype_name(self.weight_dtype)}, trainable weights fp32, "
+            f"device {self.device.type}, frozen weights {dtype_name(self.weight_dtype)}, trainable weights fp32, "
             f"compute {dtype_name(self.compute_dtype)}, autocast {'on' if self.uses_autocast else 'off'}, "
             f"loss scaler {'on' if self.scaler.is_enabled() else 'off'}"
         )

@@ -64,6 +64,7 @@ def add_class_pictures(
     missing = [root / name for name in islice(unused, max(0, wanted - len(present)))]
     say(f"Class pictures: {len(present)} found, {len(missing)} to draw")
     if missing and not base.opts.dry_run:
+        base.check_unet()
         own = base.precision
         if precision_name:
             chosen = AutocastManager(

@@ -141,6 +141,7 @@ class Engine:
             yield
         finally:
             for table, hooks in zip(self._hook_tables, saved, strict=True):
+                hooks |= table  # transformers adds hooks of its own on first use.
                 table.clear()
                 table.update(hooks)
 

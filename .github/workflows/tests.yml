@@ -1,0 +1,29 @@
+name: tests
+on: [push, pull_request]
+
+jobs:
+  linux:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - name: Install the CPU build of torch, which the MPS stand-in needs
+        run: |
+          python -m venv .venv
+          .venv/bin/pip install "$(grep ^torch== requirements.txt)" --index-url https://download.pytorch.org/whl/cpu
+      - run: bash .ci/run
+
+  macos:
+    runs-on: macos-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - run: make quick
+      - name: Compare the real mps device with the CPU
+        run: |
+          .venv/bin/python -m train_utils.doctor --device mps
+          .venv/bin/pytest tests/test_accelerator.py

@@ -1,0 +1,7 @@
+# Every GPU holds the whole model.
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+mixed_precision: bf16
+num_machines: 1
+num_processes: 8
+use_cpu: false

@@ -1,0 +1,54 @@
+"""Runs several jobs in one process group, since starting a process takes longer than a job."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from train_utils import TrainingError, ranks
+from train_utils.data.encodings import Encodings
+from train_utils.options import parse_options
+
+from .support import script
+
+
+def sabotage(module, what):
+    """On the second rank only, in its second batch."""
+    real, calls = module.compute_loss, []
+
+    def compute_loss(model, batch, *args, **kwargs):
+        calls.append(None)
+        if what in ("SIGTERM", "SIGKILL") and len(calls) == 2:
+            os.kill(os.getpid(), getattr(signal, what))
+        return real(model, batch, *args, **kwargs) * (float("nan") if what == "nan" and len(calls) >= 2 else 1)
+
+    def read(*_):
+        raise TrainingError("p9.png cannot be read")
+
+    module.compute_loss = compute_loss
+    if what == "file":
+        Encodings.read = read
+
+
+def run_job(name, flags, trouble):
+    module, rank = script(name), os.environ["RANK"]
+    originals = module.compute_loss, Encodings.read
+    if trouble and rank == "1":
+        sabotage(module, trouble)
+    opts = parse_options(module.Options, [flag.replace("{rank}", rank) for flag in flags])
+    try:
+        module.main(opts)
+    except TrainingError as error:
+        assert error.on_every_rank
+        Path(f"{opts.output_dir}-error-{rank}.txt").write_text(str(error))
+    module.compute_loss, Encodings.read = originals
+    assert ranks.count() == 2
+
+
+if __name__ == "__main__":
+    import accelerate
+
+    accelerate.Accelerator.end_training = lambda _: None  # It would close the process group.
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        run_job(*job)

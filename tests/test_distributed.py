@@ -1,0 +1,162 @@
+"""Two real processes over loopback: DDP, torch's `fully_shard`, and DeepSpeed on its CPU accelerator."""
+
+import importlib.util
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from accelerate.commands.config.config_args import load_config_from_file
+from PIL import Image
+
+from .support import (
+    ROOT,
+    SCRIPTS,
+    assert_same_bits,
+    command,
+    flags_for,
+    free_port,
+    make_dataset,
+    metrics,
+    prior,
+    succeed,
+    train,
+    weights,
+)
+
+ENGINES = {
+    "ddp": {},
+    "fsdp": {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2"},
+    "zero2": {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "2", "DS_ACCELERATOR": "cpu"},
+    "zero3": {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3", "DS_ACCELERATOR": "cpu"},
+}
+# A large epsilon keeps Adam from turning rounding noise in near-zero gradients into full-size steps.
+COMMON = "--max_train_steps 4 --train_batch_size 2 --lr_scheduler cosine --lr_warmup_steps 1 --adam_epsilon 1e-4 --random_flip"
+
+
+def torchrun(*arguments):
+    address = f"--master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *f"--nnodes 1 --nproc_per_node 2 {address}".split(),
+        *arguments,
+    ]
+
+
+def in_two_processes(engine, jobs, run=succeed):
+    if engine.startswith("zero") and not importlib.util.find_spec("deepspeed"):
+        (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)("deepspeed is not installed")
+    Path("jobs.json").write_text(json.dumps(jobs))
+    result = run(*torchrun("-m", "tests.distributed_worker", "jobs.json"), env=ENGINES[engine])
+    assert result.stdout.count("2 processes, " + ("deepspeed" if engine.startswith("zero") else engine)) == len(jobs)
+    return result
+
+
+def job(name, data, out, extra="", trouble=None, validate=False):
+    return [name, flags_for(name, data, out, f"{COMMON} {extra}", validate=validate), trouble]
+
+
+def assert_same_run(actual, expected):
+    actual, expected = Path(actual), Path(expected)
+    assert metrics(actual, "lr") == metrics(expected, "lr")
+    for key in ("loss", "grad_norm", "held_out_loss"):
+        curves = [{row["step"]: row[key] for row in metrics(out) if key in row} for out in (actual, expected)]
+        assert curves[0] == pytest.approx(curves[1], rel=1e-3)
+    torch.testing.assert_close(weights(actual), weights(expected), atol=2e-5, rtol=0)
+    files = [{p.relative_to(out) for p in out.rglob("*") if "checkpoint" not in str(p)} for out in (actual, expected)]
+    assert files[0] == files[1]
+    for path in (path for path in files[0] if path.name.startswith("step-")):
+        assert np.abs(np.array(Image.open(actual / path), int) - Image.open(expected / path)).max() <= 2
+
+
+def test_ddp_equals_one_process_with_accumulation_for_all_six(data):
+    shown = "--num_validation_images 3 --validation_split 0.2"
+    extras = dict.fromkeys(SCRIPTS, "") | {"lora": f"--train_text_encoder {shown}", "fine_tune": "--use_ema"}
+    extras["dreambooth"] = f"{prior(data)} --train_text_encoder --class_data_dir drawn"
+    jobs = [job(name, data, f"two-{name}", extra, validate=True) for name, extra in extras.items()]
+    jobs += [
+        job("lora", data, f"cache{i}", f"--encoding_cache_dir {where}")
+        for i, where in enumerate(["shared", "node{rank}"])
+    ]
+    result = in_two_processes("ddp", jobs)
+    assert re.findall(r"Latents: (\d+) encoded", result.stdout)[-2:] == ["10", "20"]
+    assert_same_bits("cache0", "cache1")
+    assert len(list(Path("drawn").iterdir())) == 3
+    for name, extra in extras.items():
+        assert_same_run(
+            f"two-{name}",
+            train(name, data, f"one-{name}", f"{COMMON} {extra} --gradient_accumulation_steps 2", validate=True),
+        )
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data):
+    extra = "--use_ema --checkpointing_steps 2 --validation_steps 2 --validation_split 0.2 --max_grad_norm 0.05"
+    alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
+    one = train("fine_tune", data, "one", alone, validate=True)
+    others = {"lora": "--train_text_encoder --gradient_checkpointing --checkpointing_steps 2", "controlnet": ""}
+    jobs = [
+        job("fine_tune", data, "two", extra, validate=True),
+        job("fine_tune", data, "one-then-two", f"{extra} --resume_from_checkpoint one/checkpoint-2"),
+        job("fine_tune", data, "two-then-two", f"{extra} --resume_from_checkpoint two/checkpoint-2"),
+        job("fine_tune", data, "bf16", f"{extra} --mixed_precision bf16", validate=True),
+        job("fine_tune", data, "nan", "--max_train_steps 20", "nan"),
+        *(job(name, data, f"two-{name}", flags, validate=True) for name, flags in others.items()),
+    ]
+    assert "failed" not in in_two_processes(engine, jobs).stderr.replace("Failed to load", "")
+    assert_same_run("two", one)
+    assert_same_bits("two", "two-then-two")
+    sizes = [path.stat().st_size for path in Path("two/checkpoint-2").glob("state-*")]
+    assert len(sizes) == 2 and max(sizes) < 0.6 * (one / "checkpoint-2" / "state-00000-000.safetensors").stat().st_size
+    train("fine_tune", data, "two-then-one", f"{alone} --resume_from_checkpoint two/checkpoint-2")
+    for out in ("one-then-two", "two-then-one"):
+        torch.testing.assert_close(weights(out), weights(one), atol=2e-5, rtol=0)
+    assert metrics("bf16", "loss") == pytest.approx(metrics(one, "loss"), rel=0.1)
+    assert "not finite" in Path("nan-error-0.txt").read_text()
+    for name, flags in others.items():
+        assert_same_run(
+            f"two-{name}",
+            train(name, data, f"one-{name}", f"{COMMON} {flags} --gradient_accumulation_steps 2", validate=True),
+        )
+
+
+def test_trouble_on_one_rank_stops_both_with_one_message(data):
+    causes = {"SIGTERM": "stopped by SIGTERM after saving", "nan": "not finite for p", "file": "p9.png cannot be read"}
+    in_two_processes("ddp", [job("lora", data, trouble, "--max_train_steps 20", trouble) for trouble in causes])
+    for trouble, cause in causes.items():
+        messages = [Path(f"{trouble}-error-{rank}.txt").read_text() for rank in (0, 1)]
+        assert messages[0] == messages[1] and cause in messages[0]
+    assert len(list(Path("SIGTERM").glob("checkpoint-*"))) == 1
+
+
+def test_a_bad_file_is_reported_once(tmp_path):
+    folder = make_dataset(tmp_path / "set")
+    (folder / "p1.png").write_bytes(b"")
+    result = command(*torchrun(ROOT / "train_sdxl_lora.py", *flags_for("lora", folder, "out")))
+    assert result.returncode != 0 and "2 processes" in result.stdout
+    assert result.stderr.count("p1.png: not a picture") == 1
+
+
+def test_a_killed_rank_ends_the_job_and_one_process_can_finish_it(data):
+    extra = "--checkpointing_steps 1 --train_batch_size 1"
+    assert in_two_processes("fsdp", [job("fine_tune", data, "out", extra, "SIGKILL")], command).returncode != 0
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"]
+    alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
+    assert_same_run(
+        train("fine_tune", data, "out", f"{alone} --resume_from_checkpoint latest"),
+        train("fine_tune", data, "one", alone),
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "kind"), [("ddp", "MULTI_GPU"), ("fsdp2", "FSDP"), ("zero2", "DEEPSPEED"), ("zero3", "DEEPSPEED")]
+)
+def test_accelerate_reads_the_shipped_configs(file, kind):
+    config = load_config_from_file(str(ROOT / "configs" / "accelerate" / f"{file}.yaml"))
+    assert (config.distributed_type, config.num_processes, config.mixed_precision) == (kind, 8, "bf16")

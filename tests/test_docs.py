@@ -1,0 +1,176 @@
+"""The docs, the example configs and the installed package do what they say."""
+
+import argparse
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.commands.launch import launch_command_parser
+from diffusers import DDPMScheduler
+from peft import LoraConfig
+
+from docs import make_options
+from train_utils import AutocastManager
+from train_utils.models.memory import MemoryBudget, vae_peak
+from train_utils.options import parse_options
+from train_utils.options.parser import specs_of
+from train_utils.pocket.architecture import sdxl_skeletons
+
+from .support import ACCELERATE, ROOT, SCRIPTS, flags_for, metrics, pipeline, script, succeed, train
+from .test_data import encoded
+from .test_scripts import diffusers_flags
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NAME_OF = {module: name for name, module in SCRIPTS.items()}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+COMMANDS = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+
+
+class Parsed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_every_command_in_the_docs_parses(line, monkeypatch):
+    words = shlex.split(line, comments=True)
+    if words[0] == "make":
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        return
+    if words[0] in ("pip", "cp", "source") or "~/my_lora.py" in words:  # Other tests run these.
+        assert words[:2] in (
+            ["pip", "install"],
+            ["cp", "train_sdxl_lora.py"],
+            ["source", ".venv/bin/activate"],
+            ["accelerate", "launch"],
+        )
+        return
+    if words[:2] == ["accelerate", "launch"]:
+        launch = launch_command_parser().parse_args(words[2:])
+        assert launch.config_file is None or (ROOT / launch.config_file).exists()
+        words = [launch.training_script, *launch.training_script_args]
+    if words[:3] == ["python", "-m", "tests.mps_standin"]:
+        words = words[3:]
+    if words[:2] == ["python", "-m"]:
+        if words[2] == "docs.make_options":
+            return
+        real = argparse.ArgumentParser.parse_known_args
+
+        def parse_then_stop(parser, *args, **kwargs):
+            monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", real)
+            raise Parsed(real(parser, *args, **kwargs)[1])
+
+        monkeypatch.setattr(argparse.ArgumentParser, "parse_known_args", parse_then_stop)
+        monkeypatch.setattr(sys, "argv", words[2:])
+        with pytest.raises(Parsed) as parsed:
+            runpy.run_module(words[2], run_name="__main__")
+        words = parsed.value.args[0]  # What is left over must be a script and its flags.
+        if not words:
+            return
+    start = next(index for index, word in enumerate(words) if word.removesuffix(".py") in NAME_OF)
+    Path("my-lora").mkdir()
+    Path("my-lora/config.toml").touch()
+    Path("configs").symlink_to(ROOT / "configs")
+    parse_options(script(NAME_OF[words[start].removesuffix(".py")]).Options, words[start + 1 :])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text())
+    for file, anchor in targets:
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_options_page_is_current():
+    assert (ROOT / "docs" / "options.md").read_text() == make_options.page()
+
+
+def test_every_changed_default_is_listed():
+    table = (ROOT / "docs" / "from-diffusers.md").read_text().split("## Changed")[1]
+    for row in diffusers_flags():
+        default = specs_of(script(NAME_OF[row["script"][:-3]]).Options)[row["flag"][2:]].default
+        theirs = row["diffusers_default"] or "False"
+        is_same = (
+            float(theirs) == default if re.fullmatch(r"[-\d.e]+", theirs) else theirs.lower() == str(default).lower()
+        )
+        assert is_same or (theirs, default) == ("None", ()) or f"`{row['flag']}`" in table, row
+
+
+@pytest.mark.parametrize("name", ["subject", "style", "mac-16gb", "gpu-8gb"])
+def test_an_example_config_trains_and_its_plan_fits_at_real_size(name, data):
+    path, kind = ROOT / "configs" / f"{name}.toml", "dreambooth" if name == "subject" else "lora"
+    assert None not in metrics(train(kind, data, "out", f"--config {path}", validate=True), "loss")
+    opts = parse_options(script(kind).Options, ["--config", str(path)])
+    if opts.max_memory:
+        budget, unet = (
+            MemoryBudget(opts, AutocastManager("fp16", "cpu")),
+            sdxl_skeletons()["unet"].requires_grad_(False),
+        )
+        budget.fixed = 1 << 28
+        unet.add_adapter(LoraConfig(r=opts.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+        budget.precision.set_dtypes(unet)
+        decoding = 4 * 83_653_863 + vae_peak({"block_out_channels": (128, 256)}, 512**2, 4, decoding=True)
+        assert budget.plan(unet, (opts.resolution // 8) ** 2, between_steps=decoding).estimate <= budget.limit
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A repository of the working tree's packaged files."""
+    folder = tmp_path_factory.mktemp("source")
+    shutil.copytree(ROOT / "train_utils", folder / "train_utils", ignore=shutil.ignore_patterns("__pycache__"))
+    for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
+        shutil.copy(path, folder)
+    for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
+        succeed("git", *step.split(), cwd=folder)
+    return folder
+
+
+def install(what):
+    options = ["--no-deps", "--no-build-isolation", "--no-index"]
+    succeed(sys.executable, "-m", "pip", "install", *options, "--target", "site", what)
+    assert {path.name for path in Path("site/bin").iterdir()} == set(SCRIPTS.values())
+    return {"PYTHONPATH": str(Path("site").resolve())}
+
+
+def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
+    succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
+    short = ["--max_train_steps", 2, "--validation_inference_steps", 2]
+    succeed(*ACCELERATE, "--num_processes", 1, "-m", "train_sdxl_lora", *short, env=install(next(Path().glob("*.whl"))))
+    assert "site/train_utils/pocket/model" in Path("demo-output/lora/README.md").read_text()
+    assert Path("demo-output/lora/report.html").exists()
+
+
+def test_a_git_url_installs_the_commands_and_the_walkthrough_works_outside_the_repo(source, data, monkeypatch):
+    env = install(f"git+{source.as_uri()}")
+    assert "Buckets and crops:" in succeed("site/bin/train_sdxl_controlnet", "--help", env=env).stdout
+    code = (ROOT / "train_sdxl_lora.py").read_text()
+    for edit in blocks(ROOT / "docs" / "customizing.md", "diff"):
+        old, new = ("".join(line[1:] for line in edit.splitlines(True) if line[0] != skip) for skip in "+-")
+        assert code.count(old) == 1
+        code = code.replace(old, new)
+    Path("my_lora.py").write_text(code)
+    folder = shutil.copytree(data, Path("photos").resolve())
+    (folder / "metadata.csv").write_text("file_name,quality\np0.png,0.5\n")
+    succeed(
+        sys.executable, "my_lora.py", *flags_for("lora", folder, "out", "--quality_power 2", validate=True), env=env
+    )
+
+    (batch,), pipe = encoded(folder).batches(1), pipeline()
+    noise, timesteps = batch.noise(), (1000 * batch.uniform("timestep")).long()
+    noisy = DDPMScheduler.from_config(pipe.scheduler.config).add_noise(batch.latents, noise, timesteps)
+    added = {"text_embeds": batch.text.pooled, "time_ids": torch.tensor([[512, 512, 0, 0, 64, 64]])}
+    prediction = pipe.unet(noisy, timesteps, batch.text.states, added_cond_kwargs=added).sample
+    assert metrics("out", "loss")[0] == pytest.approx(0.25 * (prediction - noise).abs().mean().item(), rel=1e-4)

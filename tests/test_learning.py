@@ -1,0 +1,144 @@
+"""Each demo really teaches the pocket model, as the stock diffusers pipelines show."""
+
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from diffusers import ControlNetModel, T2IAdapter
+from PIL import Image
+
+from train_utils.pocket import demos
+from train_utils.pocket.shapes import BACKGROUNDS, COLOURS
+
+from .support import ACCELERATE, LORA_FILE, ROOT, pipeline, run_main, succeed
+
+SEEDS = [0, 1, 2]
+
+
+def run_demo(name, seed, extra="", out="out"):
+    flags = f"--seed {seed} --output_dir {out} --num_validation_images 0 --report_to none --device cpu {extra}"
+    return run_main(name, shlex.split(flags), defaults=demos.demo(name))
+
+
+def draw(pipe, prompts, **arguments):
+    arguments = {"num_inference_steps": 15, "guidance_scale": 3, "height": 64, "width": 64, **arguments}
+    pictures = pipe(prompts, generator=torch.Generator().manual_seed(100), **arguments).images
+    return np.stack(pictures).astype(float)
+
+
+def nearest(pixels, palette):
+    """The name of the palette's closest colour, for each pixel."""
+    distances = np.linalg.norm(pixels[..., None, :] - np.array(list(palette.values())), axis=-1)
+    return np.array(list(palette))[distances.argmin(axis=-1)]
+
+
+def ground_of(picture):
+    return np.median(np.concatenate([picture[0], picture[-1], picture[:, 0], picture[:, -1]]), axis=0)
+
+
+def shape_of(picture):
+    return np.linalg.norm(picture - ground_of(picture), axis=-1) > 60
+
+
+def colour_of(picture):
+    return nearest(np.median(picture[shape_of(picture)], axis=0), COLOURS) if shape_of(picture).any() else None
+
+
+def overlap(pictures, wanted):
+    masks = [(shape_of(picture), np.array(scene.mask()) > 127) for picture, scene in zip(pictures, wanted, strict=True)]
+    return np.mean([(a & b).sum() / (a | b).sum() for a, b in masks])
+
+
+def is_subject(picture):
+    """Cyan around pink, on a plain ground."""
+    names = nearest(picture, {**COLOURS, **BACKGROUNDS, "fill": demos.SUBJECT_FILL, "core": demos.SUBJECT_CORE})
+    return (names == "fill").sum() > 100 and (names == "core").sum() > 15 and shape_of(picture).mean() < 0.5
+
+
+def subject_share(pipe, words="a sks toy"):
+    return np.mean([is_subject(picture) for picture in draw(pipe, [f"{words} on {name}" for name in BACKGROUNDS] * 8)])
+
+
+def with_lora(out):
+    pipe = pipeline()
+    pipe.load_lora_weights(out, weight_name=LORA_FILE)
+    return pipe
+
+
+def test_the_pocket_model_follows_prompts():
+    wanted = demos.scenes(24, seed=77)
+    pictures = draw(pipeline(), [scene.caption for scene in wanted])
+    assert [colour_of(picture) for picture in pictures] == [scene.colour for scene in wanted]
+    assert [nearest(ground_of(picture), BACKGROUNDS) for picture in pictures] == [scene.background for scene in wanted]
+
+
+def test_the_readmes_demo_teaches_a_new_subject():
+    result = succeed(*ACCELERATE, "--num_processes", 1, ROOT / "train_sdxl_lora.py", "--mixed_precision", "fp16")
+    assert "this is the demo" in result.stdout
+    assert Image.open("demo-output/lora/validation/before_after.png").size == (796, 268)
+    before, after = subject_share(pipeline()), subject_share(with_lora("demo-output/lora"))
+    print("FIGURE subject", before, after)
+    assert before <= 0.25 and after >= 0.75
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dreambooth_learns_the_subject_and_the_prior_keeps_its_class(seed):
+    kept = with_lora(run_demo("dreambooth", seed, "--class_data_dir class", "kept"))
+    free = with_lora(run_demo("dreambooth", seed, "--with_prior_preservation false", "free"))
+    original = draw(pipeline(), ["a toy"] * 24)
+    drift = [np.abs(draw(pipe, ["a toy"] * 24) - original).mean() for pipe in (kept, free)]
+    shares = [subject_share(pipe) for pipe in (kept, free)]
+    print("FIGURE dreambooth", shares, drift)
+    assert min(shares) >= 0.75
+    assert drift[0] < 0.8 * drift[1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_fine_tune_learns_a_style(seed):
+    wanted = demos.scenes(24, seed=77)
+    prompts = [f"a {scene.colour} {scene.shape}" for scene in wanted]
+    before, after = draw(pipeline(), prompts), draw(pipeline(source=run_demo("fine_tune", seed)), prompts)
+    palette = {**BACKGROUNDS, "style": demos.STYLE_GROUND}
+    styled = [np.mean([nearest(ground_of(picture), palette) == "style" for picture in p]) for p in (before, after)]
+    coloured = np.mean([colour_of(picture) == scene.colour for picture, scene in zip(after, wanted, strict=True)])
+    print("FIGURE style", styled, coloured)
+    assert styled[0] <= 0.25 and styled[1] >= 0.75 and coloured >= 0.75
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("name", "kind", "pipeline_kind", "part"),
+    [
+        ("controlnet", ControlNetModel, "StableDiffusionXLControlNetPipeline", "controlnet"),
+        ("t2i_adapter", T2IAdapter, "StableDiffusionXLAdapterPipeline", "adapter"),
+    ],
+)
+def test_pictures_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
+    pipe, wanted = (
+        pipeline(pipeline_kind, **{part: kind.from_pretrained(run_demo(name, seed))}),
+        demos.scenes(24, seed=77),
+    )
+    controls = torch.stack([torch.tensor(np.array(scene.mask()) / 255).float().expand(3, -1, -1) for scene in wanted])
+    prompts = list(map(demos.control_caption, wanted))
+    off, on = (
+        overlap(draw(pipe, prompts, image=controls, **{f"{part}_conditioning_scale": s}), wanted) for s in (0.0, 1.0)
+    )
+    print("FIGURE", name, off, on)
+    assert on > 0.6 and on > off + 0.2
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed):
+    pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", run_demo("instruct_pix2pix", seed))
+    sources, wanted = zip(*demos.edits(24, seed=77), strict=True)
+    pictures = np.concatenate(
+        [draw(pipe, f"make it {w.colour}", image=s.paint()) for s, w in zip(sources, wanted, strict=True)]
+    )
+    edited = np.mean([colour_of(p) == w.colour for p, w in zip(pictures, wanted, strict=True)])
+    ground = np.mean(
+        [nearest(ground_of(p), BACKGROUNDS) == w.background for p, w in zip(pictures, wanted, strict=True)]
+    )
+    in_place, by_chance = overlap(pictures, wanted), overlap(pictures[::-1], wanted)
+    print("FIGURE edit", edited, ground, in_place, by_chance)
+    assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + 0.15
