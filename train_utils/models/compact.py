@@ -4,6 +4,7 @@ The weight is widened for forward and again for backward. Plain autograd would k
 why diffusers' layerwise casting saves nothing in training.
 """
 
+import platform
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 FP8 = torch.float8_e4m3fn
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 CHUNK = 1 << 21  # Elements widened at once on a CPU, so that they stay in its cache.
 
 
@@ -38,6 +40,8 @@ def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Valid until the next call."""
+    if weight.dtype == dtype:
+        return weight
     if not weight.is_cpu or torch.compiler.is_compiling():
         return weight.to(dtype) if scale is None else weight.to(dtype).mul_(scale)
     if scale is None:
@@ -48,9 +52,22 @@ def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 
 def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tensor, Tensor | None]]:
+    if weight.dtype == torch.float32:
+        return [(slice(None), weight, None)]
     step = max(1, (CHUNK if weight.is_cpu else 16 * CHUNK) // weight.shape[1])
     rows = [slice(start, start + step) for start in range(0, len(weight), step)]
     return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
+
+
+def _prefers_onednn(x: Tensor) -> bool:
+    """torch gives fp32 products to MKL, which is several times slower than oneDNN for few rows on AMD processors."""
+    return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN and not torch.compiler.is_compiling()
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _prefers_onednn(x):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -58,7 +75,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight, scale)
         parts = [
-            F.linear(x, widen(chunk, chunk_scale, x.dtype), None if bias is None else bias[rows])
+            _product(x, widen(chunk, chunk_scale, x.dtype), None if bias is None else bias[rows])
             for rows, chunk, chunk_scale in _row_chunks(weight, scale)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
@@ -66,7 +83,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         chunks = _row_chunks(*ctx.saved_tensors)
-        first, *others = (gradient[..., rows] @ widen(chunk, scale, gradient.dtype) for rows, chunk, scale in chunks)
+        first, *others = (_product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks)
         return sum(others, first), None, None, None
 
 
@@ -87,7 +104,9 @@ class _Conv2d(torch.autograd.Function):
 
 
 def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias) if weight.dtype == x.dtype else _Linear.apply(x, weight, scale, bias)
+    if weight.dtype == x.dtype and not _prefers_onednn(x):
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, scale, bias)
 
 
 class CompactLinear(nn.Linear):

@@ -164,6 +164,9 @@ class MemoryBudget:
         blocks = list(_blocks(model, latent_pixels, item_size))
         blocks.sort(key=lambda block: block.work / (block.kept - block.kept_if_recomputed))
         working = 2 * max((block.kept for block in blocks), default=0)  # One block's activations and their gradients.
+        working += 2 * item_size * max(p.numel() for p in model.parameters())  # A kernel's own copies of its weight.
+        # Stacked copies of the adapters, and their gradients.
+        working += 2 * item_size * sum(p.numel() for name, p in model.named_parameters() if ".lora_" in name)
 
         def estimate(names: Sequence[str]) -> int:
             chosen = set(names)
