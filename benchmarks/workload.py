@@ -11,6 +11,7 @@ from train_utils.data.decoding import decode, on_background
 from train_utils.data.folders import Listing
 from train_utils.files import atomic
 from train_utils.models.locate import POCKET_MODEL
+from train_utils.models.saving import write_model
 from train_utils.pocket import architecture
 from train_utils.pocket.demos import scenes
 
@@ -42,9 +43,7 @@ def random_model(size_name: str, folder: Path) -> Path:
             architecture.build_vae(size).save_pretrained(scratch / "vae")
             architecture.build_scheduler().save_pretrained(scratch / "scheduler")
             for index, suffix in enumerate(("", "_2")):
-                architecture.build_text_encoder(size, tokenizer, index).save_pretrained(
-                    scratch / f"text_encoder{suffix}"
-                )
+                write_model(scratch / f"text_encoder{suffix}", architecture.build_text_encoder(size, tokenizer, index))
                 tokenizer.save_pretrained(scratch / f"tokenizer{suffix}")
             (scratch / "model_index.json").write_bytes((POCKET_MODEL / "model_index.json").read_bytes())
     return path

@@ -67,7 +67,8 @@ def flags_for(name, data, out, extra="", *, validate=False):
 
 
 def prior(data):
-    return f"--with_prior_preservation --class_prompt 'a toy' --class_data_dir {data.with_name('class')} --num_class_images 3"
+    folder = data.with_name("class")
+    return f"--with_prior_preservation --class_prompt 'a toy' --class_data_dir {folder} --num_class_images 3"
 
 
 def run_main(name, argv, defaults=None):

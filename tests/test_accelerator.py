@@ -78,8 +78,14 @@ def test_dropout_is_replayed_in_checkpointing_and_on_resume(mode, data):
     ],
 )
 def test_class_pictures_and_other_adapters(extra, mode, data, capsys):
-    flags = f"--device {DEVICE} {MODES[mode]} {prior(data)} --class_data_dir drawn --validation_split 0.2 --noise_offset 0.1"
-    out = train("dreambooth", data, "out", f"{flags} {extra} --max_train_steps 2 --train_batch_size 8", validate=True)
+    flags = f"--device {DEVICE} {MODES[mode]} {prior(data)} --class_data_dir drawn --validation_split 0.2"
+    out = train(
+        "dreambooth",
+        data,
+        "out",
+        f"{flags} {extra} --noise_offset 0.1 --max_train_steps 2 --train_batch_size 8",
+        validate=True,
+    )
     assert [np.array(Image.open(path)).std() > 0 for path in Path("drawn").iterdir()] == [True] * 3
     assert metrics(out, "held_out_loss")[-1] > 0 and metrics(out, "grad_norm")[-1] > 0
     assert "failed" not in capsys.readouterr().err

@@ -35,7 +35,8 @@ ENGINES = {
     "zero3": {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3", "DS_ACCELERATOR": "cpu"},
 }
 # A large epsilon keeps Adam from turning rounding noise in near-zero gradients into full-size steps.
-COMMON = "--max_train_steps 4 --train_batch_size 2 --lr_scheduler cosine --lr_warmup_steps 1 --adam_epsilon 1e-4 --random_flip"
+COMMON = "--max_train_steps 4 --train_batch_size 2 --lr_scheduler cosine --lr_warmup_steps 1"
+COMMON += " --adam_epsilon 1e-4 --random_flip"
 
 
 def torchrun(*arguments):

@@ -202,6 +202,25 @@ def test_a_full_disk_gives_advice_and_keeps_the_last_checkpoint(data, monkeypatc
     assert checkpoints("out") == [1] and not list(Path("out").glob(".partial*"))
 
 
+def test_no_room_for_the_last_checkpoint_still_leaves_the_weights(data, monkeypatch, capsys):
+    def write_tensors(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(checkpoint_files, "write_tensors", write_tensors)
+    assert_same_bits(train("lora", data, "out", "--checkpointing_steps 9"), train("lora", data, "plain"))
+    assert "no room for the last checkpoint" in capsys.readouterr().err
+
+
+def test_inputs_and_a_projects_own_files_are_not_overwritten(data):
+    train("lora", data, "out", "--checkpointing_steps 3")
+    with pytest.raises(TrainingError, match="--init_lora out/checkpoint-3 lies in --output_dir"):
+        train("lora", data, "out", "--init_lora out/checkpoint-3 --overwrite_output_dir")
+    Path("README.md").write_text("mine")
+    with pytest.raises(TrainingError, match="README.md would be replaced"):
+        train("lora", data, ".")
+    assert (Path("README.md").read_text(), checkpoints("out")) == ("mine", [3])
+
+
 def test_running_out_of_memory_gives_advice_and_a_bug_keeps_its_traceback():
     with pytest.raises(RuntimeError) as error:
         torch.empty(1 << 60, dtype=torch.uint8)
@@ -226,8 +245,8 @@ def test_a_signal_saves_and_prints_a_command_that_resumes(number, data):
     assert (process.returncode, checkpoints("my out")) == (128 + number, [step])
     assert "Traceback" not in printed and "hf_secret" not in printed
     resume = shlex.split(printed.splitlines()[-1])
-    assert resume[:3] == ["accelerate", "launch", str(ROOT / "train_sdxl_lora.py")]
-    out = run_main("lora", [*resume[3:], "--max_train_steps", str(step + 2)])
+    assert resume[:2] == ["python", str(ROOT / "train_sdxl_lora.py")]
+    out = run_main("lora", [*resume[2:], "--max_train_steps", str(step + 2)])
     assert_same_bits(out, train("lora", data, "whole", f"--max_train_steps {step + 2}"))
 
 

@@ -136,7 +136,8 @@ def test_every_flag_of_diffusers_is_listed_and_parses(name, capsys):
 @pytest.mark.parametrize(
     "flag",
     [
-        "--seed 1", "--center_crop", "--random_crop", "--random_flip", "--no_buckets", "--bucket_step 16", "--repeats 2",
+        "--seed 1", "--center_crop", "--random_crop", "--random_flip", "--no_buckets", "--bucket_step 16",
+        "--repeats 2",
         "--image_interpolation_mode nearest", "--crops_coords_top_left_h 9", "--crops_coords_top_left_w 9",
         "--max_train_samples 2", "--proportion_empty_prompts 0.9", "--shuffle_caption", "--trigger_word sks",
         "--max_token_length 150", "--huber_delta 0.01", "--min_timestep 500", "--max_timestep 500", "--scale_lr",
@@ -317,7 +318,8 @@ def test_dreambooth_trains_the_whole_unet_and_text_encoders_on_request(data):
 def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
     folder = shutil.copytree(data.with_name("class"), tmp_path / "class")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-    extra = f"{prior(data)} --class_data_dir class --num_class_images 8 --sample_batch_size 2 --validation_inference_steps 2"
+    extra = f"{prior(data)} --class_data_dir class --num_class_images 8 --sample_batch_size 2"
+    extra += " --validation_inference_steps 2"
     first = train("dreambooth", data, "first", f"{extra} --prior_generation_precision bf16")
     after = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert before.items() <= after.items() and len(set(after.values())) == 8

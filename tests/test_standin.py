@@ -1,4 +1,4 @@
-"""Runs test_accelerator.py on the stand-in mps device, which must be loaded before torch and so needs its own process."""
+"""Runs test_accelerator.py on the stand-in mps device, which needs a process of its own."""
 
 import os
 import re

@@ -5,18 +5,22 @@ python -m train_utils.lora_tool merge in.safetensors merged --base stabilityai/s
 """
 
 import argparse
+import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .console import clear_errors, say
 from .errors import TrainingError
+from .files import read_text
 from .formats.adapter_files import write_diffusers, write_kohya
-from .models.adapters import ADAPTED_COMPONENTS, merge_layers, read_for
+from .models.adapters import ADAPTED_COMPONENTS, folder_of, merge_layers, read_for, warn_of_unused_embeddings
 from .models.base import BaseModel
 from .models.saving import write_pipeline, write_single_file
-from .options.groups import SDXL, TrainOptions
+from .options.groups import ModelOptions, TrainOptions
+from .options.parser import specs_of
 from .pocket.architecture import sdxl_skeletons
 from .precision.manager import AutocastManager
 
@@ -29,29 +33,39 @@ def _parser() -> argparse.ArgumentParser:
     for command, output in ((convert, "A .safetensors file."), (merge, "A folder, or a .safetensors file.")):
         command.add_argument("adapter", help="A file in either format, or a run's output folder.")
         command.add_argument("output", type=Path, help=output)
-        command.add_argument("--model_config", default=SDXL, help="Configs and tokenizers for a single-file base.")
+        command.add_argument("--model_config", help="Configs and tokenizers for a single-file base.")
         command.add_argument("--variant", help="The variant of the base's weight files, such as fp16.")
     convert.add_argument("--to", choices=("diffusers", "kohya"), required=True)
     convert.add_argument("--base", help="Only for a base model whose dimensions are not SDXL's.")
-    merge.add_argument("--base", default=SDXL, help="A Hub name, a diffusers folder or a single file.")
+    merge.add_argument("--base", help="A Hub name, folder or single file; by default the run's, else SDXL 1.0.")
     merge.add_argument("--strength", type=float, default=1.0)
     return parser
+
+
+def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
+    """The model options of the run that wrote the adapter, if it still lies in its output folder or a checkpoint."""
+    folder = folder_of(adapter)
+    path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / "config.toml"
+    if not (path.exists() and path.with_name("metrics.jsonl").exists()):
+        return {}
+    names = ("prediction_type", "zero_terminal_snr") if has_other_base else specs_of(ModelOptions)
+    return {name: value for name, value in tomllib.loads(read_text(path)).items() if name in names}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.output.is_file() or any(args.output.glob("*")):
         raise TrainingError(f"{args.output} exists already; choose another name")
-    if args.base:
-        opts = TrainOptions(
-            pretrained_model_name_or_path=args.base, model_config=args.model_config, variant=args.variant
-        )
+    if args.base or args.command == "merge":
+        given = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
+        opts = TrainOptions(**_as_trained(args.adapter, bool(args.base)) | {k: v for k, v in given.items() if v})
         base = BaseModel(opts, AutocastManager("no", "cpu"))
         skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
     else:
         skeletons = sdxl_skeletons()
     adapter = read_for(skeletons, args.adapter)
     if args.command == "merge":
+        warn_of_unused_embeddings(args.adapter, (), "is not merged; load it beside the merged model")
         merged = {name: base.load(name, torch.float32, torch.device("cpu")) for name in adapter}
         for name, model in merged.items():
             merge_layers(model, adapter[name], args.strength)

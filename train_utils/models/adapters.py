@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from ..console import warn
 from ..errors import TrainingError
 from ..formats.adapter_files import Adapter, AdapterLayer, peft_settings, read_adapter
+from ..formats.single_file import open_tensors
 from ..options import AdapterOptions
 from .base import BaseModel
 from .text import TextEncoders
@@ -77,6 +79,23 @@ def load_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], dropout: f
                 parameter.copy_(stored[part])
 
 
+def embedding_file(word: str) -> str:
+    """ComfyUI and A1111 take the file's name as the word."""
+    return f"embeddings/{re.sub(r'[^0-9A-Za-z_-]+', '', word) or word.encode().hex()}.safetensors"
+
+
+def folder_of(location: str) -> Path:
+    path = Path(location).expanduser()
+    return path if path.is_dir() else path.parent
+
+
+def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
+    folder = folder_of(location)
+    used = {folder / embedding_file(word) for word in used_words}
+    for path in sorted(set(folder.glob("embeddings/*.safetensors")) - used):
+        warn(f"{path} lies beside the adapter but {consequence}")
+
+
 def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
     path = Path(location).expanduser()
     return read_adapter(path / LORA_FILE if path.is_dir() else path, skeletons)
@@ -90,6 +109,7 @@ class Adapters:
         self.initial: Adapter = {}
         if opts.init_lora:
             self.initial = read_for({name: base.skeleton(name) for name in ADAPTED_COMPONENTS}, opts.init_lora)
+            warn_of_unused_embeddings(opts.init_lora, opts.new_tokens, "is not used; name its word in --new_tokens")
         if self.initial.keys() - {"unet"} and not opts.train_text_encoder:
             raise TrainingError(f"--init_lora {opts.init_lora} adapts the text encoders too; add --train_text_encoder")
         if opts.new_tokens:
@@ -110,12 +130,23 @@ class Adapters:
         """`targets` are the endings of module names."""
         self._add("unet", unet, targets)
 
+    @torch.no_grad()
+    def _continue_embeddings(self, encoders: TextEncoders) -> None:
+        for word, vectors in encoders.new_embeddings().items():
+            if self.opts.init_lora and (path := folder_of(self.opts.init_lora) / embedding_file(word)).exists():
+                for name, rows in vectors.items():
+                    stored = open_tensors(path).get_tensor(name)
+                    if stored.shape != rows.shape:
+                        raise TrainingError(f"{path} has {len(stored)} vectors; give --new_token_init as many tokens")
+                    rows.copy_(stored)
+
     def add_to_text_encoders(self, encoders: TextEncoders, targets: tuple[str, ...]) -> None:
         if self.opts.train_text_encoder:
             for component, encoder in encoders.named_children():
                 self._add(component, encoder, targets)
         if self.opts.new_tokens:
             encoders.add_new_rows(self.opts.new_token_init)
+            self._continue_embeddings(encoders)
         encoders.freeze_unused()
 
 

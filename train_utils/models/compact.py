@@ -83,7 +83,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         chunks = _row_chunks(*ctx.saved_tensors)
-        first, *others = (_product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks)
+        first, *others = (
+            _product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks
+        )
         return sum(others, first), None, None, None
 
 

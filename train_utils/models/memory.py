@@ -1,5 +1,6 @@
 """Estimating a step's peak memory, and choosing the fastest plan that fits."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import nn
 
+from .. import ranks
 from ..errors import TrainingError
 from ..options import TrainOptions
 from ..precision.devices import memory_available, memory_in_use
@@ -52,7 +54,7 @@ class MemoryPlan:
         )
 
 
-def _blocks(model: nn.Module, latent_pixels: int, item_size: int) -> Iterator[Block]:
+def _blocks(model: nn.Module, latent_pixels: int, item_size: int, has_fp32_norms: bool) -> Iterator[Block]:
     """`latent_pixels` is over the whole batch. The factors count the tensors that autograd saves."""
     nets = [
         (name, net) for name, net in model.named_modules() if isinstance(net, UNet2DConditionModel | ControlNetModel)
@@ -74,9 +76,12 @@ def _blocks(model: nn.Module, latent_pixels: int, item_size: int) -> Iterator[Bl
             pixels, is_trained = latent_pixels // 4**level, block.norm1.weight.requires_grad
             size = sum(p.numel() for p in block.parameters())
             if isinstance(block, BasicTransformerBlock):
-                entering, kept = block.dim, block.dim * (28 if is_trained else 23)
+                entering, kept = block.dim, block.dim * (28 + 5 * has_fp32_norms if is_trained else 23)
             else:
-                entering, kept = block.in_channels, 3 * (block.in_channels + block.out_channels)
+                entering, kept = (
+                    block.in_channels,
+                    (5 if has_fp32_norms else 3) * (block.in_channels + block.out_channels),
+                )
             half_copy = size * item_size if is_trained and item_size < block.norm1.weight.element_size() else 0
             yield Block(
                 f"{prefix}.{name}".lstrip("."),
@@ -161,7 +166,12 @@ class MemoryBudget:
         steady = self.fixed + resident + (frozen + trained * self._per_trained_number()) // shards
         layers = [module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer"]
         steady += sum(16 * text_tokens * layer.embed_dim * item_size for layer in layers)  # Never recomputed.
-        blocks = list(_blocks(model, latent_pixels, item_size))
+        if ranks.count() > 1 and shards == 1:
+            steady += 4 * trained  # DDP's buckets hold the gradients a second time.
+        if ranks.engine_name() == "deepspeed" and os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") != "3":
+            steady += frozen + trained * item_size  # ZeRO-2 leaves every rank the whole model.
+        has_fp32_norms = self.precision.uses_autocast and self.precision.device.type != "cpu"
+        blocks = list(_blocks(model, latent_pixels, item_size, has_fp32_norms))
         blocks.sort(key=lambda block: block.work / (block.kept - block.kept_if_recomputed))
         working = 2 * max((block.kept for block in blocks), default=0)  # One block's activations and their gradients.
         working += 2 * item_size * max(p.numel() for p in model.parameters())  # A kernel's own copies of its weight.

@@ -171,7 +171,9 @@ class OutputOptions:
     """Output."""
 
     output_dir: str = option("sdxl-output", "Where weights, checkpoints, pictures and logs go.", exact=False)
-    overwrite_output_dir: bool = option(False, "Delete another run's checkpoints found there.", stored=False)
+    overwrite_output_dir: bool = option(
+        False, "Delete another run's checkpoints there, and replace its files.", stored=False
+    )
     checkpointing_steps: int = option(
         500, "Save a checkpoint every this many steps and at the end; 0 saves none.", at_least=0, exact=False
     )

@@ -51,7 +51,7 @@ def lora_usage(updater: Updater, embeddings: Mapping[str, str]) -> str:
         code += _base_pipeline(updater, "StableDiffusionXLPipeline")
         code += f"pipe.load_lora_weights({location!r}, weight_name='pytorch_lora_weights.safetensors')\n"
     else:
-        merge = ["merge", str(updater.run.output_dir), "merged", "--base", updater.opts.pretrained_model_name_or_path]
+        merge = ["merge", str(updater.run.output_dir), "merged"]
         code = f"from train_utils import lora_tool\n{code}lora_tool.main({merge!r})\n"
         code += "pipe = diffusers.StableDiffusionXLPipeline.from_pretrained('merged')\n"
     for word, file in embeddings.items():

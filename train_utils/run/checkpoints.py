@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from .. import ranks
-from ..console import say, warn
+from ..console import DISK_ADVICE, advice_for, say, warn
 from ..errors import TrainingError
 from ..files import remove
 from ..options.parser import specs_of, stored_values
@@ -77,15 +77,17 @@ class Checkpoints:
         is_due = every and (
             step % every == 0 or step == self.updater.data.total_steps or (best and best["step"] == step)
         )
-        if is_due or stop:
-            self.save(step)
+        try:
+            if is_due or stop:
+                self.save(step)
+        except (TrainingError, OSError) as error:
+            if stop or step != self.updater.data.total_steps or advice_for(error) != DISK_ADVICE:
+                raise
+            warn("the disk has no room for the last checkpoint; trying to save the final weights, which are smaller")
         if stop:
             self.run.metrics.close()
-            config = str(self.run.output_dir / "config.toml")
-            command = ["accelerate", "launch", sys.argv[0], "--config", config, "--resume_from_checkpoint", "latest"]
-            raise TrainingError(
-                f"stopped by {signal.Signals(stop).name} after saving checkpoint-{step}. Continue with:\n"
-                f"  {shlex.join(command)}",
-                exit_code=128 + stop,
-                on_every_rank=True,
-            )
+            resume = ["--resume_from_checkpoint", "latest"]
+            command = shlex.join(["python", sys.argv[0], "--config", str(self.run.output_dir / "config.toml"), *resume])
+            how = f"with:\n  {command}" if ranks.count() == 1 else f"by adding {shlex.join(resume)} to your command"
+            message = f"stopped by {signal.Signals(stop).name} after saving checkpoint-{step}. Continue {how}"
+            raise TrainingError(message, exit_code=128 + stop, on_every_rank=True)

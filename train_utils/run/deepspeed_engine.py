@@ -1,4 +1,4 @@
-"""DeepSpeed ZeRO 2 and 3. It keeps the fp32 weights and optimizer state in flat partitions, and scales, clips and steps."""
+"""DeepSpeed ZeRO 2 and 3. It keeps fp32 weights and optimizer state in flat partitions, and clips and steps."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,7 +1,6 @@
 """The final weights, in the layouts that other tools load. Every rank calls these; the first one writes."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from .. import ranks
 from ..data.captions import tags_of
 from ..files import write_tensors
 from ..formats.adapter_files import write_diffusers, write_kohya
-from ..models.adapters import LORA_FILE, adapter_layers, collect_adapter
+from ..models.adapters import LORA_FILE, adapter_layers, collect_adapter, embedding_file
 from ..models.saving import write_model, write_pipeline, write_single_file
 from ..models.text import TextEncoders
 from . import card
@@ -58,11 +57,6 @@ def _kohya_metadata(updater: Updater) -> dict[str, str]:
         "ss_num_train_images": str(len(data.examples)),
         "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(1000))}),
     }
-
-
-def embedding_file(word: str) -> str:
-    """ComfyUI and A1111 take the file's name as the word."""
-    return f"embeddings/{re.sub(r'[^0-9A-Za-z_-]+', '', word) or word.encode().hex()}.safetensors"
 
 
 def write_adapter(updater: Updater, folder: Path) -> list[str]:

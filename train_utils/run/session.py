@@ -27,6 +27,10 @@ from .checkpoint_files import Checkpoint, claim_output_dir, find_resume_point
 from .metrics import Metrics, StepResult
 
 
+def _started_by_accelerate() -> bool:
+    return "ACCELERATE_DYNAMO_BACKEND" in os.environ  # Its launcher always sets this.
+
+
 class Run:
     """Creating it settles device, precision and where to resume from, or says why it cannot. It loads no weights."""
 
@@ -48,6 +52,7 @@ class Run:
         if ranks.count() > 1:
             say(f"{ranks.count()} processes, {ranks.engine_name()}")
         self._check_options()
+        self._check_output_dir()
         self.resumed: Checkpoint | None = find_resume_point(opts, self.output_dir)
         self.steps_done: int = self.resumed.step if self.resumed else 0
         self.id: str = self.resumed.state["run_id"] if self.resumed else ranks.gather(uuid.uuid4().hex)[0]
@@ -84,10 +89,22 @@ class Run:
             raise TrainingError(
                 f"{ranks.engine_name()} needs --optimizer adamw, and no --full_bf16, --fused_backward or --frozen_dtype"
             )
-        if self.output_dir.exists() and not self.output_dir.is_dir():
-            raise TrainingError(f"--output_dir {self.output_dir} is a file")
-        if self.output_dir.resolve() == Path(opts.pretrained_model_name_or_path).expanduser().resolve():
-            raise TrainingError("--output_dir is the base model's folder; choose another")
+        if opts.checkpointing_steps and ranks.count() == 1 and _started_by_accelerate():
+            say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
+
+    def _check_output_dir(self) -> None:
+        opts, folder = self.opts, self.output_dir
+        if folder.exists() and not folder.is_dir():
+            raise TrainingError(f"--output_dir {folder} is a file")
+        for name, value in vars(opts).items():
+            path = Path(value).expanduser() if value and name.endswith(("_name_or_path", "init_lora")) else None
+            if path and path.exists() and path.resolve().is_relative_to(folder.resolve()):
+                raise TrainingError(f"--{name} {value} lies in --output_dir and could be overwritten; choose another")
+        own_files = [name for name in ("README.md", "config.toml") if (folder / name).exists()]
+        if own_files and not ((folder / "metrics.jsonl").exists() or opts.overwrite_output_dir or opts.dry_run):
+            raise TrainingError(
+                f"{folder / own_files[0]} would be replaced; choose another --output_dir or pass --overwrite_output_dir"
+            )
 
     @property
     def resolved_options(self) -> TrainOptions:
@@ -99,8 +116,8 @@ class Run:
         with ranks.together():
             if ranks.is_main():
                 claim_output_dir(self.output_dir, self.resumed)
-                write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
                 self.metrics.open(self.resolved_options)
+                write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
 
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. Meanwhile, a signal only asks for a stop."""
