@@ -52,7 +52,8 @@ def peak_memory() -> int:
 def main(result_path: str, counted_step: int, command: list[str]) -> None:
     """Steps before `counted_step` are timed. That one is counted, which slows it, and then the script is ended."""
     ends: list[float] = []
-    counter, result = OperatorCount(), {}
+    result: dict[str, Any] = {}
+    counter = OperatorCount()
 
     def step_ended(*_: Any) -> None:
         if torch.accelerator.is_available():

@@ -94,7 +94,7 @@ LAYOUTS = {
     "train split": (lambda f: (jsonl(pictures_in(f / "train")), jsonl(pictures_in(f / "test"))), ""),
     "csv": (lambda f: table(pictures_in(f)), ""),
     "excel": (
-        lambda f: table(pictures_in(f), "\ufeffMy pictures;\r\n;\r\n", (" File_Name", "TEXT "), delimiter=";"),
+        lambda f: table(pictures_in(f), "\ufeffMy pictures;\r\n;\r\n", (" File Name", "TEXT "), delimiter=";"),
         "",
     ),
     "tabs and empty rows": (

@@ -78,12 +78,17 @@ def clean_captions(value: Any, label: str) -> tuple[str, ...]:
     return tuple(filter(None, (" ".join(composed(str(text)).split()) for text in values)))
 
 
+def plain_name(column: str) -> str:
+    """`File Name` as `file_name`."""
+    return "_".join(column.lower().split())
+
+
 def choose_column(wanted: list[str], columns: list[str], flag: str, where: str) -> str:
     """The first of `wanted` that is present, in any letter case."""
-    by_lower_case = {column.lower(): column for column in columns}
+    by_plain_name = {plain_name(column): column for column in columns}
     for name in wanted:
-        if name in columns or name.lower() in by_lower_case:
-            return name if name in columns else by_lower_case[name.lower()]
+        if name in columns or plain_name(name) in by_plain_name:
+            return name if name in columns else by_plain_name[plain_name(name)]
     raise TrainingError(f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}")
 
 
@@ -99,7 +104,7 @@ class Request:
     default_caption_column: str | None = "text"
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
-        has_default = self.default_caption_column in (column.lower() for column in columns)
+        has_default = self.default_caption_column in [column.lower() for column in columns]
         if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
             return None
         return choose_column([self.caption_column or "text"], columns, "--caption_column", where)

@@ -11,6 +11,7 @@ import pyarrow.parquet
 
 from ..errors import TrainingError, summary
 from ..files import read_text
+from .examples import plain_name
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
@@ -18,13 +19,13 @@ Rows = list[tuple[str, dict[str, Any]]]  # Each with its place in the file, for 
 
 
 def read_metadata(path: Path, image_column: str) -> tuple[Rows, list[str]]:
-    """The rows, with column names in lower case, and a problem for each row that cannot be read."""
+    """The rows, with plain column names, and a problem for each row that cannot be read."""
     suffix = path.suffix.lower()
     if suffix == ".csv":
         rows, problems = _read_csv(path, image_column)
     else:
         rows, problems = _read_jsonl(path) if suffix == ".jsonl" else _read_parquet(path)
-    return [(place, {key.strip().lower(): value for key, value in row.items()}) for place, row in rows], problems
+    return [(place, {plain_name(key): value for key, value in row.items()}) for place, row in rows], problems
 
 
 def _read_parquet(path: Path) -> tuple[Rows, list[str]]:
@@ -60,8 +61,8 @@ def _find_header(lines: list[str], path: Path, image_column: str) -> tuple[int, 
             separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for separator in ",;\t|"
         }
         separator = max(splits, key=lambda candidate: len(splits[candidate]))
-        names = [cell.strip().lower() for cell in splits[separator]]
-        if any(name in ("file_name", image_column.lower()) or name.endswith("_file_name") for name in names):
+        names = [plain_name(cell) for cell in splits[separator]]
+        if any(name in ("file_name", plain_name(image_column)) or name.endswith("_file_name") for name in names):
             return index, separator
     raise TrainingError(f"{path} has no header row with a file_name column")
 
@@ -72,7 +73,7 @@ def _read_csv(path: Path, image_column: str) -> tuple[Rows, list[str]]:
     try:
         start, separator = _find_header(lines, path, image_column)
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
-        header = [name.strip().lower() for name in next(reader)]
+        header = [plain_name(name) for name in next(reader)]
         for name in {name for name in header if name and header.count(name) > 1}:
             raise TrainingError(f"{path} has two columns named {name}")
         while header and not header[-1]:

@@ -76,7 +76,8 @@ def kohya_name(component: str, module: str, unet_config: Mapping[str, Any]) -> s
 
 
 def write_diffusers(path: Path, adapter: Adapter) -> None:
-    tensors, header = {}, {}
+    tensors = {}
+    header: dict[str, Any] = {}
     for component, layers in adapter.items():
         header |= {f"{component}.{name}": value for name, value in peft_settings(layers).items()}
         for module, layer in layers.items():

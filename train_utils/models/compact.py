@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 FP8 = torch.float8_e4m3fn
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -102,7 +103,7 @@ class _Conv2d(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         weight, scale = ctx.saved_tensors
         wide = widen(weight, scale, gradient.dtype)
-        return torch.nn.grad.conv2d_input(ctx.input_shape, wide, gradient, *ctx.geometry), *[None] * 5
+        return conv2d_input(ctx.input_shape, wide, gradient, *ctx.geometry), *[None] * 5
 
 
 def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -152,7 +152,7 @@ class _Watch:
     """Tells, cheaply enough to ask at each forward pass, whether the blocks are still as they were fused."""
 
     def __init__(self, unet: Any, blocks: Sequence[nn.Module]) -> None:
-        self.modules = [module for block in blocks for module in block.modules()]
+        self.modules: list[Any] = [module for block in blocks for module in block.modules()]
         self.hook_tables = [table for module in self.modules for table in _hook_tables(module)]
         self.attributes = [vars(module) for module in self.modules]
         self.children = [module._modules for module in self.modules if module._modules]

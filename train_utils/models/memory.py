@@ -164,7 +164,7 @@ class MemoryBudget:
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         frozen = sum(p.numel() * p.element_size() for p in model.parameters() if not p.requires_grad)
         steady = self.fixed + resident + (frozen + trained * self._per_trained_number()) // shards
-        layers = [module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer"]
+        layers: list[Any] = [module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer"]
         steady += sum(16 * text_tokens * layer.embed_dim * item_size for layer in layers)  # Never recomputed.
         if ranks.count() > 1 and shards == 1:
             steady += 4 * trained  # DDP's buckets hold the gradients a second time.

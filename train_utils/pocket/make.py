@@ -21,7 +21,7 @@ WORDS = [*COLOURS, *BACKGROUNDS, *SHAPES, "a", "on", "photo", "of", "toy", "back
 
 
 def as_pixels(pictures: list[Image.Image]) -> Tensor:
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+    return torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def any_colour(rng: Random, chance: float) -> Colour | None:

@@ -30,7 +30,7 @@ def recomputed(function: Callable[..., Any], first: Tensor, /, *args: Any, **kwa
     """`function(first, ...)`, keeping only its inputs for backward."""
     if not torch.is_grad_enabled():
         return function(first, *args, **kwargs)
-    replay = {"context_fn": _replay_mps_randomness} if first.is_mps else {}
+    replay: dict[str, Any] = {"context_fn": _replay_mps_randomness} if first.is_mps else {}
     return checkpoint(partial(function, **kwargs), first, *args, use_reentrant=False, **replay)
 
 

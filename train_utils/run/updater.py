@@ -183,7 +183,8 @@ class Updater:
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor | Shard]]:
         """Plain values and tensors. Frozen weights are not among them."""
-        engine, scalars = self.engine, {}
+        engine = self.engine
+        scalars: dict[str, Any] = {}
         tensors = {f"weight/{name}": engine.to_save(name, part) for name, part in engine.weights().items()}
         for name in engine.parameters:
             if self.ema:

@@ -56,7 +56,7 @@ def decode_latents(vae: Any, latents: Tensor) -> Image.Image:
 def send_to_tracker(tracker: Any, prompts: Sequence[str], pictures: Sequence[Sequence[Image.Image]], step: int) -> None:
     for index, (prompt, row) in enumerate(zip(prompts, pictures, strict=True)):
         if tracker.name == "tensorboard":
-            tracker.log_images({f"validation/{index}: {prompt}": np.stack(row)}, step=step, dataformats="NHWC")
+            tracker.log_images({f"validation/{index}: {prompt}": np.array(row)}, step=step, dataformats="NHWC")
         else:
             tracker.log_images({f"validation/{index}: {prompt}": row}, step=step)
 
