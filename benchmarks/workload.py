@@ -45,6 +45,7 @@ def random_model(size_name: str, folder: Path) -> Path:
             for index, suffix in enumerate(("", "_2")):
                 write_model(scratch / f"text_encoder{suffix}", architecture.build_text_encoder(size, tokenizer, index))
                 tokenizer.save_pretrained(scratch / f"tokenizer{suffix}")
+                tokenizer.backend_tokenizer.model.save(str(scratch / f"tokenizer{suffix}"))  # For older transformers.
             (scratch / "model_index.json").write_bytes((POCKET_MODEL / "model_index.json").read_bytes())
     return path
 

@@ -43,8 +43,10 @@ def stock_text(model, batch, data):
         pipeline(**dict(model.text_encoders.named_children())) if getattr(model, "text_encoders", None) else pipeline()
     )
     captions = ["a toy" if n.startswith("class/") else (data / n).with_suffix(".txt").read_text() for n in batch.names]
-    states, _, pooled, _ = pipe.encode_prompt(captions, do_classifier_free_guidance=False)
-    return states, pooled
+    # The cache encodes captions one at a time, which rounds differently from a batch.
+    groups = [captions] if batch.text is None else captions
+    states, _, pooled, _ = zip(*(pipe.encode_prompt(g, do_classifier_free_guidance=False) for g in groups), strict=True)
+    return torch.cat(states), torch.cat(pooled)
 
 
 def check(losses, model, gradients, row):

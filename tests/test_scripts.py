@@ -28,6 +28,7 @@ from .support import (
     assert_same_bits,
     flags_for,
     flat,
+    load_data,
     make_dataset,
     metrics,
     pipeline,
@@ -378,6 +379,20 @@ def test_push_to_hub_uploads_only_weights_and_card(name, data, monkeypatch):
         {LORA_FILE} if name == "lora" else parts
     )
     assert [path for path in uploaded if path.startswith("validation")] == ["validation/before_after.png"]
+
+
+def test_tokenizers_stored_as_sdxl_stores_them_give_the_pipelines_embeddings(data, tmp_path):
+    model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
+    for name, pad in (("tokenizer", "<|endoftext|>"), ("tokenizer_2", "!")):
+        pipeline().tokenizer.backend_tokenizer.model.save(str(model / name))
+        (model / name / "tokenizer.json").unlink()
+        config = {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77, "pad_token": pad}
+        (model / name / "tokenizer_config.json").write_text(json.dumps(config))
+    base, prompt = load_data(data, f"--pretrained_model_name_or_path {model}").base, "A red toy, wow!"
+    states, _, pooled, _ = pipeline(source=model).encode_prompt(prompt)
+    tokens = base.tokenizers(prompt, 1)
+    assert tokens[0, 0, -1] != tokens[1, 0, -1]
+    torch.testing.assert_close(tuple(base.load_text_encoders()(tokens[None])), (states, pooled))
 
 
 def test_the_pocket_model_is_small():

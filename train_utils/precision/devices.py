@@ -48,6 +48,14 @@ def release_host_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def hoard_no_host_memory(device: torch.device) -> None:
+    """Make glibc give each freed tensor back at once. That is slower, but a CPU run's size then follows its plan."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 18)
+        release_host_memory()
+
+
 def release_memory(device: torch.device) -> None:
     gc.collect()
     release_host_memory()

@@ -18,6 +18,7 @@ from ..models.ema import MovingAverage
 from ..models.memory import MemoryPlan
 from ..models.optimizers import make_optimizer, rate_curve, step_one
 from ..models.speedups import speed_up
+from ..precision.devices import hoard_no_host_memory
 from ..randomness import seed_at
 from .checkpoint_files import Checkpoint, Shard
 from .engine import engine_class
@@ -39,6 +40,8 @@ class Updater:
         self.plan = self._plan_memory()
         run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
         self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
+        if opts.max_memory and self.plan.recomputed:
+            hoard_no_host_memory(run.precision.device)
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
 
