@@ -10,7 +10,7 @@ from train_utils import TrainingError, ranks
 from train_utils.data.encodings import Encodings
 from train_utils.options import parse_options
 
-from .support import script
+from .support import script, spare_the_collector
 
 
 def sabotage(module, what):
@@ -37,6 +37,7 @@ def run_job(name, flags, trouble):
     if trouble and rank == "1":
         sabotage(module, trouble)
     opts = parse_options(module.Options, [flag.replace("{rank}", rank) for flag in flags])
+    spare_the_collector()
     try:
         module.main(opts)
     except TrainingError as error:

@@ -1,6 +1,7 @@
 """Running the scripts on the pocket model, and reading what they leave."""
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -71,7 +72,14 @@ def prior(data):
     return f"--with_prior_preservation --class_prompt 'a toy' --class_data_dir {folder} --num_class_images 3"
 
 
+def spare_the_collector():
+    """A run collects garbage whenever it releases a model. Walking all imported modules each time is half its cost."""
+    gc.collect()
+    gc.freeze()
+
+
 def run_main(name, argv, defaults=None):
+    spare_the_collector()
     AcceleratorState._reset_state(reset_partial_state=True)
     opts = parse_options(script(name).Options, argv, defaults=defaults)
     script(name).main(opts)

@@ -67,7 +67,9 @@ def check(losses, model, gradients, row):
         ("dreambooth", "--snr_gamma 2 --prior_loss_weight 0.3 PRIOR"),
         ("dreambooth", "--use_dora"),
         ("controlnet", ""),
-        ("t2i_adapter", ""),
+        ("t2i_adapter", "--prediction_type v_prediction"),
+        # At its high timesteps the error nearly cancels, which would magnify the rounding of other kernels.
+        ("t2i_adapter", "--no_fusion"),
         ("fine_tune", "--prediction_type v_prediction --zero_terminal_snr"),
         ("instruct_pix2pix", "--conditioning_dropout_prob 0.25"),
     ],
