@@ -48,7 +48,9 @@ def _subject(folder: Path) -> dict[str, Any]:
 
 
 def _lora(folder: Path) -> dict[str, Any]:
-    return _subject(folder) | {"rank": 8, "learning_rate": 5e-3, "train_batch_size": 4, "max_train_steps": 300}
+    # The pocket UNet has few attention layers, so its convolutions get adapters too.
+    settings = {"lora_targets": "convolutions", "rank": 8, "learning_rate": 3e-3, "train_batch_size": 4}
+    return _subject(folder) | settings | {"max_train_steps": 200}
 
 
 def _dreambooth(folder: Path) -> dict[str, Any]:
