@@ -54,7 +54,7 @@ def check(losses, model, gradients, row):
     loss.backward()
     expected = flat({key: p.grad for key, p in model.named_parameters() if p.requires_grad})
     assert row["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert row["grad_norm"] == pytest.approx(expected.double().norm().item(), rel=1e-5)
+    assert row["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item(), rel=1e-5)
     assert relative(flat(gradients), expected) < 1e-5
 
 

@@ -50,7 +50,7 @@ def attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
 
 class _OneDtype(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func is F.scaled_dot_product_attention:
+        if getattr(func, "__name__", "") == "scaled_dot_product_attention":
             func = attend
         elif func is F.linear and len(args) > 1 and not torch.is_autocast_enabled(args[0].device.type):
             args = (args[0].to(args[1].dtype), *args[1:])  # diffusers hands the output projection the query's dtype.
