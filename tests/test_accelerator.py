@@ -46,13 +46,6 @@ def test_each_mode_agrees_with_the_cpu_through_validation_and_resume(name, data)
         out = train(name, data, index, f"{flags} --dataloader_num_workers 2", validate=True)
         assert (out / "validation" / "step-000004-p0-0.png").exists()
         for key in ("loss", "grad_norm"):
-            print(
-                "FIGURE",
-                name,
-                mode,
-                key,
-                max(abs(a / b - 1) for a, b in zip(metrics(out, key), metrics(reference, key), strict=True)),
-            )
             assert metrics(out, key) == pytest.approx(metrics(reference, key), rel=1e-3 if mode == "fp32" else 0.1)
 
 

@@ -78,7 +78,7 @@ def test_the_readmes_demo_teaches_a_new_subject():
     assert "this is the demo" in result.stdout
     assert Image.open("demo-output/lora/validation/before_after.png").size == (796, 268)
     before, after = subject_share(pipeline()), subject_share(with_lora("demo-output/lora"))
-    print("FIGURE subject", before, after)
+    print("subject", before, after)
     assert before <= 0.25 and after >= 0.75
 
 
@@ -86,10 +86,11 @@ def test_the_readmes_demo_teaches_a_new_subject():
 def test_dreambooth_learns_the_subject_and_the_prior_keeps_its_class(seed):
     kept = with_lora(run_demo("dreambooth", seed, "--class_data_dir class", "kept"))
     free = with_lora(run_demo("dreambooth", seed, "--with_prior_preservation false", "free"))
-    original = draw(pipeline(), ["a toy"] * 24)
-    drift = [np.abs(draw(pipe, ["a toy"] * 24) - original).mean() for pipe in (kept, free)]
+    prompts = [f"a toy on {name}" for name in BACKGROUNDS] * 8  # Or a chance change of ground would swamp the toy.
+    original = draw(pipeline(), prompts)
+    drift = [np.abs(draw(pipe, prompts) - original).mean() for pipe in (kept, free)]
     shares = [subject_share(pipe) for pipe in (kept, free)]
-    print("FIGURE dreambooth", shares, drift)
+    print("dreambooth", shares, drift)
     assert min(shares) >= 0.75
     assert drift[0] < 0.8 * drift[1]
 
@@ -102,7 +103,7 @@ def test_a_fine_tune_learns_a_style(seed):
     palette = {**BACKGROUNDS, "style": demos.STYLE_GROUND}
     styled = [np.mean([nearest(ground_of(picture), palette) == "style" for picture in p]) for p in (before, after)]
     coloured = np.mean([colour_of(picture) == scene.colour for picture, scene in zip(after, wanted, strict=True)])
-    print("FIGURE style", styled, coloured)
+    print("style", styled, coloured)
     assert styled[0] <= 0.25 and styled[1] >= 0.75 and coloured >= 0.75
 
 
@@ -124,7 +125,7 @@ def test_pictures_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
     off, on = (
         overlap(draw(pipe, prompts, image=controls, **{f"{part}_conditioning_scale": s}), wanted) for s in (0.0, 1.0)
     )
-    print("FIGURE", name, off, on)
+    print(name, off, on)
     assert on > 0.6 and on > off + 0.2
 
 
@@ -140,5 +141,5 @@ def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed):
         [nearest(ground_of(p), BACKGROUNDS) == w.background for p, w in zip(pictures, wanted, strict=True)]
     )
     in_place, by_chance = overlap(pictures, wanted), overlap(pictures[::-1], wanted)
-    print("FIGURE edit", edited, ground, in_place, by_chance)
+    print("edit", edited, ground, in_place, by_chance)
     assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + 0.15
