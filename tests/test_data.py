@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -205,6 +206,7 @@ def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, 
         ("metadata.csv", "file_name,text\nb.png,red\ngone.png,blue\n", "line 3: gone.png does not exist"),
         ("metadata.csv", "file_name,text\nb.png,\n", r"line 2 \(b.png\): no caption"),
         ("metadata.jsonl", '{"file_name": "b.png", "text": "a"}\n{"file_name"\n', "line 2: not valid JSON"),
+        ("metadata.jsonl", '{"file_name": "b.png", "text": "cut \\ud83d"}\n', "line 1: the caption has a broken"),
         ("metadata.parquet", "text", "not a readable Parquet file"),
     ],
 )
@@ -212,6 +214,14 @@ def test_bad_metadata_is_named_with_its_line(file, text, cause, tmp_path):
     (pictures_in(tmp_path / "set") / file).write_text(text)
     with pytest.raises(TrainingError, match=f"{file}.*{cause}"):
         load_data(tmp_path / "set")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_path):
+    folder = pictures_in(tmp_path / "set" / os.fsdecode(b"1_caf\xe9")).parent
+    assert r"1_caf\xe9/b.png" in (train("lora", folder, "out", "--instance_prompt a") / "report.html").read_text()
+    with pytest.raises(TrainingError, match="b.png: the caption has a broken character"):
+        load_data(folder)
 
 
 def test_pictures_that_the_metadata_omits_are_counted(tmp_path, capsys):
@@ -410,5 +420,5 @@ def test_a_dry_run_loads_no_weights(name, data, monkeypatch, capsys):
     assert stop.value.code == 0
     for fact in ("pictures: 5", "96x96: 3", "steps: 7", "cut captions: 0", "upscaled: 4 p0.png", "cache: 0.1 MB"):
         assert fact in printed
-    assert [path.name for path in Path("out").iterdir()] == ["dry_run.png"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["dry_run.html", "dry_run.png"]
     assert not Path("undrawn").exists()

@@ -1,4 +1,4 @@
-"""The report and the model card. Captions, prompts and file names stay text in both."""
+"""The report, the model card and the contact sheet. Captions, prompts and file names stay text in all."""
 
 import html.parser
 import os
@@ -7,9 +7,13 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from PIL import Image
+
+from train_utils.data.contact_sheet import GAP, TILE, Tile, as_picture
 
 from .support import make_dataset, script, succeed, train
 
@@ -78,3 +82,22 @@ def test_the_report_is_refreshed_during_the_run(data, monkeypatch):
     )
     train("lora", data, "out")
     assert [re.search(r"Step (\d) of 3", page)[1] for page in seen] == ["0", "1", "2"]
+
+
+def test_the_contact_sheet_shows_whole_captions_in_any_script(tmp_path, monkeypatch):
+    folder, caption = make_dataset(tmp_path / "set"), f"un café, 赤いアヒル {HOSTILE}" + " and more" * 40
+    (folder / "p0.png").rename(folder / "<b>é.png")
+    (folder / "<b>é.txt").write_text(caption, encoding="utf-8")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    with pytest.raises(SystemExit):
+        train("lora", folder, "~/out", "--dry_run")
+    page = Page(Path("home/out/dry_run.html").read_text(encoding="utf-8"))
+    assert caption in page.text and "<b>é.png" in page.text
+    assert [attributes.keys() for tag, attributes in page.tags if tag in ("img", "script")] == [{"src", "alt"}] * 5
+
+
+def test_a_label_stays_under_its_own_picture():
+    tile = Tile(Image.new("RGB", (TILE, TILE)), "W" * 60 + ".png", "1024x1024", "MMM WWW " * 50)
+    sheet = np.array(as_picture([tile]))
+    assert sheet[GAP + TILE :].min() < 100
+    assert (sheet[:, GAP + TILE + 1 :] == 225).all() and (sheet[-2:] == 225).all()

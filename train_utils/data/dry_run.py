@@ -4,44 +4,16 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
-
 from .. import ranks
 from ..console import say
-from ..files import write_png
-from .decoding import on_background
-from .encodings import open_picture
-from .loader import Loader, Visit
+from ..files import write_png, write_text
+from . import contact_sheet
+from .loader import Visit
 
 if TYPE_CHECKING:
     from .training_data import TrainingData
 
-TILE, LABEL, COLUMNS, MAX_TILES = 224, 76, 6, 48
-
-
-def visit_thumbnail(loader: Loader, visit: Visit, side: int) -> Image.Image:
-    """The crop as trained, with any companions beside it."""
-    crop, keys = loader.crop_for(visit), ["image", *visit.example.companions]
-    width, height = crop.bucket
-    strip = Image.new("RGB", (width * len(keys), height))
-    for index, key in enumerate(keys):
-        image = on_background(open_picture(visit.example, key, apply_profile=key in loader.latent_keys(visit.example)))
-        strip.paste(crop.apply(image, loader.opts.image_interpolation_mode), (index * width, 0))
-    return ImageOps.contain(strip, (side, side))
-
-
-def contact_sheet(loader: Loader, visits: list[Visit]) -> Image.Image:
-    columns, pitch = min(COLUMNS, len(visits)), TILE + 8
-    sheet = Image.new("RGB", (columns * pitch + 8, -(-len(visits) // columns) * (pitch + LABEL) + 8), (225, 225, 225))
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for index, visit in enumerate(visits):
-        left, top = 8 + index % columns * pitch, 8 + index // columns * (pitch + LABEL)
-        thumbnail = visit_thumbnail(loader, visit, TILE)
-        sheet.paste(thumbnail, (left, top + TILE - thumbnail.height))
-        title = f"{visit.example.name[-24:]}  {visit.bucket[0]}x{visit.bucket[1]}"
-        lines = textwrap.wrap(loader.caption_for(visit) or "(empty caption)", 37, max_lines=4, placeholder="...")
-        pen.multiline_text((left, top + TILE + 3), "\n".join([title, *lines]), "black", font, spacing=2)
-    return sheet
+MAX_TILES = 48
 
 
 def cache_bytes(data: "TrainingData") -> int:
@@ -69,9 +41,9 @@ def describe(summary: dict[str, object]) -> dict[str, str]:
 
 
 def show_dry_run(data: "TrainingData") -> None:
-    for name, value in describe(data.summary).items():
+    facts = describe(data.summary) | {"cache": f"{cache_bytes(data) / 1e6:.1f} MB in {data.cache.folder}"}
+    for name, value in facts.items():
         say(f"  {name}: {value}")
-    say(f"  cache: {cache_bytes(data) / 1e6:.1f} MB in {data.cache.folder}")
     first_visits: dict[int, Visit] = {}
     for step in range(1, data.steps_per_epoch + 1):
         for visit in data.visits(step):
@@ -81,7 +53,9 @@ def show_dry_run(data: "TrainingData") -> None:
     visits = sorted(list(first_visits.values())[:MAX_TILES], key=lambda v: (v.example.is_class, v.example.name))
     for visit in visits[:8]:
         say(f"  {visit.example.name}: {data.loader.caption_for(visit)}")
-    path = Path(data.opts.output_dir) / "dry_run.png"
+    path = Path(data.opts.output_dir).expanduser() / "dry_run.html"
     if ranks.is_main():
-        write_png(path, contact_sheet(data.loader, visits))
+        tiles = [contact_sheet.tile_for(data.loader, visit) for visit in visits]
+        write_text(path, contact_sheet.as_page(tiles, facts))
+        write_png(path.with_suffix(".png"), contact_sheet.as_picture(tiles))
     say(f"The first {len(visits)} crops and their captions are in {path}. Nothing was trained.")

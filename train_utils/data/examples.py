@@ -1,5 +1,6 @@
 """What every data layout is read into."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -75,6 +76,8 @@ def clean_captions(value: Any, label: str) -> tuple[str, ...]:
         raise TrainingError(f"{label}: the caption is not text")
     if any(len(str(text)) > MAX_CAPTION_CHARACTERS for text in values):
         raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
+    if any(re.search("[\ud800-\udfff]", str(text)) for text in values):
+        raise TrainingError(f"{label}: the caption has a broken character, such as half an emoji or a non-UTF-8 accent")
     return tuple(filter(None, (" ".join(composed(str(text)).split()) for text in values)))
 
 
@@ -104,7 +107,7 @@ class Request:
     default_caption_column: str | None = "text"
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
-        has_default = self.default_caption_column in [column.lower() for column in columns]
+        has_default = self.default_caption_column in map(plain_name, columns)
         if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
             return None
         return choose_column([self.caption_column or "text"], columns, "--caption_column", where)

@@ -40,7 +40,7 @@ class Listing:
                 if name[0] != "." and name not in LITTER and os.path.realpath(Path(folder, name)) not in visited
             ]
             prefix = Path(folder).relative_to(root)
-            self.files |= {composed((prefix / n).as_posix()): Path(folder, n) for n in sorted(names) if n[0] != "."}
+            self.files |= {_printable(prefix / n): Path(folder, n) for n in sorted(names) if n[0] != "."}
         self.pictures = [name for name in self.files if _suffix(name) in PICTURES | UNSUPPORTED_PICTURES]
         self.by_stem: dict[str, list[str]] = defaultdict(list)  # Keyed by the whole path without its suffix.
         for name in self.files:
@@ -61,6 +61,11 @@ class Listing:
         if len(captions) > 1:
             raise TrainingError(f"{paths[0]} and {paths[1].name} give different captions; keep one")
         return captions.pop() if captions else ()
+
+
+def _printable(path: Path) -> str:
+    """A ZIP file from Windows can leave names that are not UTF-8, which no page or log could hold."""
+    return composed(os.fsencode(path.as_posix()).decode(errors="backslashreplace"))
 
 
 def _suffix(name: str) -> str:
@@ -127,7 +132,7 @@ def _read_plain(listing: Listing, request: Request) -> Found:
                 raise TrainingError(f"{path}: has the same stem as {first}; rename or remove one")
             captions = listing.sidecar_captions(name)
             if kohya and not captions and request.fallback_caption is None:
-                captions = clean_captions(kohya[2], str(path))
+                captions = clean_captions(path.relative_to(listing.root).parts[0].partition("_")[2], str(path))
             example = Example(name, Picture.at(path), request.or_fallback(captions, str(path)))
             example.repeats = int(kohya[1]) if kohya else 1
             paired.attach(example)

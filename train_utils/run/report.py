@@ -1,7 +1,5 @@
 """report.html: one self-contained page about the run."""
 
-import base64
-import io
 import math
 import time
 from collections.abc import Sequence
@@ -10,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from PIL import Image, ImageOps
+from PIL import Image
 
 from .. import ranks
 from ..console import warn
-from ..data.dry_run import describe, visit_thumbnail
+from ..data.contact_sheet import data_url, visit_thumbnail
+from ..data.dry_run import describe
 from ..data.loader import Visit
 from ..errors import summary
 from ..files import write_text
@@ -28,12 +27,6 @@ CURVES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-
-
-def data_url(picture: Image.Image) -> str:
-    buffer = io.BytesIO()
-    ImageOps.contain(picture.convert("RGB"), (THUMBNAIL, THUMBNAIL)).save(buffer, "JPEG", quality=88)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
 def chart(title: str, points: Sequence[tuple[float, float]]) -> dict[str, Any]:
@@ -63,7 +56,7 @@ class Report:
         source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
         self.template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
         self.thumbnail = cache(self._thumbnail)
-        self.validation_thumbnail = cache(lambda path: data_url(Image.open(path)))
+        self.validation_thumbnail = cache(lambda path: data_url(Image.open(path), THUMBNAIL))
 
     def is_stale(self) -> bool:
         return time.monotonic() - self.written_at > REFRESH_SECONDS
@@ -71,7 +64,7 @@ class Report:
     def _thumbnail(self, name: str) -> str:
         example = self.examples[name]
         visit = Visit(example, self.data.bucket_of(example), (), augmented=False)
-        return data_url(visit_thumbnail(self.data.loader, visit, THUMBNAIL))
+        return data_url(visit_thumbnail(self.data.loader, visit, THUMBNAIL), THUMBNAIL)
 
     def _grid(self) -> tuple[list[int], list[dict[str, Any]]]:
         folder = self.run.output_dir
@@ -82,9 +75,8 @@ class Report:
                 [picture_path(folder, s, index, n) for s in steps] for n in range(self.run.opts.num_validation_images)
             ]
             cells = [[self.validation_thumbnail(path) if path.exists() else None for path in row] for row in paths]
-            rows.append(
-                {"prompt": prompt.text, "given": data_url(prompt.given) if prompt.given else None, "cells": cells}
-            )
+            given = data_url(prompt.given, THUMBNAIL) if prompt.given else None
+            rows.append({"prompt": prompt.text, "given": given, "cells": cells})
         return steps, rows
 
     def _render(self) -> str:

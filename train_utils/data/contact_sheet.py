@@ -1,0 +1,74 @@
+"""Crops as they are trained, with their captions: as a page, and as one picture."""
+
+import base64
+import io
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from .decoding import on_background
+from .encodings import open_picture
+from .loader import Loader, Visit
+
+TILE, LABEL, COLUMNS, GAP = 224, 76, 6, 8
+FONT = ImageFont.load_default(12)  # It has no accents and no other scripts, so the page is the one to read.
+
+
+class Tile(NamedTuple):
+    picture: Image.Image
+    name: str
+    bucket: str
+    caption: str
+
+
+def visit_thumbnail(loader: Loader, visit: Visit, side: int) -> Image.Image:
+    """The crop as trained, with any companions beside it."""
+    crop, keys = loader.crop_for(visit), ["image", *visit.example.companions]
+    width, height = crop.bucket
+    strip = Image.new("RGB", (width * len(keys), height))
+    for index, key in enumerate(keys):
+        image = on_background(open_picture(visit.example, key, apply_profile=key in loader.latent_keys(visit.example)))
+        strip.paste(crop.apply(image, loader.opts.image_interpolation_mode), (index * width, 0))
+    return ImageOps.contain(strip, (side, side))
+
+
+def tile_for(loader: Loader, visit: Visit) -> Tile:
+    bucket, caption = "{}x{}".format(*visit.bucket), loader.caption_for(visit) or "(empty caption)"
+    return Tile(visit_thumbnail(loader, visit, TILE), visit.example.name, bucket, caption)
+
+
+def data_url(picture: Image.Image, side: int) -> str:
+    buffer = io.BytesIO()
+    ImageOps.contain(picture.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:
+    source = Path(__file__).with_name("contact_sheet.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    return template.render(tiles=[(data_url(tile.picture, TILE), tile) for tile in tiles], facts=facts)
+
+
+def _fits(line: str) -> bool:
+    return FONT.getlength(line) <= TILE
+
+
+def _label(tile: Tile) -> list[str]:
+    titles = (f"{tile.name[-length:]}  {tile.bucket}" for length in range(32, 0, -1))
+    wrappings = (textwrap.wrap(tile.caption, width, max_lines=4, placeholder="...") for width in range(44, 3, -1))
+    return [next(filter(_fits, titles)), *next(lines for lines in wrappings if all(map(_fits, lines)))]
+
+
+def as_picture(tiles: Sequence[Tile]) -> Image.Image:
+    columns, across, down = min(COLUMNS, len(tiles)), TILE + GAP, TILE + LABEL + GAP
+    sheet = Image.new("RGB", (columns * across + GAP, -(-len(tiles) // columns) * down + GAP), (225, 225, 225))
+    pen = ImageDraw.Draw(sheet)
+    for index, tile in enumerate(tiles):
+        left, top = GAP + index % columns * across, GAP + index // columns * down
+        sheet.paste(tile.picture, (left, top + TILE - tile.picture.height))
+        pen.multiline_text((left, top + TILE + 3), "\n".join(_label(tile)), "black", FONT, spacing=2)
+    return sheet
