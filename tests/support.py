@@ -17,6 +17,8 @@ from accelerate.state import AcceleratorState
 from PIL import ImageOps
 from safetensors.torch import load_file
 
+from benchmarks.step import ROOT
+from benchmarks.step import SCRIPTS as SCRIPT_FILES
 from train_utils import AutocastManager
 from train_utils.data import TrainingData
 from train_utils.models.base import BaseModel
@@ -25,15 +27,7 @@ from train_utils.options import parse_options
 from train_utils.pocket.demos import scenes
 from train_utils.run.session import Run
 
-ROOT = Path(__file__).resolve().parent.parent
-SCRIPTS = {
-    "lora": "train_sdxl_lora",
-    "dreambooth": "train_sdxl_dreambooth",
-    "controlnet": "train_sdxl_controlnet",
-    "fine_tune": "train_sdxl",
-    "t2i_adapter": "train_sdxl_t2i_adapter",
-    "instruct_pix2pix": "train_sdxl_instruct_pix2pix",
-}
+SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
 

@@ -35,14 +35,15 @@ def _manager(name: str, device: torch.device, use_autocast: bool = True) -> Auto
         return AutocastManager(name, device, use_autocast=use_autocast, allow_mps_bf16=True)
 
 
-def check_mode(mode: str, device: torch.device, reference: Trace) -> list[Finding]:
+def check_mode(mode: str, device: torch.device, reference: Trace) -> tuple[list[Finding], list[Finding]]:
+    """Findings for single operators, and for a training step."""
     name, use_autocast, _ = MODES[mode]
     try:
         precision = _manager(name, device, use_autocast)
-        findings = list(check_operators(device, precision.compute_dtype)) if use_autocast else []
-        return findings + list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
+        operators = list(check_operators(device, precision.compute_dtype)) if use_autocast else []
+        return operators, list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
     except (TrainingError, RuntimeError, TypeError) as error:
-        return [Finding(f"{mode} forward", "unavailable", summary(error))]
+        return [], [Finding(f"{mode} forward", "unavailable", summary(error))]
 
 
 def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
@@ -74,10 +75,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     reference = trace_step(_manager("no", torch.device("cpu")))
     findings, working = [], []
     for mode in MODES:
-        own = check_mode(mode, device, reference)
+        operators, step = check_mode(mode, device, reference)
+        own = operators + step
         say("\n".join(f"{finding.status:<13}{finding.check:<40}{finding.detail}" for finding in own))
         findings += own
-        if all(finding.status == "ok" for finding in own[-3:]):  # The training step; it avoids the risky operators.
+        if all(finding.status == "ok" for finding in step):  # Training avoids the risky operators.
             working.append(mode)
     flags, wrong = recommend(device, working, memory), [f.check for f in findings if f.status == "WRONG"]
     say(f"\nPrecisions that train correctly: {', '.join(working) or 'none'}\nRecommended: {flags}")

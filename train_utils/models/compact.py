@@ -4,7 +4,6 @@ The weight is widened for forward and again for backward. Plain autograd would k
 why diffusers' layerwise casting saves nothing in training.
 """
 
-import platform
 from functools import cache
 from typing import Any
 
@@ -13,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
+from .products import prefers_onednn, product
+
 FP8 = torch.float8_e4m3fn
-HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 CHUNK = 1 << 21  # Elements widened at once on a CPU, so that they stay in its cache.
 
 
@@ -60,23 +60,12 @@ def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tenso
     return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
 
 
-def _prefers_onednn(x: Tensor) -> bool:
-    """torch gives fp32 products to MKL, which is several times slower than oneDNN for few rows on AMD processors."""
-    return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN and not torch.compiler.is_compiling()
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _prefers_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight, scale)
         parts = [
-            _product(x, widen(chunk, chunk_scale, x.dtype), None if bias is None else bias[rows])
+            product(x, widen(chunk, chunk_scale, x.dtype), None if bias is None else bias[rows])
             for rows, chunk, chunk_scale in _row_chunks(weight, scale)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
@@ -85,7 +74,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         chunks = _row_chunks(*ctx.saved_tensors)
         first, *others = (
-            _product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks
+            product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks
         )
         return sum(others, first), None, None, None
 
@@ -107,7 +96,7 @@ class _Conv2d(torch.autograd.Function):
 
 
 def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    if weight.dtype == x.dtype and not _prefers_onednn(x):
+    if weight.dtype == x.dtype and not prefers_onednn(x):
         return F.linear(x, weight, bias)
     return _Linear.apply(x, weight, scale, bias)
 
