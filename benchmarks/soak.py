@@ -2,17 +2,20 @@
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from random import Random
 
 import torch
 from safetensors.torch import load_file
 
+from train_utils.files import PARTIAL
 from train_utils.pocket.demos import scenes
 
 from .step import ROOT
@@ -26,17 +29,41 @@ FLAGS = (
 )
 
 
-def start(folder: Path, name: str, steps: int) -> "subprocess.Popen[str]":
-    places = ["--train_data_dir", folder / "data", "--output_dir", folder / name, "--max_train_steps", steps]
-    command = [sys.executable, ROOT / "train_sdxl_lora.py", *FLAGS.split(), *places]
-    command += ["--encoding_cache_dir", folder / f"{name}-cache"]
-    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class Training:
+    """One process of the run in `folder/name`."""
 
+    def __init__(self, folder: Path, name: str, steps: int) -> None:
+        self.output, self.log = folder / name, folder / f"{name}.log"
+        command = [sys.executable, "-u", ROOT / "train_sdxl_lora.py", *FLAGS.split(), "--max_train_steps", steps]
+        command += ["--train_data_dir", folder / "data", "--output_dir", self.output]
+        command += ["--encoding_cache_dir", folder / f"{name}-cache"]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=subprocess.STDOUT)
 
-def finish(process: "subprocess.Popen[str]") -> None:
-    output, _ = process.communicate()
-    if process.returncode:
-        raise SystemExit(f"a run failed:\n{output}")
+    def has_said(self, words: bytes) -> bool:
+        return words in self.log.read_bytes()
+
+    def has_reached(self, step: int) -> bool:
+        metrics = self.output / "metrics.jsonl"
+        return self.has_said(b" parameters in ") and metrics.exists() and metrics.read_text().count("\n") >= step
+
+    def is_writing(self, leftovers: Collection[Path] = ()) -> bool:
+        return any(path not in leftovers for path in self.output.glob(f"{PARTIAL}*"))
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            if self.process.poll() is not None:
+                raise SystemExit(f"the run ended before its time:\n{self.log.read_text()}")
+            time.sleep(0.002)
+
+    def kill(self) -> None:
+        self.process.kill()
+        if self.process.wait() != -signal.SIGKILL:
+            raise SystemExit(f"the run ended before its time:\n{self.log.read_text()}")
+
+    def finish(self) -> None:
+        if self.process.wait():
+            raise SystemExit(f"a run failed:\n{self.log.read_text()}")
 
 
 def losses(folder: Path) -> list[tuple[int, float, float]]:
@@ -45,33 +72,38 @@ def losses(folder: Path) -> list[tuple[int, float, float]]:
 
 
 def soak(folder: Path, kills: int, seed: int) -> None:
-    rng, steps, moments = Random(seed), 4 * kills + 8, Counter[str]()
+    rng, steps, in_writes = Random(seed), 4 * kills + 8, 0
     (folder / "data").mkdir()
     for index, scene in enumerate(scenes(7, seed)):
         scene.paint().resize(((96, 64), (64, 96), (64, 64))[index % 3]).save(folder / "data" / f"{index}.png")
         (folder / "data" / f"{index}.txt").write_text(scene.caption)
-    finish(start(folder, "unbroken", steps))
-    typical = sorted(json.loads(line)["seconds"] for line in (folder / "unbroken" / "metrics.jsonl").open())[steps // 2]
-    for kill in range(kills):
-        # Most of a short run is start-up, so the clock starts at a line of output: before caching, or before training.
-        process, cue = start(folder, "broken", steps), " pictures (" if kill % 10 == 0 else " parameters in "
-        assert process.stdout
-        next((line for line in process.stdout if cue in line), None)
-        time.sleep(rng.uniform(0, 4 * typical))
-        if process.poll() is not None:
-            raise SystemExit(f"the run ended by itself before kill {kill + 1}:\n{process.stdout.read()}")
-        process.kill()
-        process.communicate()
-        moments["while writing" if any((folder / "broken").glob(".partial-*")) else "elsewhere"] += 1
-    reached = max((int(path.name.split("-")[1]) for path in (folder / "broken").glob("checkpoint-*")), default=0)
-    finish(start(folder, "broken", steps))
+    unbroken = Training(folder, "unbroken", steps)
+    unbroken.wait_until(partial(unbroken.has_reached, 1))
+    started = time.perf_counter()
+    unbroken.wait_until(partial(unbroken.has_reached, steps))
+    step_seconds = (time.perf_counter() - started) / steps  # With its checkpoint and its share of validation.
+    unbroken.finish()
+
+    # Most of a short run is start-up, so each kill first waits for a random step. Step 0 means during caching.
+    targets = [0, *sorted(rng.sample(range(1, steps - 6), kills - 1))]
+    for number, target in enumerate(targets):
+        broken = Training(folder, "broken", steps)
+        leftovers = list(broken.output.glob(f"{PARTIAL}*"))
+        broken.wait_until(partial(broken.has_reached, target) if target else partial(broken.has_said, b" pictures ("))
+        time.sleep(rng.uniform(0, step_seconds))
+        if number % 3 == 1:  # Writes are short, and they are where a kill can do harm.
+            broken.wait_until(partial(broken.is_writing, leftovers))
+        broken.kill()
+        in_writes += broken.is_writing(leftovers)
+    Training(folder, "broken", steps).finish()
     expected, actual = (
         load_file(folder / name / "pytorch_lora_weights.safetensors") for name in ("unbroken", "broken")
     )
     is_equal = expected.keys() == actual.keys() and all(torch.equal(expected[key], actual[key]) for key in expected)
     if not is_equal or losses(folder / "unbroken") != losses(folder / "broken"):
         raise SystemExit("the killed run differs from the unbroken one")
-    print(f"{kills} kills ({dict(moments)}) up to step {reached} of {steps}: weights and metrics are equal bit for bit")
+    print(f"{kills} kills up to step {targets[-1]} of {steps}, {in_writes} of them in a write:")
+    print("weights and metrics are equal bit for bit")
 
 
 if __name__ == "__main__":

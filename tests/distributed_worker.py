@@ -51,5 +51,10 @@ if __name__ == "__main__":
     import accelerate
 
     accelerate.Accelerator.end_training = lambda _: None  # It would close the process group.
+    if ranks.engine_name() == "deepspeed":
+        import deepspeed
+
+        # On a CPU it would spend two minutes compiling an operator that only inference uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     for job in json.loads(Path(sys.argv[1]).read_text()):
         run_job(*job)

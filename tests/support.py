@@ -17,7 +17,6 @@ from accelerate.state import AcceleratorState
 from PIL import ImageOps
 from safetensors.torch import load_file
 
-from benchmarks.step import ROOT
 from benchmarks.step import SCRIPTS as SCRIPT_FILES
 from train_utils import AutocastManager
 from train_utils.data import TrainingData
@@ -27,6 +26,7 @@ from train_utils.options import parse_options
 from train_utils.pocket.demos import scenes
 from train_utils.run.session import Run
 
+ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
@@ -151,7 +151,7 @@ def latents_of(pipe, prompt="a red circle", **arguments):
 
 
 def command(*parts, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    environment = {**os.environ, **(env or {})}
     return subprocess.run(
         list(map(str, parts)), capture_output=True, text=True, env=environment, timeout=900, **options
     )

@@ -12,6 +12,7 @@ import torch
 from diffusers.models.attention_processor import AttnProcessor
 from peft import LoraConfig
 
+from benchmarks import step as benchmark
 from benchmarks.probe import OperatorCount
 from train_utils import AutocastManager, TrainingError
 from train_utils.models import compact
@@ -23,7 +24,7 @@ from train_utils.models.speedups import speed_up
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 
-from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, succeed, train, with_third_step_inside
+from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, train, with_third_step_inside
 
 DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
 
@@ -258,8 +259,10 @@ def test_resuming_reuses_the_plan(data, capsys):
     assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
 
 
-def test_the_benchmark_runs():
+def test_the_benchmark_runs(monkeypatch, capsys):
     flags = "--size pocket --resolution 64 --scripts lora --steps 1 --rounds 1 --only ours$|cached"
-    rows = succeed(sys.executable, "-m", "benchmarks.step", *flags.split()).stdout.splitlines()[-2:]
+    monkeypatch.setattr(sys, "argv", ["step", *flags.split()])
+    benchmark.main()
+    rows = capsys.readouterr().out.splitlines()[-2:]
     ours, cached = (int(row.split("|")[8].replace(",", "")) for row in rows)
     assert 0 < ours < cached

@@ -17,6 +17,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.soak import soak
 from train_utils import TrainingError
 from train_utils.console import advice_for
 from train_utils.run import checkpoint_files
@@ -35,7 +36,6 @@ from .support import (
     prior,
     run_main,
     script,
-    succeed,
     train,
     weights,
 )
@@ -250,8 +250,9 @@ def test_a_signal_saves_and_prints_a_command_that_resumes(number, data):
     assert_same_bits(out, train("lora", data, "whole", f"--max_train_steps {step + 2}"))
 
 
-def test_sigkill_at_random_moments():
-    assert "equal bit for bit" in succeed(sys.executable, "-m", "benchmarks.soak", "--kills", 2).stdout
+def test_sigkill_at_random_moments(tmp_path, capsys):
+    soak(tmp_path, kills=2, seed=0)
+    assert "equal bit for bit" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["lora", "fine_tune"])

@@ -11,6 +11,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 
 from .. import ranks
@@ -114,7 +115,7 @@ class BaseModel:
     def skeleton(self, component: str) -> Any:
         """The component without weights."""
         config = self.configs[component]
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), no_init_weights():
             if component in ("unet", "vae"):
                 return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
             kind = (

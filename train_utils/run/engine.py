@@ -16,6 +16,8 @@ from ..errors import TrainingError
 from .checkpoint_files import Shard
 from .session import Run
 
+SHARDED_TOGETHER = (BasicTransformerBlock, ResnetBlock2D)  # One exchange for each of these, not for each layer.
+
 
 class Engine:
     is_sharded = False
@@ -162,7 +164,7 @@ class FsdpEngine(Engine):
         # On a CPU accelerate would silently use DDP, so shard with the same torch function that it calls on GPUs.
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         mesh = init_device_mesh(self.precision.device.type, (ranks.count(),))
-        for block in [m for m in self.module.modules() if isinstance(m, BasicTransformerBlock | ResnetBlock2D)]:
+        for block in [m for m in self.module.modules() if isinstance(m, SHARDED_TOGETHER)]:
             fully_shard(block, mesh=mesh)
         fully_shard(self.module, mesh=mesh)
         for group in self.optimizer.param_groups:
