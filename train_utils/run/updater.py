@@ -40,7 +40,7 @@ class Updater:
         self.plan = self._plan_memory()
         run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
         self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
-        if opts.max_memory and self.plan.recomputed:
+        if self.plan.recomputed and (opts.max_memory or not opts.gradient_checkpointing):  # Memory is short.
             hoard_no_host_memory(run.precision.device)
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
