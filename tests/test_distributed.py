@@ -96,19 +96,30 @@ def test_ddp_equals_one_process_with_accumulation_for_all_six(data):
         )
 
 
+FINE_TUNE = "--use_ema --checkpointing_steps 2 --validation_steps 2 --validation_split 0.2 --max_grad_norm 0.05"
+OTHERS = {"lora": "--train_text_encoder --gradient_checkpointing --checkpointing_steps 2", "controlnet": ""}
+
+
+@pytest.fixture(scope="module")
+def in_one_process(data, tmp_path_factory):
+    root = tmp_path_factory.mktemp("one")
+    return {
+        name: train(name, data, root / name, f"{COMMON} {flags} --gradient_accumulation_steps 2", validate=True)
+        for name, flags in {"fine_tune": FINE_TUNE, **OTHERS}.items()
+    }
+
+
 @pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
-def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data):
-    extra = "--use_ema --checkpointing_steps 2 --validation_steps 2 --validation_split 0.2 --max_grad_norm 0.05"
+def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data, in_one_process):
+    extra, one = FINE_TUNE, in_one_process["fine_tune"]
     alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
-    one = train("fine_tune", data, "one", alone, validate=True)
-    others = {"lora": "--train_text_encoder --gradient_checkpointing --checkpointing_steps 2", "controlnet": ""}
     jobs = [
         job("fine_tune", data, "two", extra, validate=True),
-        job("fine_tune", data, "one-then-two", f"{extra} --resume_from_checkpoint one/checkpoint-2"),
+        job("fine_tune", data, "one-then-two", f"{extra} --resume_from_checkpoint {one}/checkpoint-2"),
         job("fine_tune", data, "two-then-two", f"{extra} --resume_from_checkpoint two/checkpoint-2"),
         job("fine_tune", data, "bf16", f"{extra} --mixed_precision bf16", validate=True),
         job("fine_tune", data, "nan", "--max_train_steps 20", "nan"),
-        *(job(name, data, f"two-{name}", flags, validate=True) for name, flags in others.items()),
+        *(job(name, data, f"two-{name}", flags, validate=True) for name, flags in OTHERS.items()),
     ]
     assert "failed" not in in_two_processes(engine, jobs).stderr.replace("Failed to load", "")
     assert_same_run("two", one)
@@ -120,11 +131,8 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
         torch.testing.assert_close(weights(out), weights(one), atol=2e-5, rtol=0)
     assert metrics("bf16", "loss") == pytest.approx(metrics(one, "loss"), rel=0.1)
     assert "not finite" in Path("nan-error-0.txt").read_text()
-    for name, flags in others.items():
-        assert_same_run(
-            f"two-{name}",
-            train(name, data, f"one-{name}", f"{COMMON} {flags} --gradient_accumulation_steps 2", validate=True),
-        )
+    for name in OTHERS:
+        assert_same_run(f"two-{name}", in_one_process[name])
 
 
 def test_trouble_on_one_rank_stops_both_with_one_message(data):

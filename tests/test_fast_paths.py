@@ -18,13 +18,13 @@ from train_utils import AutocastManager, TrainingError
 from train_utils.models import compact
 from train_utils.models.adapters import UNET_TARGETS
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.memory import MemoryBudget
-from train_utils.models.optimizers import round_stochastically
+from train_utils.models.memory import MemoryBudget, factored_state
+from train_utils.models.optimizers import make_optimizer, round_stochastically
 from train_utils.models.speedups import speed_up
-from train_utils.options import TrainOptions
+from train_utils.options import TrainOptions, parse_options
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 
-from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, train, with_third_step_inside
+from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, script, train, with_third_step_inside
 
 DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
 
@@ -233,7 +233,7 @@ def plan(max_memory, **options):
     with torch.device("meta"):
         unet = build_unet(Dimensions()).requires_grad_(options.pop("full", False))
     precision = AutocastManager("bf16", "cpu")
-    precision.set_dtypes(unet)
+    precision.set_dtypes(unet, torch.bfloat16 if options.get("full_bf16") else torch.float32)
     budget = MemoryBudget(TrainOptions(max_memory=max_memory, **options), precision)
     budget.fixed = 0
     return budget.plan(unet, 128 * 128)
@@ -253,10 +253,31 @@ def test_the_plan_recomputes_only_what_it_must_and_flags_win():
         plan("24GiB", full=True)
 
 
+def test_the_plan_counts_adafactors_state():
+    unet = build_unet(POCKET)
+    optimizer = make_optimizer(unet, TrainOptions(optimizer="adafactor"), 1)
+    for parameter in unet.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    held = sum(value.nbytes for state in optimizer.state.values() for key, value in state.items() if "sq" in key)
+    assert factored_state(unet.parameters()) == held
+    smallest = {"full_bf16": True, "fused_backward": True, "max_grad_norm": 0, "gradient_checkpointing": True}
+    assert 6 * 2**30 < plan("10GiB", full=True, optimizer="adafactor", **smallest).estimate < 8 * 2**30
+
+
 def test_resuming_reuses_the_plan(data, capsys):
     train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
     train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
     assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [*(("lora", flags) for flags in benchmark.GPU_VARIANTS), ("fine_tune", benchmark.GPU_FULL_VARIANT)],
+)
+def test_the_gpu_benchmarks_flags_are_accepted(name, flags):
+    opts = parse_options(script(name).Options, flags.split())
+    assert all(getattr(opts, flag) != getattr(TrainOptions, flag) for flag in re.findall(r"--(\w+)", flags))
 
 
 def test_the_benchmark_runs(monkeypatch, capsys):

@@ -133,9 +133,7 @@ def test_pictures_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
 def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed):
     pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", run_demo("instruct_pix2pix", seed))
     sources, wanted = zip(*demos.edits(24, seed=77), strict=True)
-    pictures = np.concatenate(
-        [draw(pipe, f"make it {w.colour}", image=s.paint()) for s, w in zip(sources, wanted, strict=True)]
-    )
+    pictures = draw(pipe, [f"make it {scene.colour}" for scene in wanted], image=[scene.paint() for scene in sources])
     edited = np.mean([colour_of(p) == w.colour for p, w in zip(pictures, wanted, strict=True)])
     ground = np.mean(
         [nearest(ground_of(p), BACKGROUNDS) == w.background for p, w in zip(pictures, wanted, strict=True)]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
-from torch import nn
+from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
@@ -91,6 +91,11 @@ def _blocks(model: nn.Module, latent_pixels: int, item_size: int, has_fp32_norms
             )
 
 
+def factored_state(parameters: Iterable[Tensor]) -> int:
+    """Adafactor keeps a mean over each of the last two axes. That is little for a matrix, but not for a 3x3 kernel."""
+    return 4 * sum(sum(p.numel() // side for side in p.shape[-2:]) if p.ndim > 1 else p.numel() for p in parameters)
+
+
 def vae_peak(config: Mapping[str, Any], pixels: int, item_size: int, *, decoding: bool) -> int:
     """The decoder reaches full size at its second width, the encoder starts at its first."""
     return int(pixels * config["block_out_channels"][int(decoding)] * item_size * (4 if decoding else 5))
@@ -161,9 +166,11 @@ class MemoryBudget:
         `resident` is held beside the model throughout, and `between_steps` only while no activations are.
         """
         opts, item_size = self.opts, self.precision.compute_dtype.itemsize
-        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        trained = sum(p.numel() for p in trainable)
         frozen = sum(p.numel() * p.element_size() for p in model.parameters() if not p.requires_grad)
         steady = self.fixed + resident + (frozen + trained * self._per_trained_number()) // shards
+        steady += factored_state(trainable) if opts.optimizer == "adafactor" else 0
         layers: list[Any] = [module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer"]
         steady += sum(16 * text_tokens * layer.embed_dim * item_size for layer in layers)  # Never recomputed.
         if ranks.count() > 1 and shards == 1:
@@ -175,6 +182,8 @@ class MemoryBudget:
         blocks.sort(key=lambda block: block.work / (block.kept - block.kept_if_recomputed))
         working = 2 * max((block.kept for block in blocks), default=0)  # One block's activations and their gradients.
         working += 2 * item_size * max(p.numel() for p in model.parameters())  # A kernel's own copies of its weight.
+        if opts.full_bf16 or opts.optimizer == "adafactor":  # Updating one weight takes several fp32 copies of it.
+            working += 5 * 4 * max((p.numel() for p in trainable), default=0)
         # Stacked copies of the adapters, and their gradients.
         working += 2 * item_size * sum(p.numel() for name, p in model.named_parameters() if ".lora_" in name)
 
