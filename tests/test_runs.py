@@ -36,6 +36,7 @@ from .support import (
     prior,
     run_main,
     script,
+    spy_on_updater,
     train,
     weights,
 )
@@ -163,6 +164,16 @@ def test_another_runs_checkpoints_are_safe(data):
         train("lora", data, "out", "--overwrite_output_dir --train_data_dir nowhere")
     assert checkpoints("out") == [3, 4]
     assert checkpoints(train("lora", data, "out", "--overwrite_output_dir --checkpointing_steps 2")) == [2, 3]
+
+
+def test_checkpoints_that_another_run_saves_meanwhile_are_safe(data, monkeypatch):
+    other = train("lora", data, "other", "--checkpointing_steps 1 --max_train_steps 1") / "checkpoint-1"
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="belongs to another run"):
+        spy_on_updater(patch, "lora", lambda _: shutil.copytree(other, "loading/checkpoint-1"))
+        train("lora", data, "loading")
+    spoil_loss(monkeypatch, lambda call: call == 1, lambda x: shutil.copytree(other, "training/checkpoint-1") and x)
+    train("lora", data, "training", "--checkpointing_steps 2 --checkpoints_total_limit 1")
+    assert (checkpoints("loading"), checkpoints("training")) == ([1], [1, 3])
 
 
 def test_a_lora_checkpoint_is_a_lora_with_no_frozen_weights_and_no_pickles(data):

@@ -9,7 +9,6 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -95,7 +94,6 @@ def _holds(value: Any, relation: str, bound: float) -> bool:
     return tests[relation]
 
 
-@cache
 def specs_of(cls: Any) -> dict[str, Spec]:
     """A subclass that only changes a default keeps the option's help, limits and group."""
     hints, specs = typing.get_type_hints(cls), {}

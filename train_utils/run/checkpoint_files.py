@@ -161,16 +161,26 @@ def _latest(output_dir: Path) -> Checkpoint | None:
     return None
 
 
-def _of_other_runs(output_dir: Path, resumed: Checkpoint | None) -> list[Path]:
+def _of_other_runs(output_dir: Path, run_id: str | None) -> list[Path]:
     def is_foreign(folder: Path) -> bool:
-        if resumed is None:
+        if run_id is None:
             return True
         try:
-            return Checkpoint.open(folder, verify=False).state["run_id"] != resumed.state["run_id"]
+            return Checkpoint.open(folder, verify=False).state["run_id"] != run_id
         except DamagedCheckpoint:
             return not (folder / STATE_FILE).exists() and not any(folder.glob("state-*"))
 
     return [folder for folder in checkpoints_in(output_dir).values() if is_foreign(folder)]
+
+
+def _to_overwrite(output_dir: Path, resumed: Checkpoint | None, *, is_allowed: bool) -> list[Path]:
+    others = _of_other_runs(output_dir, resumed.state["run_id"] if resumed else None)
+    if others and not is_allowed:
+        raise TrainingError(
+            f"{others[-1]} belongs to another run. Continue it with --resume_from_checkpoint latest, choose another "
+            "--output_dir, or delete its checkpoints with --overwrite_output_dir"
+        )
+    return others
 
 
 def find_resume_point(opts: TrainOptions, output_dir: Path) -> Checkpoint | None:
@@ -182,19 +192,15 @@ def find_resume_point(opts: TrainOptions, output_dir: Path) -> Checkpoint | None
         if folder is None:
             raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
         resumed = _open_together(folder)
-    if (others := _of_other_runs(output_dir, resumed)) and not (opts.overwrite_output_dir or opts.dry_run):
-        raise TrainingError(
-            f"{others[-1]} belongs to another run. Continue it with --resume_from_checkpoint latest, choose another "
-            "--output_dir, or delete its checkpoints with --overwrite_output_dir"
-        )
+    _to_overwrite(output_dir, resumed, is_allowed=opts.overwrite_output_dir or opts.dry_run)
     return resumed
 
 
-def claim_output_dir(output_dir: Path, resumed: Checkpoint | None) -> None:
-    """Clear away what would be mistaken for this run's. `find_resume_point` has checked that the user agrees."""
+def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite: bool) -> None:
+    """Clear away what would be mistaken for this run's. Another run may have saved there while this one loaded."""
     output_dir.mkdir(parents=True, exist_ok=True)
     step = resumed.step if resumed else 0
-    for path in [*_of_other_runs(output_dir, resumed), *output_dir.glob(f"{PARTIAL}*")]:
+    for path in [*_to_overwrite(output_dir, resumed, is_allowed=overwrite), *output_dir.glob(f"{PARTIAL}*")]:
         if resumed is None or path.resolve() != resumed.folder.resolve():
             remove(path)
     for later in (folder for number, folder in checkpoints_in(output_dir).items() if number > step):
@@ -214,7 +220,11 @@ def mark_best(output_dir: Path, best: Mapping[str, Any] | None) -> None:
         remove(output_dir / BEST_FILE)
 
 
-def prune(output_dir: Path, limit: int | None, best: Mapping[str, Any] | None) -> None:
-    for step, folder in list(checkpoints_in(output_dir).items())[: -limit if limit else 0]:
+def prune(output_dir: Path, run_id: str, limit: int | None, best: Mapping[str, Any] | None) -> None:
+    if not limit:
+        return
+    others = _of_other_runs(output_dir, run_id)
+    own = [(step, folder) for step, folder in checkpoints_in(output_dir).items() if folder not in others]
+    for step, folder in own[:-limit]:
         if not best or step != best["step"]:
             remove(folder)

@@ -68,7 +68,7 @@ class Checkpoints:
         with ranks.together():
             if ranks.is_main():
                 mark_best(run.output_dir, run.metrics.best)
-                prune(run.output_dir, self.opts.checkpoints_total_limit, run.metrics.best)
+                prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, run.metrics.best)
 
     def save_if_due(self, step: int) -> None:
         """Save on schedule, at the end, at a new best held-out loss, and before stopping on a signal."""

@@ -115,7 +115,7 @@ class Run:
         """Only once everything has loaded, so that a run which cannot start changes nothing there."""
         with ranks.together():
             if ranks.is_main():
-                claim_output_dir(self.output_dir, self.resumed)
+                claim_output_dir(self.output_dir, self.resumed, overwrite=self.opts.overwrite_output_dir)
                 self.metrics.open(self.resolved_options)
                 write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
 
