@@ -224,9 +224,10 @@ def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_pat
         load_data(folder)
 
 
-def test_pictures_that_the_metadata_omits_are_counted(tmp_path, capsys):
-    jsonl(pictures_in(tmp_path / "set"), ROWS[:1])
-    assert len(load_data(tmp_path / "set").examples) == 1
+@pytest.mark.parametrize("bad_rows", [[], [{"file_name": "gone.png", "text": "a"}]])
+def test_pictures_that_the_metadata_omits_are_counted(bad_rows, tmp_path, capsys):
+    jsonl(pictures_in(tmp_path / "set"), ROWS[:1] + bad_rows)
+    assert len(load_data(tmp_path / "set", "--skip_bad_images").examples) == 1
     assert "2 pictures are not in the metadata" in capsys.readouterr().err
 
 
@@ -236,6 +237,19 @@ def test_missing_and_misshapen_pairs_are_named(tmp_path):
     Image.new("L", (64, 64)).save(tmp_path / "paired" / "p1.png")
     with pytest.raises(TrainingError, match=r"(?s)no picture with the stem p0.*p1.png: its shape 64x64"):
         train("controlnet", folder, "out")
+
+
+def test_a_pair_that_two_pictures_could_claim_goes_to_neither(tmp_path):
+    for folder in ("set/cats", "masks"):
+        pictures_in(tmp_path / folder)
+    extra = "--instance_prompt a --mask_data_dir masks"
+    assert len(load_data(tmp_path / "set", extra).examples) == 3
+    pictures_in(tmp_path / "set" / "dogs")
+    with pytest.raises(TrainingError, match="(?s)6 problems.*cats/b.png: b.png in masks could belong to dogs/b.png"):
+        load_data(tmp_path / "set", extra)
+    for folder in ("masks/cats", "masks/dogs"):
+        pictures_in(tmp_path / folder)
+    assert all(e.companions["mask"].label == f"masks/{e.name}" for e in load_data(tmp_path / "set", extra).examples)
 
 
 def encoded(folder, extra="", **arguments):

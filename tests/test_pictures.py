@@ -61,6 +61,12 @@ def test_a_sideways_photo_gets_a_portrait_bucket(format, tmp_path):
     assert found.bucket_of(found.examples[0]) == (48, 80)
 
 
+def test_a_sideways_photo_with_a_mistyped_tag_is_turned():
+    orientation, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    assert np.array_equal(seen(saved(PICTURE, exif=exif)), np.rot90(PICTURE, -1))
+
+
 def test_hidden_colours_become_white():
     noise = np.random.default_rng(0).integers(256, size=(8, 8, 4), dtype=np.uint8)
     noise[..., 3] = 0

@@ -1,18 +1,28 @@
 """From a file's bytes to the upright 8-bit picture that a viewer would show."""
 
 import io
+import struct
 import warnings
 
 import numpy as np
 import pillow_heif
 import torch
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from torch import Tensor
 
 from ..errors import TrainingError, summary
 from .examples import Picture
 
 MAX_PIXELS = 250_000_000  # Above a 200-megapixel phone.
+UPRIGHT = {  # By EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
@@ -33,7 +43,9 @@ def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Imag
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
+        # Not ImageOps.exif_transpose, which also rewrites the EXIF data and fails on any mistyped tag in it.
+        if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(turn)
         profile = image.info.get("icc_profile") if apply_profile else None
         image = _to_eight_bits(image)
         alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
@@ -42,7 +54,16 @@ def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Imag
         raise TrainingError(f"{label}: more than {MAX_PIXELS:,} pixels; scale it down") from error
     except UnidentifiedImageError as error:
         raise TrainingError(f"{label}: not a picture, or an empty or damaged one") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, ImageCms.PyCMSError) as error:
+    except (
+        OSError,
+        ValueError,
+        SyntaxError,
+        EOFError,
+        RuntimeError,
+        TypeError,
+        struct.error,
+        ImageCms.PyCMSError,
+    ) as error:
         raise TrainingError(f"{label}: cannot be decoded ({summary(error)})") from error
     if alpha:
         image.putalpha(alpha)

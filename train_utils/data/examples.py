@@ -107,7 +107,7 @@ class Request:
     default_caption_column: str | None = "text"
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
-        has_default = self.default_caption_column in map(plain_name, columns)
+        has_default = self.default_caption_column in [plain_name(column) for column in columns]
         if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
             return None
         return choose_column([self.caption_column or "text"], columns, "--caption_column", where)

@@ -89,15 +89,32 @@ class PairedFolders:
     def __init__(self, companions: Iterable[Companion]) -> None:
         self.listings = {c.key: Listing(existing_folder(c.folder, c.folder_flag)) for c in companions if c.folder}
 
-    def attach(self, example: Example) -> None:
-        for key, listing in self.listings.items():
-            names = listing.pictures_with_stem(_without_suffix(example.name)) or listing.pictures_with_stem(
-                example.stem
-            )
-            if len(names) != 1:
-                count = "several pictures" if names else "no picture"
-                raise TrainingError(f"{example.image.label}: {listing.root} has {count} with the stem {example.stem}")
-            example.companions[key] = Picture.at(listing.files[names[0]])
+    def attach(self, found: Found) -> Found:
+        """`found`, with its examples paired. Those that cannot be become problems."""
+        paired, namesakes = Found(problems=found.problems), defaultdict(set)
+        for example in found.examples:
+            namesakes[example.stem].add(example.name)
+        for example in found.examples:
+            try:
+                for key, listing in self.listings.items():
+                    example.companions[key] = _pair_for(example, listing, namesakes[example.stem])
+                paired.examples.append(example)
+            except TrainingError as error:
+                paired.problems.append(str(error))
+        return paired
+
+
+def _pair_for(example: Example, listing: Listing, namesakes: set[str]) -> Picture:
+    """In the same subfolder, or else at the top, if no other example could claim that one."""
+    label, stem = example.image.label, example.stem
+    names = listing.pictures_with_stem(_without_suffix(example.name))
+    if not names and (names := listing.pictures_with_stem(stem)) and len(namesakes) > 1:
+        other = min(namesakes - {example.name})
+        raise TrainingError(f"{label}: {names[0]} in {listing.root} could belong to {other}; use the same subfolders")
+    if len(names) != 1:
+        count = "several pictures" if names else "no picture"
+        raise TrainingError(f"{label}: {listing.root} has {count} with the stem {stem}")
+    return Picture.at(listing.files[names[0]])
 
 
 def read_folder(root: Path, request: Request) -> Found:
@@ -135,11 +152,10 @@ def _read_plain(listing: Listing, request: Request) -> Found:
                 captions = clean_captions(path.relative_to(listing.root).parts[0].partition("_")[2], str(path))
             example = Example(name, Picture.at(path), request.or_fallback(captions, str(path)))
             example.repeats = int(kohya[1]) if kohya else 1
-            paired.attach(example)
             found.examples.append(example)
         except (TrainingError, OSError) as error:
             found.problems.append(str(error))
-    return found
+    return paired.attach(found)
 
 
 def _file_column(column: str, columns: list[str], where: str) -> str:
@@ -190,11 +206,10 @@ def _read_with_metadata(listing: Listing, metadata: list[str], request: Request)
                 )
                 for key, column in companion_columns.items():
                     example.companions[key] = Picture.at(_locate(listing, folder, row.get(column), place)[1])
-                paired.attach(example)
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
                 found.problems.append(str(error))
     unlisted = [name for name in listing.pictures if name not in mentioned]
-    if unlisted and not found.problems:
+    if unlisted:
         warn(f"{len(unlisted)} pictures are not in the metadata and are not trained on, such as {unlisted[0]}")
-    return found
+    return paired.attach(found)

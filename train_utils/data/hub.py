@@ -92,8 +92,7 @@ def read_dataset(name: str, opts: TrainOptions, request: Request) -> Found:
                 example.companions[key] = Picture(
                     f"{label}, {column}", partial(_cell_bytes, rows, index, column, folder)
                 )
-            paired.attach(example)
             found.examples.append(example)
         except TrainingError as error:
             found.problems.append(str(error))
-    return found
+    return paired.attach(found)
