@@ -8,7 +8,6 @@ With neither a model nor data, it runs a demo on a built-in tiny model.
 from dataclasses import dataclass
 from functools import partial
 
-import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor, nn
 
@@ -65,7 +64,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def copy_of_unet(base: BaseModel) -> ControlNetModel:
     """From the unrounded weights. Its outputs start at zero, so that at first it changes nothing."""
-    unet = base.load("unet", torch.float32, torch.device("cpu"))
+    unet = base.load_unet_encoder()
     halvings = base.latent_stride.bit_length() - 1  # The control picture must come down to the latents' size.
     return ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(16, 32, 96, 256)[: halvings + 1])
 

@@ -74,7 +74,13 @@ def main(result_path: str, counted_step: int, command: list[str]) -> None:
     if "--fused_backward" in command:  # It steps the optimizer once for each weight.
         from train_utils.run.session import Run
 
-        Run.log = step_ended  # type: ignore[assignment]
+        log = Run.log
+
+        def log_and_measure(*args: Any) -> None:
+            log(*args)
+            step_ended()
+
+        Run.log = log_and_measure  # type: ignore[assignment]
     else:
         register_optimizer_step_post_hook(step_ended)
     runpy.run_path(command[0], run_name="__main__")

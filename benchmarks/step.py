@@ -8,7 +8,6 @@ import json
 import re
 import shlex
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,9 +18,11 @@ from typing import Any
 import torch
 
 from train_utils.console import clear_errors
+from train_utils.doctor.finding import TOLERANCE
 from train_utils.precision import devices
 from train_utils.precision.manager import DTYPES
 
+from .table import CACHED, ENCODING, faults, table
 from .workload import CAPTION, random_model, square_pictures
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -33,7 +34,6 @@ SCRIPTS = {
     "t2i_adapter": "train_sdxl_t2i_adapter.py",
     "instruct_pix2pix": "train_sdxl_instruct_pix2pix.py",
 }
-CACHED, ENCODING, STOCK = "plain loop, cached", "plain loop, encoding", "ours --no_fusion"
 GPU_VARIANTS = [
     "--no_fusion",
     "--compile",
@@ -116,42 +116,6 @@ def measure(command: list[Any], args: argparse.Namespace) -> dict[str, Any]:
     return measured
 
 
-def step_time(runs: list[dict[str, Any]]) -> float:
-    return statistics.median(seconds for run in runs for seconds in run["seconds"])
-
-
-def difference_from(run: dict[str, Any], reference: dict[str, Any]) -> float:
-    """The largest relative difference in any step's loss or gradient norm."""
-    steps = zip(run["metrics"], reference["metrics"], strict=False)
-    return max(abs(a[key] / b[key] - 1) for a, b in steps for key in ("loss", "grad_norm") if a[key] and b[key])
-
-
-def table(results: dict[str, list[dict[str, Any]]], rate: float) -> str:
-    worked = {name: runs for name, runs in results.items() if not any("failed" in run for run in runs)}
-    flops = worked[CACHED][0]["flops"] if CACHED in worked else None
-    columns = ["", "s/step", "range", "images/s", "x cached", "x encoding", "of matmul rate", "operators"]
-    rows = [[*columns, "first step, s", "peak GiB", "estimate", "against --no_fusion"], ["---"] * 12]
-    for name, runs in worked.items():
-        seconds, every, last = step_time(runs), [s for run in runs for s in run["seconds"]], runs[-1]
-        ratios = [
-            f"{step_time(worked[other]) / seconds:.2f}" if other in worked else "" for other in (CACHED, ENCODING)
-        ]
-        is_comparable = STOCK in worked and last.get("metrics") and name != STOCK
-        rows.append(
-            [
-                *(name, f"{seconds:.3f}", f"{min(every):.3f}-{max(every):.3f}", f"{1 / seconds:.2f}", *ratios),
-                f"{flops / seconds / rate:.0%}" if flops else "",
-                f"{sum(last['operators'].values()):,}" if "operators" in last else "",
-                " then ".join(f"{run['first_step']:.0f}" for run in runs),
-                f"{max(run['peak'] for run in runs) / 2**30:.2f}",
-                str(last.get("estimate", "")),
-                f"{difference_from(last, worked[STOCK][0]):.1e}" if is_comparable else "",
-            ]
-        )
-    failures = [f"{name} failed: {run['failed']}" for name, runs in results.items() for run in runs if "failed" in run]
-    return "\n".join([*("| " + " | ".join(row) + " |" for row in rows), *dict.fromkeys(failures)])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
@@ -175,10 +139,10 @@ def main() -> None:
         parser.add_argument(f"--{peer}_python", default=sys.executable, help="The interpreter that has its packages.")
     parser.add_argument("--models", type=Path, default=ROOT / "build", help="Where the random models are kept.")
     parser.add_argument("--json", type=Path, help="Write every measurement here, with operator counts by name.")
+    if parser.parse_args().gpu:
+        parser.set_defaults(size="real", resolution=1024, mixed_precision="bf16", steps=10, warmup=3, rounds=1)
     args = parser.parse_args()
     device = devices.resolve_device("cuda" if args.gpu else None)
-    if args.gpu:
-        vars(args).update(size="real", resolution=1024, mixed_precision="bf16", steps=10, warmup=3, rounds=1)
     args.device, model = device.type, random_model(args.size, args.models.resolve())
     rate, everything = matmul_rate(device, DTYPES[args.mixed_precision]), {}
     devices.release_memory(device)
@@ -195,8 +159,13 @@ def main() -> None:
                     results[name].append(measure(command, args))
             everything[method] = results
             print(f"\n{SCRIPTS[method]}\n\n{table(results, rate)}", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(everything, indent=1))
+            if args.json:
+                args.json.write_text(json.dumps(everything, indent=1))
+    tolerance = TOLERANCE[DTYPES[args.mixed_precision]]
+    if found := [
+        f"{method}: {fault}" for method, results in everything.items() for fault in faults(results, tolerance)
+    ]:
+        raise SystemExit("\n".join(found))
 
 
 if __name__ == "__main__":

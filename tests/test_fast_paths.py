@@ -3,28 +3,26 @@
 import copy
 import re
 import shutil
-import sys
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.autoencoders.vae import Encoder
 from peft import LoraConfig
 
-from benchmarks import step as benchmark
 from benchmarks.probe import OperatorCount
-from train_utils import AutocastManager, TrainingError
 from train_utils.models import compact
 from train_utils.models.adapters import UNET_TARGETS
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.memory import MemoryBudget, factored_state
-from train_utils.models.optimizers import make_optimizer, round_stochastically
+from train_utils.models.optimizers import round_stochastically
 from train_utils.models.speedups import speed_up
-from train_utils.options import TrainOptions, parse_options
-from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
+from train_utils.options import TrainOptions
+from train_utils.pocket.architecture import POCKET, build_unet
 
-from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, script, train, with_third_step_inside
+from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, train, with_third_step_inside
+from .test_data import encoded
 
 DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
 
@@ -145,6 +143,7 @@ def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion
 
     torch.compiler.reset()
     counters.clear()
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)  # Or it compiles a probe for each vector unit.
     if no_fusion:  # Inductor takes a minute on two cores, so the second case stops short of generating code.
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     stock = lora_unet()
@@ -155,6 +154,34 @@ def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion
         assert_close(run(compiled, height=height, width=width), run(stock, height=height, width=width))
     assert 1 <= graphs == counters["stats"]["unique_graphs"] <= 2
     assert not counters["graph_break"]
+
+
+WHOLE_RUN = "--train_batch_size 2 --gradient_accumulation_steps 2 --validation_split 0.2 --validation_steps 2"
+
+
+def test_a_compiled_run_with_buckets_and_validation_stays_within_the_recompile_limit(data, monkeypatch):
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr("torch._dynamo.config.fail_on_recompile_limit_hit", True)
+    compiled = train("lora", data, "compiled", f"{WHOLE_RUN} --compile", validate=True)
+    assert 1 <= counters["stats"]["unique_graphs"] <= 6 and not counters["graph_break"]
+    eager = train("lora", data, "eager", WHOLE_RUN)
+    for key in ("grad_norm", "held_out_loss"):
+        assert metrics(compiled, key)[1:] == pytest.approx(metrics(eager, key)[1:], rel=1e-4)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("name", ["lora", "fine_tune"])
+def test_cuda_graphs_equal_eager_with_accumulation_and_validation(name, data):
+    torch.compiler.reset()
+    flags = f"{WHOLE_RUN} --device cuda --max_train_steps 6 --learning_rate 1e-4"
+    graphs = train(name, data, "graphs", f"{flags} --compile --cuda_graphs", validate=True)
+    assert metrics(graphs, "grad_norm") == pytest.approx(
+        metrics(train(name, data, "eager", flags), "grad_norm"), rel=1e-2
+    )
 
 
 @pytest.mark.parametrize("no_fusion", [False, True])
@@ -183,12 +210,22 @@ def test_compact_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide
         "--frozen_dtype fp8",
         "--frozen_dtype fp8 --mixed_precision bf16",
         "--frozen_dtype bf16 --use_dora",
-        "--vae_tiling",
     ],
 )
 def test_lossy_measures_stay_close(extra, data):
     exact, lossy = train("lora", data, "exact"), train("lora", data, "lossy", extra, validate=True)
     assert metrics(lossy, "loss") == pytest.approx(metrics(exact, "loss"), rel=0.3)
+
+
+def test_a_tiled_vae_sees_only_tiles_and_stays_close(data, monkeypatch):
+    monkeypatch.setattr("train_utils.models.base.VAE_TILE", 128)
+    sides, real = [], Encoder.forward
+    monkeypatch.setattr(Encoder, "forward", lambda self, x: sides.append(max(x.shape[2:])) or real(self, x))
+    flags = "--resolution 192 --no_buckets --train_batch_size 5 --encoding_cache_dir cache"
+    (tiled,) = encoded(data, f"{flags} --vae_tiling").batches(1)
+    assert max(sides) == 128
+    (whole,) = encoded(data, flags).batches(1)
+    assert max(sides) == 192 and 0 < relative(tiled.latents, whole.latents) < 0.3
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -227,63 +264,3 @@ def test_a_bf16_step_at_sdxls_depth_takes_at_most_6000_operators(data, tmp_path,
     train("lora", data, "out", "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16")
     assert counter.counts["gelu"] == 70
     assert counter.counts.total() <= 6000
-
-
-def plan(max_memory, **options):
-    with torch.device("meta"):
-        unet = build_unet(Dimensions()).requires_grad_(options.pop("full", False))
-    precision = AutocastManager("bf16", "cpu")
-    precision.set_dtypes(unet, torch.bfloat16 if options.get("full_bf16") else torch.float32)
-    budget = MemoryBudget(TrainOptions(max_memory=max_memory, **options), precision)
-    budget.fixed = 0
-    return budget.plan(unet, 128 * 128)
-
-
-def test_the_plan_recomputes_only_what_it_must_and_flags_win():
-    plans = [plan(limit) for limit in ("24GiB", "10GiB", "8GiB", "6GiB")]
-    counts = [len(each.recomputed) for each in plans]
-    assert counts[0] == 0 < counts[1] < counts[2] < counts[3] <= 87
-    assert all(each.estimate <= each.limit for each in plans)
-    assert len(plan("24GiB", gradient_checkpointing=True).recomputed) == 87
-    with pytest.raises(TrainingError, match="Try: --gradient_checkpointing"):
-        plan("8GiB", gradient_checkpointing=False)
-    with pytest.raises(TrainingError, match="limit is 4.0 GiB.*--frozen_dtype fp8"):
-        plan("4GiB")
-    with pytest.raises(TrainingError, match="--optimizer adafactor; --fused_backward"):
-        plan("24GiB", full=True)
-
-
-def test_the_plan_counts_adafactors_state():
-    unet = build_unet(POCKET)
-    optimizer = make_optimizer(unet, TrainOptions(optimizer="adafactor"), 1)
-    for parameter in unet.parameters():
-        parameter.grad = torch.ones_like(parameter)
-    optimizer.step()
-    held = sum(value.nbytes for state in optimizer.state.values() for key, value in state.items() if "sq" in key)
-    assert factored_state(unet.parameters()) == held
-    smallest = {"full_bf16": True, "fused_backward": True, "max_grad_norm": 0, "gradient_checkpointing": True}
-    assert 6 * 2**30 < plan("10GiB", full=True, optimizer="adafactor", **smallest).estimate < 8 * 2**30
-
-
-def test_resuming_reuses_the_plan(data, capsys):
-    train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
-    train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
-    assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
-
-
-@pytest.mark.parametrize(
-    ("name", "flags"),
-    [*(("lora", flags) for flags in benchmark.GPU_VARIANTS), ("fine_tune", benchmark.GPU_FULL_VARIANT)],
-)
-def test_the_gpu_benchmarks_flags_are_accepted(name, flags):
-    opts = parse_options(script(name).Options, flags.split())
-    assert all(getattr(opts, flag) != getattr(TrainOptions, flag) for flag in re.findall(r"--(\w+)", flags))
-
-
-def test_the_benchmark_runs(monkeypatch, capsys):
-    flags = "--size pocket --resolution 64 --scripts lora --steps 1 --rounds 1 --only ours$|cached"
-    monkeypatch.setattr(sys, "argv", ["step", *flags.split()])
-    benchmark.main()
-    rows = capsys.readouterr().out.splitlines()[-2:]
-    ours, cached = (int(row.split("|")[8].replace(",", "")) for row in rows)
-    assert 0 < ours < cached

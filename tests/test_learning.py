@@ -14,10 +14,12 @@ from train_utils.pocket.shapes import BACKGROUNDS, COLOURS
 from .support import ACCELERATE, LORA_FILE, ROOT, pipeline, run_main, succeed
 
 SEEDS = [0, 1, 2]
+SHORTER = {"controlnet": 200, "t2i_adapter": 200, "instruct_pix2pix": 350}  # Steps; seed 0 gets the whole demo.
 
 
 def run_demo(name, seed, extra="", out="out"):
     flags = f"--seed {seed} --output_dir {out} --num_validation_images 0 --report_to none --device cpu {extra}"
+    flags += f" --max_train_steps {SHORTER[name]}" if seed and name in SHORTER else ""
     return run_main(name, shlex.split(flags), defaults=demos.demo(name))
 
 

@@ -12,7 +12,7 @@ from .. import ranks
 from ..console import progress, say
 from ..errors import TrainingError
 from ..files import hash_values
-from ..models.base import VAE_TILE, BaseModel
+from ..models.base import BaseModel
 from ..models.text import Text, TextEncoders
 from ..precision.devices import release_memory, send
 from .buckets import Crop
@@ -126,8 +126,7 @@ class Encodings:
         say(f"{what.capitalize()}: {sum(c[0] for c in counts)} encoded, {sum(c[1] for c in counts)} from the cache")
 
     def fill_latents(self, jobs: Iterable[LatentJob]) -> None:
-        side = min(self.opts.resolution, VAE_TILE) if self.opts.vae_tiling else self.opts.resolution
-        self.base.budget.check_vae(self.base.vae_config, side**2, self.base.vae_dtype)
+        self.base.budget.check_vae(self.base.vae_config, self.base.vae_pixels, self.base.vae_dtype)
         keyed = {self.latent_key(*job): job for job in jobs}
         self._fill("latents", keyed, lambda job: self.pixels(*job), self.encode_pixels, lambda job: job[0].image.label)
         self.release("vae")

@@ -14,7 +14,7 @@ from .. import ranks
 from ..console import say, warn
 from ..errors import TrainingError
 from ..files import hash_values
-from ..models.base import COMPONENTS, VAE_TILE, BaseModel
+from ..models.base import COMPONENTS, BaseModel
 from ..models.memory import vae_peak
 from ..models.text import CHUNK
 from ..randomness import seed_at
@@ -192,13 +192,14 @@ class TrainingData:
 
     def memory_needs(self) -> dict[str, Any]:
         """The data's part of the memory plan: the largest batch, the live encoders, and decoding for validation."""
-        base, loader, opts = self.base, self.loader, self.opts
+        base, loader = self.base, self.loader
         pixels = max(math.prod(self.bucket_of(example)) for example in self.all_examples)
-        vae_pixels = min(opts.resolution, VAE_TILE if opts.vae_tiling else opts.resolution) ** 2
         uses_vae = bool(self.prompts.items) or not loader.caches_latents
         vae_weights = base.weight_bytes("vae", base.vae_dtype) if uses_vae else 0
         live = 0 if loader.caches_latents else vae_weights
-        vae_work = vae_peak(base.vae_config, vae_pixels, base.vae_dtype.itemsize, decoding=bool(self.prompts.items))
+        vae_work = vae_peak(
+            base.vae_config, base.vae_pixels, base.vae_dtype.itemsize, decoding=bool(self.prompts.items)
+        )
         between_steps = vae_weights - live + vae_work if uses_vae else 0
         if not (loader.caches_text or loader.trains_text):
             live += sum(base.weight_bytes(name, base.precision.weight_dtype) for name in COMPONENTS[2:])

@@ -21,7 +21,7 @@ from ..errors import TrainingError
 from ..files import hash_file, hash_values, read_text
 from ..formats import single_file
 from ..options import TrainOptions
-from ..precision.devices import release_host_memory
+from ..precision.devices import release_host_memory, return_freed_host_memory
 from ..precision.manager import DTYPES, AutocastManager
 from . import compact
 from .locate import Repository
@@ -182,6 +182,23 @@ class BaseModel:
         self.precision.check_dtype(stored := self._stored_dtype(self.precision.weight_dtype))
         self.budget.check_before_loading(self.skeleton("unet"), stored, False, ranks.weight_shards())
 
+    def check_drawing(self) -> None:
+        """Before drawing with the whole untrained model: can the UNet and the decoding VAE fit together?"""
+        weights = self.weight_bytes("unet", self._stored_dtype(self.precision.weight_dtype))
+        weights += self.weight_bytes("vae", self.vae_dtype)
+        self.budget.check_drawing(weights, self.vae_config, self.vae_pixels, self.vae_dtype)
+
+    @property
+    def vae_pixels(self) -> int:
+        """The most that the VAE works on at once."""
+        return (min(self.opts.resolution, VAE_TILE) if self.opts.vae_tiling else self.opts.resolution) ** 2
+
+    def load_unet_encoder(self) -> UNet2DConditionModel:
+        """The UNet without its way up, unrounded and on the host: all that a new ControlNet copies."""
+        unet = self.skeleton("unet")
+        del unet.up_blocks
+        return self._fill(unet, "unet", torch.float32, torch.device("cpu"), None)
+
     def load_unet(self, *, trainable: bool = False) -> UNet2DConditionModel:
         precision = self.precision
         if trainable and self.opts.frozen_dtype:
@@ -190,6 +207,8 @@ class BaseModel:
         unet, stored, shards = self.skeleton("unet"), self._stored_dtype(dtype), ranks.weight_shards()
         self.budget.check_before_loading(unet, stored, trainable, shards)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
+        if stored != dtype:  # Or the wide tensors leave holes between the narrow ones, which training would fill.
+            return_freed_host_memory(precision.device, at_once=True)
         self._fill(unet, "unet", dtype, device, stored if stored != dtype else None)
         return unet.requires_grad_(trainable)
 

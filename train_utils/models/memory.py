@@ -10,6 +10,8 @@ import torch
 from diffusers import ControlNetModel, UNet2DConditionModel
 from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from .. import ranks
@@ -54,7 +56,25 @@ class MemoryPlan:
         )
 
 
-def _blocks(model: nn.Module, latent_pixels: int, item_size: int, has_fp32_norms: bool) -> Iterator[Block]:
+def _kept_by_adapters(block: nn.Module, pixels: int, text_tokens: int) -> int:
+    """The numbers that DoRA, LoHa, LoKr and dropout keep for backward beyond what a plain LoRA does."""
+    total = 0
+    for name, layer in block.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            weight = layer.get_base_layer().weight
+            (outputs, inputs), reads_text = weight.shape[:2], name in ("attn2.to_k", "attn2.to_v")
+            rows = 1 if name == "time_emb_proj" else text_tokens if reads_text else pixels
+            if isinstance(layer, LoraLayer):
+                has_dropout = isinstance(layer.lora_dropout["default"], nn.Dropout)
+                total += 2 * rows * (outputs * layer.use_dora["default"] + inputs * has_dropout)
+            else:
+                total += weight.numel()  # They build their whole update, and multiply by that.
+    return total
+
+
+def _blocks(
+    model: nn.Module, latent_pixels: int, text_tokens: int, item_size: int, has_fp32_norms: bool
+) -> Iterator[Block]:
     """`latent_pixels` is over the whole batch. The factors count the tensors that autograd saves."""
     nets = [
         (name, net) for name, net in model.named_modules() if isinstance(net, UNet2DConditionModel | ControlNetModel)
@@ -85,7 +105,7 @@ def _blocks(model: nn.Module, latent_pixels: int, item_size: int, has_fp32_norms
             half_copy = size * item_size if is_trained and item_size < block.norm1.weight.element_size() else 0
             yield Block(
                 f"{prefix}.{name}".lstrip("."),
-                pixels * kept * item_size + half_copy,
+                (pixels * kept + _kept_by_adapters(block, pixels, text_tokens)) * item_size + half_copy,
                 pixels * entering * item_size + half_copy,
                 pixels * size,
             )
@@ -143,6 +163,12 @@ class MemoryBudget:
             advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "a lower --resolution")]
             raise self._refuse(needed, "Encoding a picture", advice)
 
+    def check_drawing(self, weight_bytes: int, config: Mapping[str, Any], pixels: int, dtype: torch.dtype) -> None:
+        needed = self.fixed + weight_bytes + vae_peak(config, pixels, dtype.itemsize, decoding=True)
+        if needed > self.limit:
+            advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "your own pictures in --class_data_dir")]
+            raise self._refuse(needed, "Drawing class pictures", [*advice, *self._weight_advice(trains_much=False)])
+
     def check_before_loading(self, unet: nn.Module, stored: torch.dtype, trainable: bool, shards: int) -> None:
         """Stop before the slow load if the weights alone cannot fit."""
         each = self._per_trained_number() if trainable else stored.itemsize
@@ -178,7 +204,7 @@ class MemoryBudget:
         if ranks.engine_name() == "deepspeed" and os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") != "3":
             steady += frozen + trained * item_size  # ZeRO-2 leaves every rank the whole model.
         has_fp32_norms = self.precision.uses_autocast and self.precision.device.type != "cpu"
-        blocks = list(_blocks(model, latent_pixels, item_size, has_fp32_norms))
+        blocks = list(_blocks(model, latent_pixels, text_tokens, item_size, has_fp32_norms))
         blocks.sort(key=lambda block: block.work / (block.kept - block.kept_if_recomputed))
         working = 2 * max((block.kept for block in blocks), default=0)  # One block's activations and their gradients.
         working += 2 * item_size * max(p.numel() for p in model.parameters())  # A kernel's own copies of its weight.

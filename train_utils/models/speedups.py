@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from diffusers import UNet2DConditionModel
@@ -26,6 +27,9 @@ def speed_up(model: nn.Module, opts: TrainOptions, recomputed: Sequence[str], *,
         stock = [block for block in stock if block not in fused.blocks]
         if opts.compile:
             fused.function = compile_block(fused.function)
+            for projection in chain.from_iterable(fused.frozen):
+                for tensor in (t for t in projection if t is not None):
+                    torch._dynamo.mark_static_address(tensor, guard=False)  # Or CUDA graphs would copy it each step.
     for block in stock if opts.compile else ():
         block.forward = compile_block(block.forward)
     for block in to_recompute:

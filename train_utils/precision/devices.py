@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import platform
+from pathlib import Path, PurePosixPath
 
 import psutil
 import torch
@@ -48,11 +49,15 @@ def release_host_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def hoard_no_host_memory(device: torch.device) -> None:
-    """Make glibc give each freed tensor back at once. That is slower, but a CPU run's size then follows its plan."""
+def return_freed_host_memory(device: torch.device, *, at_once: bool) -> None:
+    """Make glibc give each freed tensor back at once, or keep it for reuse as it usually does.
+
+    At once is slower, but a CPU run's size then follows its plan.
+    """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        mmap_threshold = -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 18)
+        trim_threshold, mmap_threshold, smallest_returned = -1, -3, 1 << (18 if at_once else 25)
+        ctypes.CDLL(None).mallopt(mmap_threshold, smallest_returned)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2 * smallest_returned)
         release_host_memory()
 
 
@@ -71,13 +76,26 @@ def memory_in_use(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The memory limits that Docker or Slurm have put on this process, in cgroups of either version."""
+    membership, files = root / "proc/self/cgroup", []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            own = PurePosixPath(group.lstrip("/"))
+            files += [root / "sys/fs/cgroup" / controller / folder / name for folder in (own, *own.parents)]
+    return [int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text().strip()) != "max"]
+
+
 def memory_available(device: torch.device) -> int:
     """What this process could use in all, counting what it already holds."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + memory_in_use(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) + memory_in_use(device)
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free = psutil.virtual_memory().available // processes + memory_in_use(device)
+    return min([free, *(limit // processes for limit in cgroup_limits())])
 
 
 def allow_tf32(device: torch.device) -> bool:

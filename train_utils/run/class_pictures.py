@@ -72,6 +72,7 @@ def add_class_pictures(
             )
             base = BaseModel(base.opts, chosen)
         with ranks.together():
+            base.check_drawing()
             if mine := list(ranks.my_share(missing)):
                 _draw(base, prompt, mine, batch_size)
         release_memory(own.device)

@@ -18,7 +18,7 @@ from ..models.ema import MovingAverage
 from ..models.memory import MemoryPlan
 from ..models.optimizers import make_optimizer, rate_curve, step_one
 from ..models.speedups import speed_up
-from ..precision.devices import hoard_no_host_memory
+from ..precision.devices import return_freed_host_memory
 from ..randomness import seed_at
 from .checkpoint_files import Checkpoint, Shard
 from .engine import engine_class
@@ -40,8 +40,9 @@ class Updater:
         self.plan = self._plan_memory()
         run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
         self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
-        if self.plan.recomputed and (opts.max_memory or not opts.gradient_checkpointing):  # Memory is short.
-            hoard_no_host_memory(run.precision.device)
+        is_short = bool(self.plan.recomputed and (opts.max_memory or not opts.gradient_checkpointing))
+        if is_short or opts.frozen_dtype:
+            return_freed_host_memory(run.precision.device, at_once=is_short)
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
 
@@ -95,6 +96,9 @@ class Updater:
         """`losses` has one value for each sample, or is their mean."""
         losses = losses.expand(len(batch))
         self.engine.backward(losses.sum() * batch.share)
+        if self.opts.cuda_graphs and not batch.is_last:  # The next batch's replay would overwrite the gradients.
+            for parameter in self.engine.parameters.values():
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         if batch.share:
             self._losses.append((batch, losses.detach().float()))
 
@@ -181,7 +185,9 @@ class Updater:
         Every rank must enter it. Training is unchanged afterwards.
         """
         average = self.engine.replaced_weights(self.ema.averages) if self.ema else nullcontext()
-        with torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
+        # Compiling again would cost more than it saves, and CUDA graphs overwrite outputs that have no backward pass.
+        eager: Any = torch.compiler.set_stance("force_eager") if self.opts.compile else nullcontext()
+        with eager, torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
             yield
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor | Shard]]:

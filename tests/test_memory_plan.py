@@ -1,0 +1,114 @@
+"""The memory estimate, the plan that follows from it, and its refusals."""
+
+import re
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
+
+from train_utils import AutocastManager, TrainingError
+from train_utils.models.adapters import UNET_TARGETS
+from train_utils.models.base import BaseModel
+from train_utils.models.memory import MemoryBudget, _blocks, factored_state
+from train_utils.models.optimizers import make_optimizer
+from train_utils.options import TrainOptions
+from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
+from train_utils.precision import devices
+
+from .support import prior, train
+from .test_fast_paths import run
+
+
+def plan(max_memory, **options):
+    with torch.device("meta"):
+        unet = build_unet(Dimensions()).requires_grad_(options.pop("full", False))
+    precision = AutocastManager("bf16", "cpu")
+    precision.set_dtypes(unet, torch.bfloat16 if options.get("full_bf16") else torch.float32)
+    budget = MemoryBudget(TrainOptions(max_memory=max_memory, **options), precision)
+    budget.fixed = 0
+    return budget.plan(unet, 128 * 128)
+
+
+def test_the_plan_recomputes_only_what_it_must_and_flags_win():
+    plans = [plan(limit) for limit in ("24GiB", "10GiB", "8GiB", "6GiB")]
+    counts = [len(each.recomputed) for each in plans]
+    assert counts[0] == 0 < counts[1] < counts[2] < counts[3] <= 87
+    assert all(each.estimate <= each.limit for each in plans)
+    assert len(plan("24GiB", gradient_checkpointing=True).recomputed) == 87
+    with pytest.raises(TrainingError, match="Try: --gradient_checkpointing"):
+        plan("8GiB", gradient_checkpointing=False)
+    with pytest.raises(TrainingError, match="limit is 4.0 GiB.*--frozen_dtype fp8"):
+        plan("4GiB")
+    with pytest.raises(TrainingError, match="--optimizer adafactor; --fused_backward"):
+        plan("24GiB", full=True)
+
+
+def test_the_plan_counts_adafactors_state():
+    unet = build_unet(POCKET)
+    optimizer = make_optimizer(unet, TrainOptions(optimizer="adafactor"), 1)
+    for parameter in unet.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    held = sum(value.nbytes for state in optimizer.state.values() for key, value in state.items() if "sq" in key)
+    assert factored_state(unet.parameters()) == held
+    smallest = {"full_bf16": True, "fused_backward": True, "max_grad_norm": 0, "gradient_checkpointing": True}
+    assert 6 * 2**30 < plan("10GiB", full=True, optimizer="adafactor", **smallest).estimate < 8 * 2**30
+
+
+def test_resuming_reuses_the_plan(data, capsys):
+    train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
+    train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
+    assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [partial(LoraConfig, use_dora=True), partial(LoraConfig, lora_dropout=0.1), LoHaConfig, LoKrConfig],
+    ids=["dora", "dropout", "loha", "lokr"],
+)
+def test_the_estimate_follows_what_other_adapters_keep_for_backward(config):
+    def kept_and_estimated(config):
+        unet, saved, storages = build_unet(POCKET).requires_grad_(False), weakref.WeakSet(), {}
+        inject_adapter_in_model(config(r=2, target_modules=list(UNET_TARGETS["attention"])), unet)
+
+        def keep(tensor):
+            saved.add(holder := partial(torch.detach, tensor.detach()))
+            return holder
+
+        def note_what_is_still_kept(*_):
+            storages.update({holder().untyped_storage().data_ptr(): holder().untyped_storage() for holder in saved})
+
+        unet.register_forward_hook(note_what_is_still_kept)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda holder: holder()):
+            run(unet, batch=1, height=16, width=16)
+        for parameter in unet.parameters():
+            storages.pop(parameter.untyped_storage().data_ptr(), None)
+        estimate = sum(block.kept for block in _blocks(unet, 16 * 16, 77, 4, False))
+        return torch.tensor([sum(storage.nbytes() for storage in storages.values()), estimate])
+
+    kept, estimated = (kept_and_estimated(config) - kept_and_estimated(LoraConfig)).tolist()
+    assert estimated == pytest.approx(kept, rel=0.15)
+
+
+def test_class_pictures_that_cannot_be_decoded_are_refused_beforehand(data, monkeypatch):
+    monkeypatch.setattr(BaseModel, "_fill", lambda *_: pytest.fail("weights were loaded"))
+    with pytest.raises(TrainingError, match="Drawing class pictures needs.*--vae_tiling"):
+        train("dreambooth", data, "out", f"{prior(data)} --class_data_dir drawn --resolution 8192 --max_memory 8GiB")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 1 << 20}),
+        ("5:cpu:/a\n4:memory:/docker/a\n0::/", {"memory/memory.limit_in_bytes": 1 << 20}),
+    ],
+)
+def test_a_containers_limit_is_the_default(membership, files, tmp_path, monkeypatch):
+    files = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
+    for name, value in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    monkeypatch.setattr(devices, "cgroup_limits", partial(devices.cgroup_limits, tmp_path))
+    assert MemoryBudget(TrainOptions(), AutocastManager("no", "cpu")).limit == 1 << 20
