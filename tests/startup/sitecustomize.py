@@ -1,4 +1,4 @@
-"""Python runs this in each process that a test starts. It takes a third off the time to import a script."""
+"""Python runs this in each process that a test starts. It shortens the time to import a script."""
 
 import atexit
 import gc

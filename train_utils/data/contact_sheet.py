@@ -47,9 +47,14 @@ def data_url(picture: Image.Image, side: int) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+def page_template(path: Path) -> jinja2.Template:
+    """Whatever is filled in stays text."""
+    source = path.read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+
+
 def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:
-    source = Path(__file__).with_name("contact_sheet.html.jinja").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    template = page_template(Path(__file__).with_name("contact_sheet.html.jinja"))
     return template.render(tiles=[(data_url(tile.picture, TILE), tile) for tile in tiles], facts=facts)
 
 

@@ -7,12 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL import Image
 
 from .. import ranks
 from ..console import warn
-from ..data.contact_sheet import data_url, visit_thumbnail
+from ..data.contact_sheet import data_url, page_template, visit_thumbnail
 from ..data.dry_run import describe
 from ..data.loader import Visit
 from ..errors import summary
@@ -53,8 +52,7 @@ class Report:
         self.updater, self.run, self.data = updater, updater.run, updater.data
         self.examples = {example.name: example for example in self.data.examples}
         self.written_at = time.monotonic()
-        source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-        self.template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+        self.template = page_template(Path(__file__).with_name("report.html.jinja"))
         self.thumbnail = cache(self._thumbnail)
         self.validation_thumbnail = cache(lambda path: data_url(Image.open(path), THUMBNAIL))
 
