@@ -8,6 +8,8 @@ from functools import partial
 
 import pytest
 import torch
+import torch._dynamo.config
+import torch._inductor.config
 from diffusers.models.attention_processor import AttnProcessor
 from diffusers.models.autoencoders.vae import Encoder
 from peft import LoraConfig
@@ -137,13 +139,14 @@ def test_a_second_forward_pass_does_not_disturb_recomputation():
     assert relative(*results) < 1e-5
 
 
+# torch's own `patch`, because monkeypatch's undo deletes the setting for all later tests.
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True})  # Or it compiles a probe for each vector unit.
 @pytest.mark.parametrize("no_fusion", [False, True])
 def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion, monkeypatch):
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)  # Or it compiles a probe for each vector unit.
     if no_fusion:  # Inductor takes a minute on two cores, so the second case stops short of generating code.
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     stock = lora_unet()
@@ -159,13 +162,13 @@ def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion
 WHOLE_RUN = "--train_batch_size 2 --gradient_accumulation_steps 2 --validation_split 0.2 --validation_steps 2"
 
 
+@torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
 def test_a_compiled_run_with_buckets_and_validation_stays_within_the_recompile_limit(data, monkeypatch):
     from torch._dynamo.utils import counters
 
     torch.compiler.reset()
     counters.clear()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    monkeypatch.setattr("torch._dynamo.config.fail_on_recompile_limit_hit", True)
     compiled = train("lora", data, "compiled", f"{WHOLE_RUN} --compile", validate=True)
     assert 1 <= counters["stats"]["unique_graphs"] <= 6 and not counters["graph_break"]
     eager = train("lora", data, "eager", WHOLE_RUN)
