@@ -11,11 +11,20 @@ HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(torch.ops.mkl
 
 def prefers_onednn(x: Tensor) -> bool:
     """torch gives fp32 products to MKL, which is several times slower than oneDNN for few rows on AMD processors."""
-    return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN and not torch.compiler.is_compiling()
+    return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN
+
+
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+# Inductor takes oneDNN's own operator only with prepacked weights, but it calls a custom one as it is.
+_opaque_product = torch.library.custom_op("train_utils::product", _onednn_product, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, _bias: x.new_empty(*x.shape[:-1], len(weight)))
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, without a gradient."""
-    if prefers_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    if not prefers_onednn(x):
+        return F.linear(x, weight, bias)
+    return (_opaque_product if torch.compiler.is_compiling() else _onednn_product)(x, weight, bias)
