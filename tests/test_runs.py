@@ -1,6 +1,7 @@
 """Resuming, checkpoints, and everything that could cost a night's work."""
 
 import errno
+import fcntl
 import json
 import math
 import os
@@ -176,6 +177,17 @@ def test_checkpoints_that_another_run_saves_meanwhile_are_safe(data, monkeypatch
     assert (checkpoints("loading"), checkpoints("training")) == ([1], [1, 3])
 
 
+def test_a_file_system_without_locks_gets_a_warning(data, monkeypatch, capsys):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    for steps in (1, 2):
+        train("lora", data, "out", f"--checkpointing_steps 1 --max_train_steps {steps} {RESUME}")
+        assert capsys.readouterr().err.count("out cannot be locked") == 1
+    assert checkpoints("out") == [1, 2]
+
+
 def test_a_lora_checkpoint_is_a_lora_with_no_frozen_weights_and_no_pickles(data):
     out = train("lora", data, "out", "--checkpointing_steps 2")
     folder, pipe = out / "checkpoint-2", pipeline()
@@ -244,13 +256,45 @@ def test_running_out_of_memory_gives_advice_and_a_bug_keeps_its_traceback():
     assert advice_for(RuntimeError("shapes differ")) is None
 
 
+@pytest.fixture
+def live_run(data):
+    """Starts an endless run in another process, and waits for its first step."""
+    started = []
+
+    def start(out, extra=""):
+        flags = flags_for("lora", data, shlex.quote(out), f"--max_train_steps 100000 {extra}")
+        command, log = [sys.executable, ROOT / "train_sdxl_lora.py", *flags], Path(out, "metrics.jsonl")
+        started.append(process := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        while process.poll() is None and not (log.exists() and log.read_text()):
+            time.sleep(0.05)
+        return process
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def test_a_live_run_keeps_others_out_of_its_folder_until_it_dies(data, live_run, monkeypatch):
+    started = []
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="another run is still writing to out"):
+        spy_on_updater(patch, "lora", lambda _: started.append(live_run("out", "--rank 2")))  # While this one loads.
+        train("lora", data, "out")
+    with monkeypatch.context() as patch:
+        loaded = spy_on_updater(patch, "lora")
+        for extra in ("", RESUME, "--overwrite_output_dir"):
+            with pytest.raises(TrainingError, match="another run is still writing to out"):
+                train("lora", data, "out", extra)
+    with pytest.raises(SystemExit):
+        train("lora", data, "out", "--dry_run")
+    assert not loaded and started[0].poll() is None and "rank = 2" in Path("out/config.toml").read_text()
+    started[0].kill()
+    started[0].wait()
+    assert metrics(train("lora", data, "out", RESUME), "step") == [1, 2, 3]
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_prints_a_command_that_resumes(number, data):
-    flags = flags_for("lora", data, "'my out'", "--max_train_steps 100000 --hub_token hf_secret")
-    process = subprocess.Popen([sys.executable, ROOT / "train_sdxl_lora.py", *flags], stderr=subprocess.PIPE, text=True)
-    log = Path("my out/metrics.jsonl")
-    while process.poll() is None and not (log.exists() and log.read_text()):
-        time.sleep(0.05)
+def test_a_signal_saves_and_prints_a_command_that_resumes(number, data, live_run):
+    process = live_run("my out", "--hub_token hf_secret")
     process.send_signal(number)
     printed, step = process.communicate(timeout=120)[1], metrics("my out")[-1]["step"]
     assert (process.returncode, checkpoints("my out")) == (128 + number, [step])

@@ -198,7 +198,6 @@ def find_resume_point(opts: TrainOptions, output_dir: Path) -> Checkpoint | None
 
 def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite: bool) -> None:
     """Clear away what would be mistaken for this run's. Another run may have saved there while this one loaded."""
-    output_dir.mkdir(parents=True, exist_ok=True)
     step = resumed.step if resumed else 0
     for path in [*_to_overwrite(output_dir, resumed, is_allowed=overwrite), *output_dir.glob(f"{PARTIAL}*")]:
         if resumed is None or path.resolve() != resumed.folder.resolve():

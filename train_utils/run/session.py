@@ -24,6 +24,7 @@ from ..precision import devices
 from ..precision.manager import AutocastManager
 from . import hub
 from .checkpoint_files import Checkpoint, claim_output_dir, find_resume_point
+from .lock import OutputLock
 from .metrics import Metrics, StepResult
 
 
@@ -53,6 +54,10 @@ class Run:
             say(f"{ranks.count()} processes, {ranks.engine_name()}")
         self._check_options()
         self._check_output_dir()
+        self._lock = OutputLock(self.output_dir)
+        with ranks.together():
+            if ranks.is_main() and self._lock.path.exists() and not opts.dry_run:
+                self._lock.acquire()  # Before the slow stages, and before trusting a checkpoint to stay.
         self.resumed: Checkpoint | None = find_resume_point(opts, self.output_dir)
         self.steps_done: int = self.resumed.step if self.resumed else 0
         self.id: str = self.resumed.state["run_id"] if self.resumed else ranks.gather(uuid.uuid4().hex)[0]
@@ -115,6 +120,7 @@ class Run:
         """Only once everything has loaded, so that a run which cannot start changes nothing there."""
         with ranks.together():
             if ranks.is_main():
+                self._lock.acquire()
                 claim_output_dir(self.output_dir, self.resumed, overwrite=self.opts.overwrite_output_dir)
                 self.metrics.open(self.resolved_options)
                 write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
@@ -156,4 +162,5 @@ class Run:
         with ranks.together():
             if self.hub_repository:
                 hub.upload(self.opts, self.hub_repository, self.output_dir, self.exported)
+        self._lock.release()
         self.accelerator.end_training()
