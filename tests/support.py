@@ -1,6 +1,7 @@
 """Running the scripts on the pocket model, and reading what they leave."""
 
 import contextlib
+import csv
 import gc
 import importlib
 import json
@@ -87,6 +88,33 @@ def train(name, data, out, extra="", *, validate=False):
 def load_data(data, extra="", name="lora", **arguments):
     opts = parse_options(script(name).Options, flags_for(name, data, "out", extra))
     return TrainingData(BaseModel(opts, AutocastManager(opts.mixed_precision, "cpu")), **arguments)
+
+
+def encoded(folder, extra="", **arguments):
+    found = load_data(folder, extra, **arguments)
+    found.encode()
+    return found
+
+
+def diffusers_flags():
+    with (ROOT / "tests" / "data" / "diffusers_flags.tsv").open() as file:
+        return list(csv.DictReader(file, delimiter="\t"))
+
+
+def both_passes(unet, batch=2, height=8, width=12, **arguments):
+    """The output, and gradients for the adapters, the input and the text."""
+    generator = torch.Generator().manual_seed(1)
+    x, text, pooled = (
+        torch.randn(s, generator=generator).requires_grad_()
+        for s in [(batch, 4, height, width), (batch, 77, 64), (batch, 32)]
+    )
+    output = unet(
+        x, 500, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": torch.ones(batch, 6)}, **arguments
+    ).sample
+    gradients = torch.autograd.grad(
+        output.square().mean(), [x, text, *(p for p in unet.parameters() if p.requires_grad)], allow_unused=True
+    )
+    return [output, *(gradient for gradient in gradients if gradient is not None)]
 
 
 def spy_on_updater(monkeypatch, name, before=None):

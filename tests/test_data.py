@@ -24,7 +24,7 @@ from train_utils.models.base import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.demos import scenes
 
-from .support import SCRIPTS, assert_same_bits, load_data, make_dataset, metrics, pipeline, prior, train
+from .support import SCRIPTS, assert_same_bits, encoded, load_data, make_dataset, metrics, pipeline, prior, train
 
 pytestmark = pytest.mark.quick
 
@@ -250,12 +250,6 @@ def test_a_pair_that_two_pictures_could_claim_goes_to_neither(tmp_path):
     for folder in ("masks/cats", "masks/dogs"):
         pictures_in(tmp_path / folder)
     assert all(e.companions["mask"].label == f"masks/{e.name}" for e in load_data(tmp_path / "set", extra).examples)
-
-
-def encoded(folder, extra="", **arguments):
-    found = load_data(folder, extra, **arguments)
-    found.encode()
-    return found
 
 
 def stream(found, steps):

@@ -21,9 +21,19 @@ from train_utils.options import parse_options
 from train_utils.options.parser import specs_of
 from train_utils.pocket.architecture import sdxl_skeletons
 
-from .support import ACCELERATE, ROOT, SCRIPTS, flags_for, metrics, pipeline, script, succeed, train
-from .test_data import encoded
-from .test_scripts import diffusers_flags
+from .support import (
+    ACCELERATE,
+    ROOT,
+    SCRIPTS,
+    diffusers_flags,
+    encoded,
+    flags_for,
+    metrics,
+    pipeline,
+    script,
+    succeed,
+    train,
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAME_OF = {module: name for name, module in SCRIPTS.items()}

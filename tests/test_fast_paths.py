@@ -23,8 +23,17 @@ from train_utils.models.speedups import speed_up
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, build_unet
 
-from .support import SCRIPTS, assert_same_bits, flat, metrics, relative, train, with_third_step_inside
-from .test_data import encoded
+from .support import (
+    SCRIPTS,
+    assert_same_bits,
+    both_passes,
+    encoded,
+    flat,
+    metrics,
+    relative,
+    train,
+    with_third_step_inside,
+)
 
 DEEP = replace(POCKET, transformer_depths=(1, 2, 3))
 
@@ -35,22 +44,6 @@ def lora_unet(targets=UNET_TARGETS["attention"], size=DEEP, **config):
     if targets:
         unet.add_adapter(LoraConfig(r=4, lora_alpha=6, target_modules=list(targets), init_lora_weights=False, **config))
     return unet
-
-
-def run(unet, batch=2, height=8, width=12, **arguments):
-    """The output, and gradients for the adapters, the input and the text."""
-    generator = torch.Generator().manual_seed(1)
-    x, text, pooled = (
-        torch.randn(s, generator=generator).requires_grad_()
-        for s in [(batch, 4, height, width), (batch, 77, 64), (batch, 32)]
-    )
-    output = unet(
-        x, 500, text, added_cond_kwargs={"text_embeds": pooled, "time_ids": torch.ones(batch, 6)}, **arguments
-    ).sample
-    gradients = torch.autograd.grad(
-        output.square().mean(), [x, text, *(p for p in unet.parameters() if p.requires_grad)], allow_unused=True
-    )
-    return [output, *(gradient for gradient in gradients if gradient is not None)]
 
 
 def assert_close(actual, expected):
@@ -77,7 +70,7 @@ def test_fused_blocks_equal_stock_ones(targets, recompute, capsys):
     stock = lora_unet(targets, rank_pattern={"mid_block.attentions.0.transformer_blocks.1.attn2.to_q": 2})
     fused, report = sped_up(stock, recompute)
     assert report.startswith("18 of 18")
-    assert_close(run(fused), run(stock))
+    assert_close(both_passes(fused), both_passes(stock))
     assert torch.equal(flat(fused.state_dict()), flat(stock.state_dict()))
     assert "unfused" not in capsys.readouterr().out
 
@@ -117,12 +110,14 @@ def test_fusion_steps_aside_for_a_changed_module(change, when):
     fused, _ = sped_up(stock)
     if when == "after":
         CHANGES[change](stock), CHANGES[change](fused)
-    assert_close(run(fused), run(stock))
+    assert_close(both_passes(fused), both_passes(stock))
 
 
 def test_fusion_steps_aside_for_a_mask():
     stock, mask = lora_unet(), (torch.arange(77) < 5).expand(2, 77).float()
-    assert_close(run(sped_up(stock)[0], encoder_attention_mask=mask), run(stock, encoder_attention_mask=mask))
+    assert_close(
+        both_passes(sped_up(stock)[0], encoder_attention_mask=mask), both_passes(stock, encoder_attention_mask=mask)
+    )
 
 
 def test_a_second_forward_pass_does_not_disturb_recomputation():
@@ -151,10 +146,10 @@ def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     stock = lora_unet()
     compiled, _ = sped_up(stock, recompute=True, compile=True, no_fusion=no_fusion)
-    assert_close(run(compiled, height=16, width=20), run(stock, height=16, width=20))
+    assert_close(both_passes(compiled, height=16, width=20), both_passes(stock, height=16, width=20))
     graphs = counters["stats"]["unique_graphs"]
     for height, width in ((12, 28), (24, 12)):
-        assert_close(run(compiled, height=height, width=width), run(stock, height=height, width=width))
+        assert_close(both_passes(compiled, height=height, width=width), both_passes(stock, height=height, width=width))
     assert 1 <= graphs == counters["stats"]["unique_graphs"] <= 2
     assert not counters["graph_break"]
 
@@ -202,8 +197,8 @@ def test_compact_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide
     small, _ = sped_up(small, no_fusion=no_fusion)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        actual = run(small)
-    assert_close(actual, run(stock))
+        actual = both_passes(small)
+    assert_close(actual, both_passes(stock))
     assert {tensor.dtype for tensor in saved if tensor.shape in ((96, 96, 3, 3), (768, 96), (96, 768))} == {dtype}
 
 

@@ -17,8 +17,7 @@ from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 from train_utils.precision import devices
 
-from .support import prior, train
-from .test_fast_paths import run
+from .support import both_passes, prior, train
 
 
 def plan(max_memory, **options):
@@ -82,7 +81,7 @@ def test_the_estimate_follows_what_other_adapters_keep_for_backward(config):
 
         unet.register_forward_hook(note_what_is_still_kept)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda holder: holder()):
-            run(unet, batch=1, height=16, width=16)
+            both_passes(unet, batch=1, height=16, width=16)
         for parameter in unet.parameters():
             storages.pop(parameter.untyped_storage().data_ptr(), None)
         estimate = sum(block.kept for block in _blocks(unet, 16 * 16, 77, 4, False))

@@ -1,6 +1,5 @@
 """What all six scripts have in common, as users run them."""
 
-import csv
 import json
 import re
 import shutil
@@ -26,6 +25,7 @@ from .support import (
     ROOT,
     SCRIPTS,
     assert_same_bits,
+    diffusers_flags,
     flags_for,
     flat,
     load_data,
@@ -102,11 +102,6 @@ def test_validation_does_not_change_what_is_trained(data):
     out = train("lora", data, "validated", f"{extra} --validation_epochs 1", validate=True)
     assert (out / "validation" / "step-000005-p0-0.png").exists()
     assert_same_bits(out, train("lora", data, "plain", extra))
-
-
-def diffusers_flags():
-    with (ROOT / "tests" / "data" / "diffusers_flags.tsv").open() as file:
-        return list(csv.DictReader(file, delimiter="\t"))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -397,3 +392,24 @@ def test_tokenizers_stored_as_sdxl_stores_them_give_the_pipelines_embeddings(dat
 
 def test_the_pocket_model_is_small():
     assert sum(path.stat().st_size for path in POCKET_MODEL.rglob("*") if path.is_file()) <= 8_000_000
+
+
+@pytest.mark.parametrize("name", ["dreambooth", "controlnet", "instruct_pix2pix"])
+def test_a_tilde_in_a_config_file_means_the_home_folder(name, tmp_path, monkeypatch):
+    home = make_dataset(tmp_path / "home" / "set").parent
+    monkeypatch.setenv("HOME", str(home))
+    (home / "model").symlink_to(POCKET_MODEL)
+    paths = {"pretrained_model_name_or_path": "model", "train_data_dir": "set", "mask_data_dir": "paired"}
+    paths |= {"output_dir": "out", "logging_dir": "logs", "encoding_cache_dir": "cache"}
+    paths |= {
+        "dreambooth": {"class_data_dir": "class"},
+        "controlnet": {"conditioning_data_dir": "paired", "validation_image": "paired/p0.png"},
+        "instruct_pix2pix": {"original_image_data_dir": "paired", "val_image_url_or_path": "paired/p0.png"},
+    }[name]
+    (home / "run.toml").write_text("".join(f'{key} = "~/{value}"\n' for key, value in paths.items()))
+    flags = "--config=~/run.toml --resolution 64 --max_train_steps 1 --device cpu --validation_prompt toy"
+    flags += " --num_validation_images 1 --validation_inference_steps 1"
+    flags += " --with_prior_preservation --class_prompt toy --num_class_images 3" * (name == "dreambooth")
+    run_main(name, flags.split())
+    assert metrics(home / "out", "step") == [1] and any((home / "logs").iterdir()) and any((home / "cache").iterdir())
+    assert not list(tmp_path.rglob("~"))

@@ -21,7 +21,7 @@ from ..errors import TrainingError
 from ..files import hash_file, hash_values, read_text
 from ..formats import single_file
 from ..options import TrainOptions
-from ..precision.devices import release_host_memory, return_freed_host_memory
+from ..precision.devices import release_host_memory
 from ..precision.manager import DTYPES, AutocastManager
 from . import compact
 from .locate import Repository
@@ -38,6 +38,7 @@ class BaseModel:
     def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
         self.opts, self.precision = opts, precision
         self.budget = MemoryBudget(opts, precision)
+        self.budget.prepare_for_loading()
         self.repository = self.repository_for("pretrained_model_name_or_path", opts.revision, opts.variant)
         self.file = self.repository.single_file
         self.folder = (self.repository_for("model_config") if self.file else self.repository).configs()
@@ -56,7 +57,7 @@ class BaseModel:
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
         self.scheduler_config = self._scheduler_config()
-        self.fingerprint = cache(self._fingerprint)
+        self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
 
     def repository_for(self, option: str, revision: str | None = None, variant: str | None = None) -> Repository:
         opts = self.opts
@@ -123,8 +124,11 @@ class BaseModel:
             )
             return kind(transformers.CLIPTextConfig.from_dict(dict(config)))
 
+    def _weight_count(self, component: str) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton(component).parameters())
+
     def weight_bytes(self, component: str, dtype: torch.dtype) -> int:
-        return dtype.itemsize * sum(parameter.numel() for parameter in self.skeleton(component).parameters())
+        return dtype.itemsize * self.weight_count(component)
 
     def _reader(self, component: str) -> Callable[[str], Tensor]:
         files = self._weight_files(component)
@@ -180,7 +184,7 @@ class BaseModel:
         """Before the slow stages: is the UNet there, and can it fit even frozen?"""
         self._weight_files("unet")
         self.precision.check_dtype(stored := self._stored_dtype(self.precision.weight_dtype))
-        self.budget.check_before_loading(self.skeleton("unet"), stored, False, ranks.weight_shards())
+        self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
 
     def check_drawing(self) -> None:
         """Before drawing with the whole untrained model: can the UNet and the decoding VAE fit together?"""
@@ -204,12 +208,10 @@ class BaseModel:
         if trainable and self.opts.frozen_dtype:
             raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
         dtype = self._trainable_dtype if trainable else precision.weight_dtype
-        unet, stored, shards = self.skeleton("unet"), self._stored_dtype(dtype), ranks.weight_shards()
-        self.budget.check_before_loading(unet, stored, trainable, shards)
+        stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
+        self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
-        if stored != dtype:  # Or the wide tensors leave holes between the narrow ones, which training would fill.
-            return_freed_host_memory(precision.device, at_once=True)
-        self._fill(unet, "unet", dtype, device, stored if stored != dtype else None)
+        unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)
         return unet.requires_grad_(trainable)
 
     @property

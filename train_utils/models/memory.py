@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from .. import ranks
 from ..errors import TrainingError
 from ..options import TrainOptions
-from ..precision.devices import memory_available, memory_in_use
+from ..precision.devices import memory_available, memory_in_use, return_freed_host_memory
 from ..precision.manager import AutocastManager
 
 GIB = 1 << 30
 HEADROOM = 0.92  # A plan aims this far below the limit, because the estimate is not exact.
+BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is recomputed, or exchanged between ranks, as one.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # For each trained number.
 
 
@@ -85,7 +86,7 @@ def _blocks(
         # A ControlNet's residuals join the UNet on its way up, so backward never visits the way down.
         only_up = has_controlnet and not any(p.requires_grad for p in net.parameters())
         for name, block in net.named_modules():
-            if not isinstance(block, BasicTransformerBlock | ResnetBlock2D):
+            if not isinstance(block, BLOCK_TYPES):
                 continue
             side, index = name.split(".")[:2]
             if only_up and side != "up_blocks":
@@ -129,6 +130,16 @@ class MemoryBudget:
         self.limit = parse_size(opts.max_memory) if opts.max_memory else memory_available(precision.device)
         self.fixed = memory_in_use(precision.device) + GIB // 4  # Libraries loaded on first use, and their workspaces.
 
+    def prepare_for_loading(self) -> None:
+        if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
+            return_freed_host_memory(self.precision.device, at_once=True)
+
+    def prepare_for_training(self, plan: MemoryPlan) -> None:
+        """Only a run that is short of memory pays for returning each freed tensor."""
+        is_short = bool(plan.recomputed and (self.opts.max_memory or not self.opts.gradient_checkpointing))
+        if is_short or self.opts.frozen_dtype:
+            return_freed_host_memory(self.precision.device, at_once=is_short)
+
     def _per_trained_number(self) -> int:
         weight = 2 if self.opts.full_bf16 else 4
         gradient = 0 if self.opts.fused_backward else weight
@@ -169,10 +180,10 @@ class MemoryBudget:
             advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "your own pictures in --class_data_dir")]
             raise self._refuse(needed, "Drawing class pictures", [*advice, *self._weight_advice(trains_much=False)])
 
-    def check_before_loading(self, unet: nn.Module, stored: torch.dtype, trainable: bool, shards: int) -> None:
+    def check_before_loading(self, weight_count: int, stored: torch.dtype, trainable: bool, shards: int) -> None:
         """Stop before the slow load if the weights alone cannot fit."""
         each = self._per_trained_number() if trainable else stored.itemsize
-        needed = self.fixed + each * sum(p.numel() for p in unet.parameters()) // shards
+        needed = self.fixed + each * weight_count // shards
         if needed > self.limit:
             raise self._refuse(needed, "The UNet alone", self._weight_advice(trainable))
 

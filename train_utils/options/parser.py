@@ -173,7 +173,7 @@ def parse_options(
     if unknown:
         raise TrainingError(_unknown(unknown[0], specs), exit_code=2)
     flags = vars(namespace)
-    given = _read_config(Path(flags.pop("config")), specs) if "config" in flags else {}
+    given = _read_config(Path(flags.pop("config")).expanduser(), specs) if "config" in flags else {}
     given |= {name: specs[name].convert(value) for name, value in flags.items()}
     return cls(**{**(defaults(given) if defaults else {}), **given})
 

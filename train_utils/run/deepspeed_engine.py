@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
+from ..models.memory import BLOCK_TYPES
 from .checkpoint_files import Shard
-from .engine import SHARDED_TOGETHER, Engine
+from .engine import Engine
 
 
 class Fragment(NamedTuple):
@@ -61,7 +62,7 @@ class DeepSpeedEngine(Engine):
         self.scaler = torch.amp.GradScaler(self.precision.device.type, enabled=False)
         self._unrounded = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
         self._shapes = {name: tuple(weight.shape) for name, weight in self._unrounded.items()}
-        set_z3_leaf_modules(self.module, list(SHARDED_TOGETHER), raise_if_not_found=False)
+        set_z3_leaf_modules(self.module, list(BLOCK_TYPES), raise_if_not_found=False)
         engine, self.zero, _, _ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)
         return engine
 

@@ -7,16 +7,13 @@ from typing import Any
 
 import torch
 from accelerate import DistributedType
-from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
+from ..models.memory import BLOCK_TYPES
 from .checkpoint_files import Shard
 from .session import Run
-
-SHARDED_TOGETHER = (BasicTransformerBlock, ResnetBlock2D)  # One exchange for each of these, not for each layer.
 
 
 class Engine:
@@ -164,7 +161,7 @@ class FsdpEngine(Engine):
         # On a CPU accelerate would silently use DDP, so shard with the same torch function that it calls on GPUs.
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         mesh = init_device_mesh(self.precision.device.type, (ranks.count(),))
-        for block in [m for m in self.module.modules() if isinstance(m, SHARDED_TOGETHER)]:
+        for block in [m for m in self.module.modules() if isinstance(m, BLOCK_TYPES)]:
             fully_shard(block, mesh=mesh)
         fully_shard(self.module, mesh=mesh)
         for group in self.optimizer.param_groups:

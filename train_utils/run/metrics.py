@@ -77,11 +77,9 @@ class Metrics:
         write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
         opts, name = self.opts, self.opts.tracker_project_name
         if opts.report_to in ("tensorboard", "all"):
-            self.trackers.append(
-                TensorBoardTracker(
-                    name, self.folder / opts.logging_dir, purge_step=self.resumed_step + 1 if self.resumed_step else 0
-                )
-            )
+            logs = self.folder / Path(opts.logging_dir).expanduser()
+            first_step = self.resumed_step + 1 if self.resumed_step else 0
+            self.trackers.append(TensorBoardTracker(name, logs, purge_step=first_step))
         if opts.report_to == "all" and not importlib.util.find_spec("wandb"):
             say("--report_to all: wandb is not installed, so only TensorBoard is used.")
         elif opts.report_to in ("wandb", "all"):

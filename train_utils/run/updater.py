@@ -18,7 +18,6 @@ from ..models.ema import MovingAverage
 from ..models.memory import MemoryPlan
 from ..models.optimizers import make_optimizer, rate_curve, step_one
 from ..models.speedups import speed_up
-from ..precision.devices import return_freed_host_memory
 from ..randomness import seed_at
 from .checkpoint_files import Checkpoint, Shard
 from .engine import engine_class
@@ -40,9 +39,7 @@ class Updater:
         self.plan = self._plan_memory()
         run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
         self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
-        is_short = bool(self.plan.recomputed and (opts.max_memory or not opts.gradient_checkpointing))
-        if is_short or opts.frozen_dtype:
-            return_freed_host_memory(run.precision.device, at_once=is_short)
+        data.base.budget.prepare_for_training(self.plan)
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
 
