@@ -14,7 +14,7 @@ from train_utils.pocket.shapes import BACKGROUNDS, COLOURS
 from .support import ACCELERATE, LORA_FILE, ROOT, pipeline, run_main, succeed
 
 SEEDS = [0, 1, 2]
-SHORTER = {"controlnet": 200, "t2i_adapter": 200, "instruct_pix2pix": 350}  # Steps; seed 0 gets the whole demo.
+SHORTER = {"controlnet": 200, "t2i_adapter": 200, "instruct_pix2pix": 300}  # Steps; seed 0 gets the whole demo.
 
 
 def run_demo(name, seed, extra="", out="out"):
@@ -131,9 +131,16 @@ def test_pictures_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
     assert on > 0.6 and on > off + 0.2
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed):
-    pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", run_demo("instruct_pix2pix", seed))
+PREDICTING_NOISE = (  # As SDXL itself does. It learns to read the source more slowly.
+    "--prediction_type epsilon --min_timestep 600 --learning_rate 2e-3 --train_batch_size 8 --max_train_steps 350"
+)
+
+
+@pytest.mark.parametrize(
+    ("seed", "extra", "margin"), [*((seed, "", 0.3) for seed in SEEDS), (0, PREDICTING_NOISE, 0.15)]
+)
+def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed, extra, margin):
+    pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", run_demo("instruct_pix2pix", seed, extra))
     sources, wanted = zip(*demos.edits(24, seed=77), strict=True)
     pictures = draw(pipe, [f"make it {scene.colour}" for scene in wanted], image=[scene.paint() for scene in sources])
     edited = np.mean([colour_of(p) == w.colour for p, w in zip(pictures, wanted, strict=True)])
@@ -142,4 +149,4 @@ def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed):
     )
     in_place, by_chance = overlap(pictures, wanted), overlap(pictures[::-1], wanted)
     print("edit", edited, ground, in_place, by_chance)
-    assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + 0.15
+    assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + margin

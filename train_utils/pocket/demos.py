@@ -17,8 +17,8 @@ Given = Mapping[str, Any]
 
 SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
-# Layout is settled at high noise, so a short lesson in layout spends all its steps there.
-LAYOUT_LESSON = {"min_timestep": 600, "learning_rate": 2e-3, "train_batch_size": 8}
+# A new input starts with zero weights, which need long steps to grow within a short lesson.
+NEW_INPUT_LESSON = {"learning_rate": 4e-3, "adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
 DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir")
 
 
@@ -83,7 +83,9 @@ def _control(folder: Path) -> dict[str, Any]:
         "validation_prompt": list(map(control_caption, unseen)),
         "validation_image": [_write(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
         "num_validation_images": 1,
-        **LAYOUT_LESSON,
+        **NEW_INPUT_LESSON,
+        "min_timestep": 400,  # Layout is settled at high noise.
+        "train_batch_size": 8,
         "max_train_steps": 300,
     }
 
@@ -106,8 +108,11 @@ def _edit(folder: Path) -> dict[str, Any]:
         "val_image_url_or_path": [_write(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)],
         "num_validation_images": 1,
         "conditioning_dropout_prob": 0.05,
-        **LAYOUT_LESSON,
-        "max_train_steps": 500,
+        **NEW_INPUT_LESSON,
+        # At high noise the velocity is the picture itself, so reading the source pays far sooner than for the noise.
+        "prediction_type": "v_prediction",
+        "train_batch_size": 16,
+        "max_train_steps": 450,
     }
 
 
