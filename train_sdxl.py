@@ -33,7 +33,7 @@ class Options(TrainOptions):
     timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = option(
         "none", "Which timesteps to draw more often. Earlier ones have less noise."
     )
-    timestep_bias_multiplier: float = option(1.0, "How much more often.", above=0)
+    timestep_bias_multiplier: float = option(1.0, "How much more often.", above=0, needs="timestep_bias_strategy")
     timestep_bias_portion: float = option(0.25, "The share that counts as earlier or later.", at_least=0, at_most=1)
     timestep_bias_begin: int = option(0, "The first timestep of the range.", at_least=0)
     timestep_bias_end: int = option(1000, "The first timestep past the range.", at_least=1)
@@ -83,7 +83,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision)
+    base = BaseModel(opts, run.precision, input_channels=(4,))
     schedule = base.noise_schedule()
     schedule.bias_towards(timestep_weights(schedule.length, opts))
     data = TrainingData(base)

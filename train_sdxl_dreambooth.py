@@ -33,9 +33,13 @@ from train_utils.run.validation import Validation
 class Options(AdapterOptions):
     """DreamBooth."""
 
-    instance_data_dir: str | None = option(None, "The subject's pictures; the same as --train_data_dir.", exact=False)
+    instance_data_dir: str | None = option(
+        None, "The subject's pictures; the same as --train_data_dir.", exact=False, instead_of="train_data_dir"
+    )
     with_prior_preservation: bool = option(False, "Also train on pictures of the class, so that it does not drift.")
-    class_prompt: str | None = option(None, "The caption of the class pictures, such as `a dog`.")
+    class_prompt: str | None = option(
+        None, "The caption of the class pictures, such as `a dog`.", needs="with_prior_preservation"
+    )
     class_data_dir: str | None = option(None, "The class pictures. Missing ones are drawn into it.", exact=False)
     num_class_images: int = option(100, "How many class pictures to use.", at_least=1)
     prior_loss_weight: float = option(1.0, "The weight of their loss.", at_least=0)
@@ -93,7 +97,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision)
+    base = BaseModel(opts, run.precision, input_channels=(4,))
     edm = opts.do_edm_style_training or is_edm(base.scheduler_config)
     refuse_if(edm and opts.snr_gamma, "EDM-style training has its own weighting; drop --snr_gamma")
     schedule = base.noise_schedule(edm=edm)

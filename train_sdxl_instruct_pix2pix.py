@@ -30,8 +30,12 @@ class Options(TrainOptions):
     """InstructPix2Pix."""
 
     original_image_column: str = option("input_image", "The column of source pictures.", exact=False)
-    edited_image_column: str = option("edited_image", "The column of edited pictures.", exact=False)
-    edit_prompt_column: str = option("edit_prompt", "The column of instructions.", exact=False)
+    edited_image_column: str = option(
+        "edited_image", "The column of edited pictures.", exact=False, instead_of="image_column"
+    )
+    edit_prompt_column: str = option(
+        "edit_prompt", "The column of instructions.", exact=False, instead_of="caption_column"
+    )
     original_image_data_dir: str | None = option(None, "A folder of source pictures, matched by stem.", exact=False)
     conditioning_dropout_prob: float = option(
         0.0,
@@ -97,7 +101,7 @@ def widen_input(unet: UNet2DConditionModel) -> None:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision)
+    base = BaseModel(opts, run.precision, input_channels=(4, 8))
     schedule = base.noise_schedule()
     source = Companion(
         "source",
@@ -106,6 +110,7 @@ def main(opts: Options) -> None:
         folder=opts.original_image_data_dir,
         folder_flag="--original_image_data_dir",
         for_validation=opts.val_image_url_or_path,
+        validation_flag="--val_image_url_or_path",
     )
     data = TrainingData(base, [source])
     data.encode()  # Fills the cache and releases the encoders.

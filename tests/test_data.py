@@ -72,7 +72,8 @@ def arrow_dataset(folder):
     return datasets.Dataset.from_dict({"photo": cells, "words": CAPTIONS}).cast_column("photo", datasets.Image())
 
 
-AS_DATASET = "--train_data_dir '' --dataset_name set --image_column photo --caption_column words"
+COLUMNS = "--image_column photo --caption_column words"
+AS_DATASET = f"--train_data_dir '' --dataset_name set {COLUMNS}"
 LAYOUTS = {
     "caption files": (lambda f: sidecars(pictures_in(f), ".caption"), ""),
     "notepad": (lambda f: sidecars(pictures_in(f), ".TXT", lambda text: f"\ufeff {text}\r\n\r\n"), ""),
@@ -107,6 +108,8 @@ LAYOUTS = {
     "folder as dataset": (lambda f: jsonl(pictures_in(f)), "--train_data_dir '' --dataset_name set"),
     "saved dataset": (lambda f: arrow_dataset(f).save_to_disk(f), AS_DATASET),
     "parquet dataset": (lambda f: (f.mkdir(), arrow_dataset(f).to_parquet(f / "train.parquet")), AS_DATASET),
+    "parquet files as a folder": (lambda f: (f.mkdir(), arrow_dataset(f).to_parquet(f / "train.parquet")), COLUMNS),
+    "saved dataset as a folder": (lambda f: arrow_dataset(f).save_to_disk(f), COLUMNS),
 }
 
 

@@ -87,8 +87,9 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
         if not words:
             return
     start = next(index for index, word in enumerate(words) if word.removesuffix(".py") in NAME_OF)
-    Path("my-lora").mkdir()
-    Path("my-lora/config.toml").touch()
+    for run in map(Path, ("my-lora", "my-net")):
+        run.mkdir()
+        (run / "config.toml").touch()
     Path("configs").symlink_to(ROOT / "configs")
     parse_options(script(NAME_OF[words[start].removesuffix(".py")]).Options, words[start + 1 :])
 

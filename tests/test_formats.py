@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -164,6 +165,12 @@ def test_converting_at_real_size_needs_no_base_and_a_foreign_tensor_is_named():
         lora_tool.main(["convert", "in.safetensors", "other.safetensors", "--to", "diffusers"])
 
 
+def pipeline_from_card(out):
+    scope = {}
+    exec(re.search(r"```python\n(.*?)image = ", Path(out, "README.md").read_text(), re.DOTALL)[1], scope)
+    return scope["pipe"]
+
+
 def test_new_tokens_are_learnt_and_load_in_diffusers(data, tmp_path, monkeypatch):
     model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
     config = model / "text_encoder_2" / "config.json"
@@ -171,13 +178,12 @@ def test_new_tokens_are_learnt_and_load_in_diffusers(data, tmp_path, monkeypatch
     updaters = spy_on_updater(monkeypatch, "lora")
     extra = "--new_tokens '<a>' '<b>' --new_token_init 'red toy' --trigger_word '<a> <b>' --new_token_lr 0.1"
     out = train("lora", data, "out", f"{extra} --pretrained_model_name_or_path {model}")
-    vectors, scope = load_file(out / "embeddings" / "a.safetensors"), {}
+    vectors, pipe = load_file(out / "embeddings" / "a.safetensors"), pipeline_from_card(out)
     assert {key: tuple(value.shape) for key, value in vectors.items()} == {"clip_l": (2, 32), "clip_g": (2, 32)}
-    exec(re.search(r"```python\n(.*?)image = ", (out / "README.md").read_text(), re.DOTALL)[1], scope)
     encoders, prompt = updaters[0].module.text_encoders, "<b> on <a>"
-    states, _, pooled, _ = scope["pipe"].encode_prompt(prompt)
+    states, _, pooled, _ = pipe.encode_prompt(prompt)
     torch.testing.assert_close(tuple(encoders(encoders.tokenizers(prompt, 1)[None])), (states, pooled))
-    assert relative(states, scope["pipe"].encode_prompt("red toy on red toy")[0]) > 1e-2
+    assert relative(states, pipe.encode_prompt("red toy on red toy")[0]) > 1e-2
 
 
 def test_continuing_and_merging_keep_what_the_run_had(data, capsys):
@@ -201,7 +207,8 @@ def one_file(data, tmp_path_factory):
 
 def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data):
     single = f"--pretrained_model_name_or_path {one_file / 'model.safetensors'}"
-    from_file = train("lora", data, "file", f"{single} --model_config {POCKET_MODEL}", validate=True)
+    from_file = train("lora", data, "file", f"{single} --model_config pocket", validate=True)
+    assert f"config={str(POCKET_MODEL)!r}" in (from_file / "README.md").read_text()
     from_folder = train("lora", data, "folder", f"--pretrained_model_name_or_path {one_file}")
     assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(train("lora", data, "epsilon"), "loss")
     with pytest.raises(TrainingError, match="--model_config stabilityai/.* neither the Hub nor its cache"):
@@ -230,5 +237,7 @@ def test_a_vae_in_a_file_of_its_own(one_file, data):
     assert_same_bits(plain, train("lora", data, "same", extra))
     save_file({**vae, "quant_conv.bias": vae["quant_conv.bias"] + 1}, "vae.safetensors")
     assert metrics(train("lora", data, "other", extra), "loss") != metrics(plain, "loss")
+    loaded = pipeline_from_card("other").vae.quant_conv.bias
+    assert torch.equal(loaded, vae["quant_conv.bias"] + 1)
     with pytest.raises(TrainingError, match="has no tensor conditioner.*is it an SDXL model"):
         train("lora", data, "bad", f"--pretrained_model_name_or_path vae.safetensors --model_config {POCKET_MODEL}")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from diffusers import ControlNetModel, T2IAdapter
+from diffusers import AutoencoderKL, ControlNetModel, T2IAdapter
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -78,20 +78,34 @@ def test_training_with_validation_changes_only_what_it_should(name, precision, d
     assert all(np.array(Image.open(path)).std() > 0 for path in pictures)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_the_cards_code_draws_the_last_validation_picture(name, data):
+OTHER_VAE = "--pretrained_vae_model_name_or_path vae"
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("lora", "--train_text_encoder --lora_alpha 8"),
+        ("lora", f"--adapter_type lokr --learning_rate 1e-1 {OTHER_VAE}"),
+        ("dreambooth", f"--use_dora --train_text_encoder --text_encoder_lr 1e-2 {OTHER_VAE}"),
+        ("controlnet", OTHER_VAE),
+        ("t2i_adapter", ""),
+        ("fine_tune", OTHER_VAE),
+        ("instruct_pix2pix", ""),
+    ],
+)
+def test_the_cards_code_draws_the_last_validation_picture(name, extra, data):
     """So the exported weights, the card and our sampler all agree with the stock pipeline."""
-    extra = {
-        "lora": "--train_text_encoder --lora_alpha 8",
-        "dreambooth": "--use_dora --train_text_encoder --text_encoder_lr 1e-2",
-    }
-    out = train(name, data, "out", f"--use_ema --max_train_steps 4 {extra.get(name, '')}", validate=True)
+    vae = AutoencoderKL.from_pretrained(POCKET_MODEL / "vae")
+    vae.decoder.conv_out.bias.data -= 0.3
+    vae.save_pretrained("vae")
+    out = train(name, data, "out", f"--use_ema --max_train_steps 4 {extra}", validate=True)
     for file in ("control.png", "source.png"):
         shutil.copy(data.with_name("paired") / "p0.png", file)
     code = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1]
     settings = "num_inference_steps=2, guidance_scale=5, generator=torch.Generator().manual_seed(0)"
     scope = {"torch": torch}
-    exec(code.replace(").images[0]", f", {settings}).images[0]"), scope)
+    for _ in range(2):  # It leaves nothing in its own way.
+        exec(code.replace(").images[0]", f", {settings}).images[0]"), scope)
     before, after = (np.array(Image.open(out / "validation" / f"step-00000{s}-p0-0.png"), int) for s in (0, 4))
     assert np.abs(np.array(scope["image"]) - after).max() <= 1
     assert np.abs(before - after).max() > 1
@@ -208,7 +222,9 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
         ("dreambooth", "--with_prior_preservation", "--class_prompt and --class_data_dir"),
         ("dreambooth", "--do_edm_style_training --snr_gamma 5", "drop --snr_gamma"),
         ("controlnet", "--conditioning_data_dir ''", "--conditioning_data_dir"),
-        ("controlnet", "--validation_prompt a", "1 prompts and 0 control pictures"),
+        ("controlnet", "--validation_prompt a", "has 1 values and --validation_image has 0"),
+        ("instruct_pix2pix", "--validation_prompt a", "--val_image_url_or_path has 0"),
+        ("lora", "--pretrained_model_name_or_path=", "is empty"),
         ("controlnet", "--validation_prompt a --validation_image gone.png", "gone.png"),
         ("controlnet", "--controlnet_model_name_or_path ./nowhere", "nowhere: no such file or folder"),
         ("fine_tune", "--fused_backward", "--max_grad_norm 0"),
@@ -292,6 +308,9 @@ def test_an_editing_model_can_be_continued_and_gets_the_pipelines_source_latents
     assert_same_bits(
         first, train("instruct_pix2pix", data, "second", "--pretrained_model_name_or_path first --learning_rate 0")
     )
+    for name in SCRIPTS.keys() - {"instruct_pix2pix"}:
+        with pytest.raises(TrainingError, match="editing or inpainting model with 8 input channels"):
+            train(name, data, "other", "--pretrained_model_name_or_path first")
     batch = next(b for step in range(1, 6) for b in updaters[0].data.batches(step) if b.names == ["p0.png"])
     pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", first)
     pixels = pipe.image_processor.preprocess(Image.open(data.with_name("paired") / "p0.png").convert("RGB"))
@@ -322,6 +341,46 @@ def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
     assert "compute bf16" in capsys.readouterr().out
     assert_same_bits(first, train("dreambooth", data, "second", extra))
     assert "8 found, 0 to draw" in capsys.readouterr().out
+
+
+def test_class_pictures_never_mix_with_the_subjects(data, tmp_path, monkeypatch):
+    folder = shutil.copytree(data, tmp_path / "all" / "subject")
+    before = sorted(folder.rglob("*"))
+    for inside in ("all/subject", "all/subject/class"):
+        with pytest.raises(TrainingError, match="would mix class pictures with the subject's"):
+            train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir {inside}")
+    assert sorted(folder.rglob("*")) == before
+    shutil.copytree(data.with_name("class"), folder / "class")
+    updaters = spy_on_updater(monkeypatch, "dreambooth")
+    train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject/class")
+    (folder / "class").rename("all/z")
+    train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all")
+    for updater in updaters:
+        assert [example.stem for example in updater.data.all_examples] == [
+            "p0",
+            "p1",
+            "p2",
+            "p3",
+            "p4",
+            "c0",
+            "c1",
+            "c2",
+        ]
+
+
+def test_options_that_have_no_effect_are_named_and_not_advertised(data, capsys):
+    out = train("dreambooth", data, "out", "--instance_prompt 'a sks dog' --class_prompt dog --ema_decay 0.9")
+    printed = capsys.readouterr()
+    assert re.findall(r"--(\w+) has no effect without --(\w+)", printed.out) == [
+        ("ema_decay", "use_ema"),
+        ("class_prompt", "with_prior_preservation"),
+    ]
+    assert "--instance_prompt is unused" in printed.err and "sks" not in (out / "README.md").read_text()
+
+
+def test_weights_are_as_readable_as_the_other_files(data):
+    out = train("lora", data, "out")
+    assert (out / LORA_FILE).stat().st_mode == (out / "README.md").stat().st_mode
 
 
 def test_text_encoders_and_new_tokens_have_their_own_rates(data, monkeypatch):

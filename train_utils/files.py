@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -16,6 +16,11 @@ from torch import Tensor
 from .errors import TrainingError
 
 PARTIAL = ".partial-"
+
+
+def lies_in(path: str | Path, folder: str | Path) -> bool:
+    """Or is that folder, however either is spelt."""
+    return Path(path).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve())
 
 
 def remove(path: Path) -> None:
@@ -64,10 +69,14 @@ def write_tensors(
 ) -> None:
     on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path, durable=durable) as scratch:
+        scratch.touch()
+        usual_mode = scratch.stat().st_mode
         try:
             save_file(on_host, scratch, {"format": "pt", **(metadata or {})})
         except SafetensorError as error:
             raise TrainingError(f"cannot write {path}: {error}") from error
+        with suppress(OSError):  # Not every file system has modes.
+            scratch.chmod(usual_mode)  # safetensors lets only the owner read, whatever the umask.
 
 
 def read_text(path: Path) -> str:

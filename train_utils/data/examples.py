@@ -37,7 +37,8 @@ class Companion:
     folder: str | None = None
     kind: Literal["pixels", "latents", "mask"] = "pixels"
     for_validation: tuple[str, ...] = ()  # Paths or URLs that go with the validation prompts.
-    folder_flag: str = "a folder of them"  # For messages.
+    folder_flag: str = "a folder of them"  # For messages,
+    validation_flag: str = "--validation_image"  # like this.
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from .examples import Example, Found, Picture, Request, choose_column, clean_cap
 from .folders import Listing, PairedFolders, read_folder
 
 
-def _load(name: str, opts: TrainOptions) -> Any:
+def _load(name: str, opts: TrainOptions, where: str) -> Any:
     import datasets  # Slow to import, and most runs read a folder.
 
     folder = Path(name).expanduser()
@@ -22,16 +22,16 @@ def _load(name: str, opts: TrainOptions) -> Any:
             splits = datasets.load_dataset(
                 str(folder) if folder.is_dir() else name,
                 opts.dataset_config_name,
-                data_dir=opts.train_data_dir,
+                data_dir=opts.train_data_dir if opts.dataset_name else None,
                 cache_dir=opts.cache_dir,
                 token=opts.hub_token,
             )
     except Exception as error:  # Its builders and the HTTP client raise many kinds.
-        raise TrainingError(f"--dataset_name {name} cannot be loaded: {summary(error)}") from error
+        raise TrainingError(f"{where} cannot be loaded: {summary(error)}") from error
     if not isinstance(splits, Mapping):
         return splits
     if "train" not in splits:
-        raise TrainingError(f"--dataset_name {name} has no train split, only: {', '.join(splits)}")
+        raise TrainingError(f"{where} has no train split, only: {', '.join(splits)}")
     return splits["train"]
 
 
@@ -49,17 +49,21 @@ def _cell_bytes(rows: Any, index: int, column: str, folder: Path) -> bytes:
         return file.read()
 
 
+def has_tables(listing: Listing) -> bool:
+    return any(file.endswith((".parquet", ".arrow")) and "metadata" not in file for file in listing.files)
+
+
 def read_dataset(name: str, opts: TrainOptions, request: Request) -> Found:
     folder = Path(name).expanduser()
     if folder.is_dir():
         listing = Listing(folder)
-        tables = [file for file in listing.files if file.endswith((".parquet", ".arrow")) and "metadata" not in file]
-        if listing.pictures and not tables and not opts.dataset_config_name:
+        if listing.pictures and not has_tables(listing) and not opts.dataset_config_name:
             return read_folder(folder / (opts.train_data_dir or ""), request)
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
 
-    dataset, where = _load(name, opts), f"--dataset_name {name}"
+    where = f"--{'dataset_name' if opts.dataset_name else 'train_data_dir'} {name}"
+    dataset = _load(name, opts, where)
     columns, rows = dataset.column_names, dataset.with_format("arrow")
     image_column = choose_column([request.image_column], columns, "--image_column", where)
     caption_column = request.caption_column_in(columns, where)

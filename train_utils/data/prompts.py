@@ -39,7 +39,7 @@ class Prompts:
         locations = list(companion.for_validation)
         if len(texts) != len(locations) and min(len(texts), len(locations)) != 1:
             raise TrainingError(
-                f"validation has {len(texts)} prompts and {len(locations)} {companion.key} pictures; "
+                f"--validation_prompt has {len(texts)} values and {companion.validation_flag} has {len(locations)}; "
                 "give as many of each, or one of either"
             )
         self.items = []

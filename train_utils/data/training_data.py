@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from .. import ranks
 from ..console import say, warn
 from ..errors import TrainingError
-from ..files import hash_values
+from ..files import hash_values, lies_in
 from ..models.base import COMPONENTS, BaseModel
 from ..models.memory import vae_peak
 from ..models.text import CHUNK
@@ -24,9 +23,9 @@ from .cache import Cache
 from .captions import has_word
 from .dry_run import show_dry_run
 from .encodings import Encodings
-from .examples import Companion, Example, Found, Request
-from .folders import existing_folder, read_folder
-from .hub import read_dataset
+from .examples import Companion, Example, Found, Request, clean_captions
+from .folders import Listing, existing_folder, read_folder
+from .hub import has_tables, read_dataset
 from .inspection import inspect
 from .loader import Loader, Sample, Visit
 from .order import Order, cut_into_batches
@@ -69,7 +68,7 @@ class TrainingData:
             found = self._find(request)
         if opts.max_train_samples:
             found.examples = self._choose(found.examples, opts.max_train_samples, "subset")
-        examples = self._checked(found, opts.dataset_name or opts.train_data_dir or "")
+        examples = self._checked(found, self.source)
         held_out_count = max(1, round(opts.validation_split * len(examples))) if opts.validation_split else 0
         if held_out_count >= len(examples):
             raise TrainingError(f"--validation_split {opts.validation_split} leaves no picture to train on")
@@ -92,17 +91,31 @@ class TrainingData:
             raise TrainingError(f"--resolution and --bucket_step must be multiples of {multiple}, the step no larger")
         return [(opts.resolution,) * 2] if opts.no_buckets else make_buckets(opts.resolution, step)
 
+    @property
+    def source(self) -> str:
+        return self.opts.dataset_name or self.opts.train_data_dir or ""
+
+    @property
+    def trigger(self) -> str | None:
+        """The words to prompt the result with, if the captions really have them."""
+        prompt = " ".join(clean_captions(self.opts.instance_prompt, "--instance_prompt"))
+        is_used = any(prompt in caption for example in self.examples for caption in example.captions)
+        return self.opts.trigger_word or (self.opts.instance_prompt if is_used else None)
+
     def _find(self, request: Request) -> Found:
         opts = self.opts
-        for source in (opts.dataset_name or opts.train_data_dir, *(c.folder for c in request.companions)):
-            for flag, target in (("--output_dir", Path(opts.output_dir)), ("--encoding_cache_dir", self.cache.folder)):
-                if source and target.expanduser().resolve().is_relative_to(Path(source).expanduser().resolve()):
+        for source in (self.source, *(c.folder for c in request.companions)):
+            for flag, target in (("--output_dir", opts.output_dir), ("--encoding_cache_dir", self.cache.folder)):
+                if source and lies_in(target, source):
                     raise TrainingError(f"{target} is inside the dataset {source}; set {flag} to a folder outside it")
         if opts.dataset_name:
             return read_dataset(opts.dataset_name, opts, request)
         if not opts.train_data_dir:
             raise TrainingError("no training data: pass --train_data_dir or --dataset_name (or no model, for the demo)")
-        return read_folder(existing_folder(opts.train_data_dir, "the data folder"), request)
+        found = read_folder(folder := existing_folder(opts.train_data_dir, "the data folder"), request)
+        if not (found.examples or found.problems) and has_tables(Listing(folder)):
+            return read_dataset(opts.train_data_dir, opts, request)
+        return found
 
     def _choose(self, examples: list[Example], number: int, purpose: str) -> list[Example]:
         return sorted(examples, key=lambda e: (seed_at(self.opts.seed, purpose, e.stem), e.name))[:number]
@@ -121,7 +134,8 @@ class TrainingData:
     def add_class_pictures(self, folder: str, caption: str, limit: int) -> None:
         """Prior preservation: each step then also holds one class picture for each instance picture."""
         with ranks.together():
-            found = read_folder(existing_folder(folder, "--class_data_dir"), Request(fallback_caption=caption))
+            request = Request(fallback_caption=caption, excluded_folders=(self.source,))
+            found = read_folder(existing_folder(folder, "--class_data_dir"), request)
         found.examples = sorted(found.examples, key=lambda example: example.name)[:limit]
         for example in found.examples:
             example.is_class = True
@@ -168,6 +182,8 @@ class TrainingData:
             warn(f"{len(cut)} captions are cut at {loader.chunks * CHUNK} tokens by --max_token_length: {cut[0]}, ...")
         if small := summary["upscaled"]:
             warn(f"{len(small)} pictures are smaller than their bucket and are upscaled, such as {small[0]}")
+        if opts.instance_prompt and not self.trigger:
+            warn("--instance_prompt is unused, since every picture has its own caption; --trigger_word adds to those")
         for word in self.base.tokenizers.new_words:
             if not any(has_word(caption, word) for e in self.examples for caption in loader.captions_of(e)):
                 raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")

@@ -1,7 +1,7 @@
 """The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,8 @@ OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "p
 
 
 class BaseModel:
-    def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
+    def __init__(self, opts: TrainOptions, precision: AutocastManager, *, input_channels: Sequence[int] = ()) -> None:
+        """`input_channels`, if given, are the widths of UNet input that the script can feed."""
         self.opts, self.precision = opts, precision
         self.budget = MemoryBudget(opts, precision)
         self.budget.prepare_for_loading()
@@ -46,6 +47,11 @@ class BaseModel:
         self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
         if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
             raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
+        if input_channels and (channels := self.configs["unet"].get("in_channels", 4)) not in input_channels:
+            raise TrainingError(
+                f"{self.repository.name} is an editing or inpainting model with {channels} input channels, and this "
+                f"script gives {' or '.join(map(str, input_channels))}"
+            )
         self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
         self.sources = {name: (self.repository, name) for name in COMPONENTS}
         if opts.pretrained_vae_model_name_or_path:
@@ -248,6 +254,11 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         return json.loads(read_text(path))
     except (FileNotFoundError, NotADirectoryError) as error:
+        if any(path.parent.glob("state-*.safetensors")):
+            raise TrainingError(
+                f"{path.parent} is a checkpoint, not a model. Export it by running its config.toml with "
+                "--resume_from_checkpoint set to it, --max_train_steps to its step, and a new --output_dir"
+            ) from error
         raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
     except json.JSONDecodeError as error:
         raise TrainingError(f"{path} is not valid JSON: {error}") from error

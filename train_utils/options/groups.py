@@ -56,7 +56,9 @@ class CropOptions:
     bucket_step: int | None = option(None, "Bucket sides are multiples of this: 64, or 32 below 512 px.", at_least=8)
     no_buckets: bool = option(False, "Crop every picture to a square.")
     center_crop: bool = option(False, "Crop at the centre, not at one seeded place per picture.")
-    random_crop: bool = option(False, "Draw a new crop at each visit. The VAE then runs at each step.")
+    random_crop: bool = option(
+        False, "Draw a new crop at each visit. The VAE then runs at each step.", instead_of="center_crop"
+    )
     random_flip: bool = option(False, "Mirror half of the visits.")
     image_interpolation_mode: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = option(
         "lanczos", "The filter for resizing."
@@ -74,7 +76,9 @@ class CaptionOptions:
     shuffle_caption: bool = option(
         False, "Shuffle comma-separated tags at each visit. The text encoders then run live."
     )
-    keep_tokens: int = option(0, "Leading tags that shuffling leaves in place, after the trigger word.", at_least=0)
+    keep_tokens: int = option(
+        0, "Leading tags that shuffling leaves in place, after the trigger word.", at_least=0, needs="shuffle_caption"
+    )
     proportion_empty_prompts: float = option(0.0, "The share of visits with an empty caption.", at_least=0, at_most=1)
 
 
@@ -99,7 +103,9 @@ class OptimizerOptions:
     train_batch_size: int = option(1, "Pictures in one forward pass of one process.", at_least=1, exact=False)
     gradient_accumulation_steps: int = option(1, "Batches in one optimizer step.", at_least=1, exact=False)
     num_train_epochs: int = option(100, "Passes over the data.", at_least=1, exact=False)
-    max_train_steps: int | None = option(None, "Optimizer steps; overrides the epochs.", at_least=1, exact=False)
+    max_train_steps: int | None = option(
+        None, "Optimizer steps; overrides the epochs.", at_least=1, exact=False, instead_of="num_train_epochs"
+    )
     learning_rate: float = option(1e-4, "The peak learning rate.", at_least=0)
     scale_lr: bool = option(False, "Multiply the rates by the pictures in an optimizer step.")
     lr_scheduler: Literal[
@@ -109,7 +115,7 @@ class OptimizerOptions:
     lr_num_cycles: int = option(1, "Cycles of cosine_with_restarts.", at_least=1)
     lr_power: float = option(1.0, "The power of the polynomial schedule.", above=0)
     optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = option("adamw", "Prodigy wants a rate near 1.")
-    use_8bit_adam: bool = option(False, "The same as --optimizer adamw8bit.")
+    use_8bit_adam: bool = option(False, "The same as --optimizer adamw8bit.", instead_of="optimizer")
     adam_beta1: float = option(0.9, "For AdamW and Prodigy.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "For AdamW and Prodigy.", at_least=0, below=1)
     adam_weight_decay: float = option(1e-2, "Decoupled weight decay.", at_least=0)
@@ -120,7 +126,7 @@ class OptimizerOptions:
     prodigy_safeguard_warmup: bool = option(True, "Keep warm-up out of Prodigy's estimate.")
     max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     use_ema: bool = option(False, "Validate and export a moving average of the trained weights.")
-    ema_decay: float = option(0.9999, "The average's decay, once warmed up.", at_least=0, below=1)
+    ema_decay: float = option(0.9999, "The average's decay, once warmed up.", at_least=0, below=1, needs="use_ema")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,9 +164,13 @@ class ValidationOptions:
     validation_steps: int | None = option(
         None, "Validate every this many steps; 500 if unset.", at_least=1, exact=False
     )
-    validation_epochs: int | None = option(None, "Validate every this many epochs.", at_least=1, exact=False)
-    validation_inference_steps: int = option(25, "Denoising steps for a picture.", at_least=1, at_most=999, exact=False)
-    validation_guidance_scale: float = option(5.0, "Classifier-free guidance.", at_least=0, exact=False)
+    validation_epochs: int | None = option(
+        None, "Validate every this many epochs.", at_least=1, exact=False, instead_of="validation_steps"
+    )
+    validation_inference_steps: int = option(
+        25, "Denoising steps for a validation or class picture.", at_least=1, at_most=999, exact=False
+    )
+    validation_guidance_scale: float = option(5.0, "Classifier-free guidance for the same.", at_least=0, exact=False)
     validation_split: float = option(
         0.0, "Hold out this share of the pictures and track its loss.", at_least=0, below=1
     )
@@ -172,7 +182,7 @@ class OutputOptions:
 
     output_dir: str = option("sdxl-output", "Where weights, checkpoints, pictures and logs go.", exact=False)
     overwrite_output_dir: bool = option(
-        False, "Delete another run's checkpoints there, and replace its files.", stored=False
+        False, "Delete another run's checkpoints there, and write over its files.", stored=False
     )
     checkpointing_steps: int = option(
         500, "Save a checkpoint every this many steps and at the end; 0 saves none.", at_least=0, exact=False
@@ -207,6 +217,7 @@ class TrainOptions(
         for name, spec in specs_of(type(self)).items():  # Options built in Python are checked as flags are.
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, spec.convert(getattr(self, name)))
+        refuse_if(not self.pretrained_model_name_or_path, "--pretrained_model_name_or_path is empty")
         if self.use_8bit_adam:
             refuse_if(
                 not self.optimizer.startswith("adamw"), f"--use_8bit_adam contradicts --optimizer {self.optimizer}"
@@ -244,13 +255,17 @@ class AdapterOptions(TrainOptions):
     )
     init_lora: str | None = option(None, "Continue from this file, in either format; it sets kind, rank and targets.")
     train_text_encoder: bool = option(False, "Also train both text encoders.")
-    text_encoder_lr: float | None = option(None, "Their learning rate; by default the UNet's.", at_least=0)
+    text_encoder_lr: float | None = option(
+        None, "Their learning rate; by default the UNet's.", at_least=0, needs="train_text_encoder"
+    )
     adam_weight_decay_text_encoder: float | None = option(
         None, "Their weight decay; by default the UNet's.", at_least=0
     )
     new_tokens: tuple[str, ...] = option((), "Learn embeddings for these new words, such as `<toy>` (pivotal tuning).")
-    new_token_init: str = option("toy", "New tokens start from this text, with one vector for each of its tokens.")
-    new_token_lr: float = option(5e-4, "The new tokens' learning rate.", at_least=0)
+    new_token_init: str = option(
+        "toy", "New tokens start from this text, with one vector for each of its tokens.", needs="new_tokens"
+    )
+    new_token_lr: float = option(5e-4, "The new tokens' learning rate.", at_least=0, needs="new_tokens")
     output_kohya_format: bool = option(False, "Also write the file that ComfyUI and A1111 read.", exact=False)
 
     def __post_init__(self) -> None:

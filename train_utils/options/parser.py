@@ -31,14 +31,18 @@ def option(
     exact: bool = True,
     stored: bool = True,
     obsolete: bool = False,
+    instead_of: str | None = None,
+    needs: str | None = None,
 ) -> Any:
     """Declare an option.
 
     `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
     config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
+    `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
+    effect while that option is at its default, and a notice says so.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    rules = Rules(help, bounds, exact and stored and not obsolete, stored and not obsolete, obsolete)
+    rules = Rules(help, bounds, exact and stored and not obsolete, stored and not obsolete, obsolete, instead_of, needs)
     return dataclasses.field(default=default, metadata={"rules": rules})
 
 
@@ -49,6 +53,8 @@ class Rules:
     exact: bool = True
     stored: bool = True
     obsolete: bool = False
+    instead_of: str | None = None
+    needs: str | None = None
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,23 @@ def _read_config(path: Path, specs: Mapping[str, Spec]) -> dict[str, Any]:
         raise TrainingError(f"{path}: {error}") from error
 
 
+def _check_run_has_not_moved(path: Path, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
+    """A run's config.toml names the folder it was written in, and a copy of it must not change the original."""
+    changes_a_run = flags.get("resume_from_checkpoint") or flags.get("overwrite_output_dir")
+    if changes_a_run and "output_dir" in stored.keys() - flags.keys() and (path.parent / "metrics.jsonl").exists():
+        named = stored["output_dir"]
+        if path.name == "config.toml" and Path(named).expanduser().resolve() != path.parent.resolve():
+            raise TrainingError(
+                f"{path} lies in a run's folder but names another, {named}; say which is meant with --output_dir"
+            )
+
+
+def _overridden(lower: Mapping[str, Any], upper: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
+    pairs = [(name, spec.rules.instead_of) for name, spec in specs.items() if spec.rules.instead_of]
+    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if upper.get(name)}
+    return {**{name: value for name, value in lower.items() if name not in outdated}, **upper}
+
+
 def parse_options(
     cls: type[Options],
     argv: Sequence[str] | None = None,
@@ -172,10 +195,13 @@ def parse_options(
     namespace, unknown = _build_parser(specs, description).parse_known_args(argv)
     if unknown:
         raise TrainingError(_unknown(unknown[0], specs), exit_code=2)
-    flags = vars(namespace)
-    given = _read_config(Path(flags.pop("config")).expanduser(), specs) if "config" in flags else {}
-    given |= {name: specs[name].convert(value) for name, value in flags.items()}
-    return cls(**{**(defaults(given) if defaults else {}), **given})
+    flags = {name: specs[name].convert(value) for name, value in vars(namespace).items() if name != "config"}
+    given = flags
+    if "config" in namespace:
+        stored = _read_config(path := Path(namespace.config).expanduser(), specs)
+        _check_run_has_not_moved(path, stored, flags)
+        given = _overridden(stored, flags, specs)
+    return cls(**_overridden(defaults(given) if defaults else {}, given, specs))
 
 
 def stored_values(opts: Any) -> dict[str, Any]:

@@ -136,7 +136,7 @@ def demo(name: str) -> Callable[[Given], dict[str, Any]]:
         lesson, prepare = LESSONS[name]
         say(f"No model and no data given, so this is the demo: the built-in pocket model learns {lesson}.")
         folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
-        settings = {
+        return {
             "pretrained_model_name_or_path": "pocket",
             "resolution": SIZE,
             "output_dir": f"demo-output/{name}",
@@ -147,8 +147,5 @@ def demo(name: str) -> Callable[[Given], dict[str, Any]]:
             "validation_inference_steps": 15,
             "validation_guidance_scale": 3.0,
         } | prepare(folder)
-        if "num_train_epochs" in given:
-            del settings["max_train_steps"]
-        return settings
 
     return defaults

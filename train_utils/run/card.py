@@ -8,18 +8,36 @@ from huggingface_hub import ModelCardData
 
 from ..files import write_text
 from ..models.adapters import adapter_layers
+from ..models.base import BaseModel
+from ..models.locate import Repository
 from .updater import Updater
+
+
+def _source(repository: Repository) -> str:
+    return repr(str(repository.local_path or repository.name))
+
+
+def _other_vae(base: BaseModel) -> tuple[str, str]:
+    """The line that loads the run's own VAE, if it has one, and the pipeline's argument for it."""
+    if not base.opts.pretrained_vae_model_name_or_path:
+        return "", ""
+    repository, subfolder = base.sources["vae"]
+    if repository.single_file:
+        configs = base.repository_for("model_config") if base.file else base.repository
+        call = f"from_single_file({_source(repository)}, config={_source(configs)}, subfolder='vae')"
+    else:
+        call = f"from_pretrained({_source(repository)}{f', subfolder={subfolder!r}' if subfolder else ''})"
+    return f"vae = diffusers.AutoencoderKL.{call}\n", ", vae=vae"
 
 
 def _base_pipeline(updater: Updater, pipeline_class: str, extra: str = "") -> str:
     base = updater.data.base
-    local = base.repository.local_path
-    arguments = [repr(str(local or base.repository.name))]
+    arguments, (code, vae) = [_source(base.repository)], _other_vae(base)
     if base.file:
-        arguments.append(f"config={base.opts.model_config!r}")
+        arguments.append(f"config={_source(base.repository_for('model_config'))}")
     arguments += [f"{name}={value!r}" for name in ("revision", "variant") if (value := getattr(base.opts, name))]
     loader = "from_single_file" if base.file else "from_pretrained"
-    code = f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra})\n"
+    code += f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra}{vae})\n"
     config = base.scheduler_config
     if config.get("prediction_type") == "v_prediction" or base.opts.prediction_type:
         keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
@@ -51,9 +69,12 @@ def lora_usage(updater: Updater, embeddings: Mapping[str, str]) -> str:
         code += _base_pipeline(updater, "StableDiffusionXLPipeline")
         code += f"pipe.load_lora_weights({location!r}, weight_name='pytorch_lora_weights.safetensors')\n"
     else:
-        merge = ["merge", str(updater.run.output_dir), "merged"]
-        code = f"from train_utils import lora_tool\n{code}lora_tool.main({merge!r})\n"
-        code += "pipe = diffusers.StableDiffusionXLPipeline.from_pretrained('merged')\n"
+        code = (
+            f"import tempfile\nfrom train_utils import lora_tool\n{code}"
+            "with tempfile.TemporaryDirectory(dir='.', ignore_cleanup_errors=True) as folder:\n"
+            f"    lora_tool.main(['merge', {str(updater.run.output_dir)!r}, folder + '/merged'])\n"
+            "    pipe = diffusers.StableDiffusionXLPipeline.from_pretrained(folder + '/merged')\n"
+        )
     for word, file in embeddings.items():
         code = code if "load_file" in code else f"from safetensors.torch import load_file\n{code}"
         code += (
@@ -101,7 +122,7 @@ def write_card(updater: Updater, kind: str, usage: str) -> None:
         base_model=None if repository.local_path else repository.name,
         library_name="diffusers",
         tags=["stable-diffusion-xl", "text-to-image", kind],
-        instance_prompt=opts.trigger_word or opts.instance_prompt,
+        instance_prompt=data.trigger,
     )
     fence = "`" * max([3, *(len(run_of) + 1 for run_of in re.findall("`+", usage))])
     base_name = Path(repository.name).name if repository.local_path else repository.name

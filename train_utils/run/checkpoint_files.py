@@ -156,7 +156,10 @@ def _latest(output_dir: Path) -> Checkpoint | None:
         except DamagedCheckpoint as error:
             warn(f"{error}; passing over it")
     if folders:
-        raise TrainingError(f"no checkpoint in {output_dir} can be read; --overwrite_output_dir starts afresh")
+        raise TrainingError(
+            f"no checkpoint in {output_dir} can be read; to start afresh, replace --resume_from_checkpoint with "
+            "--overwrite_output_dir"
+        )
     say(f"{output_dir} has no checkpoint yet, so this run starts from the beginning.")
     return None
 
@@ -191,6 +194,11 @@ def find_resume_point(opts: TrainOptions, output_dir: Path) -> Checkpoint | None
         folder = next((path for path in (Path(wanted).expanduser(), output_dir / wanted) if path.is_dir()), None)
         if folder is None:
             raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
+        if inside := checkpoints_in(folder):
+            raise TrainingError(
+                f"--resume_from_checkpoint {wanted} is a run's folder; name a checkpoint, such as "
+                f"{inside[max(inside)]}, or pass `latest` for the newest in --output_dir"
+            )
         resumed = _open_together(folder)
     _to_overwrite(output_dir, resumed, is_allowed=opts.overwrite_output_dir or opts.dry_run)
     return resumed

@@ -11,7 +11,8 @@ from ..console import progress, say
 from ..data import Batch, TrainingData
 from ..data.folders import Listing
 from ..data.prompts import Prompt
-from ..files import write_png
+from ..errors import TrainingError
+from ..files import lies_in, write_png
 from ..models.base import BaseModel
 from ..models.text import Text, chunks_for
 from ..precision.devices import release_memory
@@ -59,9 +60,13 @@ def add_class_pictures(
 ) -> None:
     """Draw the pictures that `folder` lacks, and pair each instance picture of `data` with one of them."""
     base, root = data.base, Path(folder).expanduser()
-    present = ranks.gather(Listing(root).pictures if root.is_dir() else [])[0]
+    present = ranks.gather(Listing(root, [data.source]).pictures if root.is_dir() else [])[0]
     unused = (name for number in count() if (name := f"class-{number:05d}.png") not in present)
     missing = [root / name for name in islice(unused, max(0, wanted - len(present)))]
+    if lies_in(root, data.source) and (missing or lies_in(data.source, root)):
+        raise TrainingError(
+            f"--class_data_dir {folder} would mix class pictures with the subject's; choose one outside {data.source}"
+        )
     say(f"Class pictures: {len(present)} found, {len(missing)} to draw")
     if missing and not base.opts.dry_run:
         base.check_unet()

@@ -10,6 +10,7 @@ from diffusers import UNet2DConditionModel
 from torch import nn
 
 from .. import ranks
+from ..console import warn
 from ..data.captions import tags_of
 from ..files import write_tensors
 from ..formats.adapter_files import write_diffusers, write_kohya
@@ -21,6 +22,7 @@ from .updater import Updater
 
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 SINGLE_FILE = "model.safetensors"
+EXPORTS = (LORA_FILE, KOHYA_FILE, "embeddings/*", "diffusion_pytorch_model.safetensors", "unet", SINGLE_FILE)
 
 
 def _first(module: nn.Module, kind: type) -> Any:
@@ -38,7 +40,7 @@ def has_adapter(module: nn.Module) -> bool:
 
 def _model_spec(updater: Updater) -> dict[str, str]:
     opts, is_v = updater.opts, updater.data.base.scheduler_config.get("prediction_type") == "v_prediction"
-    trigger = opts.trigger_word or opts.instance_prompt
+    trigger = updater.data.trigger
     return {
         "modelspec.title": updater.run.output_dir.resolve().name,
         "modelspec.resolution": f"{opts.resolution}x{opts.resolution}",
@@ -85,6 +87,9 @@ def _announce(updater: Updater, files: list[str], kind: str, usage: str) -> None
     with ranks.together():
         if ranks.is_main():
             card.write_card(updater, kind, usage)
+            present = (path.relative_to(run.output_dir) for name in EXPORTS for path in run.output_dir.glob(name))
+            if stale := sorted({path.as_posix() for path in present} - set(files)):
+                warn(f"{run.output_dir} also holds earlier weights, which are not this result: {', '.join(stale)}")
 
 
 def save_lora(updater: Updater) -> None:

@@ -16,7 +16,7 @@ from accelerate import Accelerator
 from .. import ranks
 from ..console import progress, say, warn
 from ..errors import TrainingError, require
-from ..files import write_text
+from ..files import lies_in, write_text
 from ..models.optimizers import PACKAGES
 from ..options import TrainOptions
 from ..options.parser import specs_of, to_toml
@@ -71,8 +71,11 @@ class Run:
     def _check_options(self) -> None:
         opts, precision, specs = self.opts, self.precision, specs_of(type(self.opts))
         for name, spec in specs.items():
-            if spec.rules.obsolete and getattr(opts, name) != spec.default:
+            is_set, needs = getattr(opts, name) != spec.default, spec.rules.needs
+            if is_set and spec.rules.obsolete:
                 say(f"--{name} has no effect. {spec.rules.help}")
+            elif is_set and needs and getattr(opts, needs) == specs[needs].default:
+                say(f"--{name} has no effect without --{needs}.")
         if opts.lr_scheduler == "constant" and opts.lr_warmup_steps not in (0, specs["lr_warmup_steps"].default):
             warn("--lr_warmup_steps has no effect on the constant schedule; use --lr_scheduler constant_with_warmup")
         if opts.optimizer == "prodigy" and opts.learning_rate < 0.1:
@@ -103,7 +106,7 @@ class Run:
             raise TrainingError(f"--output_dir {folder} is a file")
         for name, value in vars(opts).items():
             path = Path(value).expanduser() if value and name.endswith(("_name_or_path", "init_lora")) else None
-            if path and path.exists() and path.resolve().is_relative_to(folder.resolve()):
+            if path and path.exists() and lies_in(path, folder):
                 raise TrainingError(f"--{name} {value} lies in --output_dir and could be overwritten; choose another")
         own_files = [name for name in ("README.md", "config.toml") if (folder / name).exists()]
         if own_files and not ((folder / "metrics.jsonl").exists() or opts.overwrite_output_dir or opts.dry_run):

@@ -1,5 +1,7 @@
 """Whether training works: held-out loss, validation pictures and the report, each when it is due."""
 
+import json
+import uuid
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -8,10 +10,10 @@ from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from .. import ranks
-from ..console import advice_for, warn
+from ..console import advice_for, say, warn
 from ..data import Batch
 from ..errors import summary
-from ..files import write_png
+from ..files import hash_values, write_png, write_text
 from ..precision.devices import release_memory
 from .report import Report
 from .sampler import Sampler
@@ -39,9 +41,29 @@ class Validation:
         by_epochs = (self.opts.validation_epochs or 0) * self.data.steps_per_epoch
         self.interval = self.opts.validation_steps or by_epochs or DEFAULT_INTERVAL
         self.report = Report(updater)
+        with ranks.together():
+            if ranks.is_main() and self.data.prompts.items:
+                self._set_aside_other_prompts()
         if self.run.steps_done == 0:
             self._draw(0)  # Unguarded: if validation cannot work, stopping now costs nothing.
         self.report.write()
+
+    def _set_aside_other_prompts(self) -> None:
+        """Pictures are named by their prompt's number, which a resumed run may have given to another prompt."""
+        folder = self.run.output_dir / "validation"
+        index, aside = folder / "prompts.json", folder / f"superseded-{uuid.uuid4().hex[:6]}"
+        now = [
+            {"prompt": p.text, "given": p.given and hash_values(p.given.tobytes()), "seed": self.opts.seed}
+            for p in self.data.prompts.items
+        ]
+        before = json.loads(index.read_text(encoding="utf-8")) if index.exists() else []
+        changed = [number for number, old in enumerate(before) if [old] != now[number : number + 1]]
+        if paths := [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]:
+            aside.mkdir()
+            for path in paths:
+                path.rename(aside / path.name)
+            say(f"The validation prompts have changed; the earlier ones' pictures are kept in {aside}.")
+        write_text(index, json.dumps(now, indent=1) + "\n")
 
     def held_out_loss(self, step: int) -> float | None:
         """None unless there is a held-out split and validation is due."""
@@ -106,12 +128,13 @@ class Validation:
             for number, picture in enumerate(row):
                 path = picture_path(self.run.output_dir, 0, index, number)
                 before = Image.open(path).convert("RGB") if path.exists() else None
-                columns.append([cell for cell in (prompt.given, before, picture) if cell])
+                columns.append([prompt.given, before, picture][prompt.given is None :])
         side, gap = min(384, max(128, self.opts.resolution)), 4
         sheet = Image.new(
             "RGB", (len(columns) * (side + gap) + gap, max(map(len, columns)) * (side + gap) + gap), (200,) * 3
         )
         for x, column in enumerate(columns):
             for y, cell in enumerate(column):
-                sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * (side + gap), gap + y * (side + gap)))
+                if cell:  # A prompt that was added on resuming has no picture from step 0.
+                    sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * (side + gap), gap + y * (side + gap)))
         write_png(self.run.output_dir / "validation" / "before_after.png", sheet)
