@@ -50,12 +50,12 @@ def release_host_memory() -> None:
 
 
 def return_freed_host_memory(device: torch.device, *, at_once: bool) -> None:
-    """Make glibc give each freed tensor back at once, or keep it for reuse as it usually does.
+    """Make glibc give each freed tensor of a MiB or more back at once, or keep it for reuse as it usually does.
 
     At once is slower, but a CPU run's size then follows its plan.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, smallest_returned = -1, -3, 1 << (18 if at_once else 25)
+        trim_threshold, mmap_threshold, smallest_returned = -1, -3, 1 << (20 if at_once else 25)
         ctypes.CDLL(None).mallopt(mmap_threshold, smallest_returned)
         ctypes.CDLL(None).mallopt(trim_threshold, 2 * smallest_returned)
         release_host_memory()
