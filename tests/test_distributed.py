@@ -169,3 +169,31 @@ def test_a_killed_rank_ends_the_job_and_one_process_can_finish_it(data):
 def test_accelerate_reads_the_shipped_configs(file, kind):
     config = load_config_from_file(str(ROOT / "configs" / "accelerate" / f"{file}.yaml"))
     assert (config.distributed_type, config.num_processes, config.mixed_precision) == (kind, 8, "bf16")
+
+
+EXIT_RIGHT_AFTER_AGREEING = """
+import os, sys
+import torch.distributed as dist
+from train_utils import ranks
+
+for attempt in range(5):
+    children = []
+    for rank in (0, 1):
+        children.append(os.fork())
+        if children[-1] == 0:
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, {cores[rank % len(cores)]})
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+            ranks.gather(None)
+            for thread in set(map(int, os.listdir("/proc/self/task"))) - {os.getpid()}:  # As on a busy machine.
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+            ranks.gather(None)
+            sys.exit(143)
+    print(*(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children), flush=True)
+"""
+
+
+def test_a_rank_that_stops_early_keeps_its_exit_code():
+    if command(sys.executable, "-c", "import os; os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))").stderr:
+        pytest.skip("needs Linux's idle scheduling")
+    assert succeed(sys.executable, "-c", EXIT_RIGHT_AFTER_AGREEING).stdout.split() == ["143"] * 10

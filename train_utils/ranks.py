@@ -1,5 +1,6 @@
 """How the processes of one run agree. With one process, every function here is trivial."""
 
+import atexit
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,7 +44,15 @@ def weight_shards() -> int:
 @cache
 def _host_group() -> Any:
     # Over gloo, so that agreeing never waits for a GPU, and a slow disk on one rank is not a timeout.
+    atexit.register(_close_host_group)
     return dist.new_group(backend="gloo", timeout=timedelta(hours=6))
+
+
+def _close_host_group() -> None:
+    """Ends its threads. One that is still freeing the last message when Python shuts down would abort the process."""
+    if _connected() and _host_group.cache_info().currsize:
+        dist.destroy_process_group(_host_group())
+    _host_group.cache_clear()
 
 
 def gather(value: T) -> list[T]:
