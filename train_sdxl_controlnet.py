@@ -71,7 +71,7 @@ def copy_of_unet(base: BaseModel) -> ControlNetModel:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_channels=(4,))
+    base = BaseModel(opts, run.precision, input_latents=1)
     schedule = base.noise_schedule()
     start = base.find_side_model("controlnet_model_name_or_path", ControlNetModel)
     control = Companion(

@@ -97,7 +97,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_channels=(4,))
+    base = BaseModel(opts, run.precision, input_latents=1)
     edm = opts.do_edm_style_training or is_edm(base.scheduler_config)
     refuse_if(edm and opts.snr_gamma, "EDM-style training has its own weighting; drop --snr_gamma")
     schedule = base.noise_schedule(edm=edm)

@@ -101,7 +101,7 @@ def widen_input(unet: UNet2DConditionModel) -> None:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_channels=(4, 8))
+    base = BaseModel(opts, run.precision, input_latents=2)
     schedule = base.noise_schedule()
     source = Companion(
         "source",

@@ -57,7 +57,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_channels=(4,))
+    base = BaseModel(opts, run.precision, input_latents=1)
     schedule = base.noise_schedule()
     adapters = Adapters(opts, base)
     data = TrainingData(base, trains_text=opts.trains_text)

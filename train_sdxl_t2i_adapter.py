@@ -75,7 +75,7 @@ def new_adapter(base: BaseModel) -> T2IAdapter:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_channels=(4,))
+    base = BaseModel(opts, run.precision, input_latents=1)
     schedule = base.noise_schedule()
     start = base.find_side_model("adapter_model_name_or_path", T2IAdapter)
     control = Companion(

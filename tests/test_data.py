@@ -129,6 +129,12 @@ def test_the_same_pictures_and_captions_give_the_same_weights(layout, clean, tmp
     assert {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]} == before
 
 
+def test_tables_beside_loose_pictures_are_not_passed_over_silently(tmp_path, capsys):
+    sidecars(folder := pictures_in(tmp_path / "set"))
+    arrow_dataset(folder).to_parquet(folder / "train.parquet")
+    assert len(load_data(folder).examples) == 3 and "--dataset_name would read those" in capsys.readouterr().err
+
+
 def test_kohya_folders_give_repeats_and_a_fallback_caption(tmp_path):
     pictures_in(tmp_path / "set" / "10_sks dog")
     (tmp_path / "set" / "10_sks dog" / "b.txt").write_text("its own")

@@ -65,6 +65,7 @@ def test_any_checkpoint_can_be_exported_as_the_docs_say(data):
     with pytest.raises(TrainingError, match="is a run's folder; name a checkpoint, such as out/checkpoint-3"):
         train("controlnet", data, "next", "--resume_from_checkpoint out")
     flags = "--config out/config.toml --resume_from_checkpoint out/checkpoint-2 --max_train_steps 2 --output_dir at-2"
+    flags += " --push_to_hub false --report_to none"
     assert_same_bits(run_main("controlnet", flags.split()), train("controlnet", data, "two", "--max_train_steps 2"))
     assert metrics("out", "step") == [1, 2, 3] and Path("out/checkpoint-3").exists()
 
@@ -98,3 +99,5 @@ def test_before_and_after_never_compares_two_prompts(data):
     sheet = np.array(Image.open("out/validation/before_after.png"))
     is_blank = [[bool((sheet[y : y + 128, x : x + 128] == 200).all()) for x in (4, 136)] for y in (4, 136)]
     assert is_blank == [[False, True], [False, False]]
+    draw("--resume_from_checkpoint out/checkpoint-4 --max_train_steps 5 --output_dir new", "a red circle")
+    assert Image.open("new/validation/before_after.png").size == (136, 136)  # No step 0, so no row for it.

@@ -343,13 +343,14 @@ def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
     assert "8 found, 0 to draw" in capsys.readouterr().out
 
 
-def test_class_pictures_never_mix_with_the_subjects(data, tmp_path, monkeypatch):
+def test_class_pictures_never_mix_with_the_subjects(data, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(data, tmp_path / "all" / "subject")
     before = sorted(folder.rglob("*"))
-    for inside in ("all/subject", "all/subject/class"):
-        with pytest.raises(TrainingError, match="would mix class pictures with the subject's"):
-            train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir {inside}")
-    assert sorted(folder.rglob("*")) == before
+    with pytest.raises(TrainingError, match="is the subject's own folder"):
+        train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject")
+    with pytest.raises(SystemExit):
+        train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject/class --dry_run")
+    assert sorted(folder.rglob("*")) == before and "would train on the class pictures" in capsys.readouterr().err
     shutil.copytree(data.with_name("class"), folder / "class")
     updaters = spy_on_updater(monkeypatch, "dreambooth")
     train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject/class")

@@ -98,9 +98,11 @@ class TrainingData:
     @property
     def trigger(self) -> str | None:
         """The words to prompt the result with, if the captions really have them."""
+        return self.opts.trigger_word or (self.opts.instance_prompt if self._uses_instance_prompt() else None)
+
+    def _uses_instance_prompt(self) -> bool:
         prompt = " ".join(clean_captions(self.opts.instance_prompt, "--instance_prompt"))
-        is_used = any(prompt in caption for example in self.examples for caption in example.captions)
-        return self.opts.trigger_word or (self.opts.instance_prompt if is_used else None)
+        return any(prompt in caption for example in self.examples for caption in example.captions)
 
     def _find(self, request: Request) -> Found:
         opts = self.opts
@@ -112,10 +114,12 @@ class TrainingData:
             return read_dataset(opts.dataset_name, opts, request)
         if not opts.train_data_dir:
             raise TrainingError("no training data: pass --train_data_dir or --dataset_name (or no model, for the demo)")
-        found = read_folder(folder := existing_folder(opts.train_data_dir, "the data folder"), request)
-        if not (found.examples or found.problems) and has_tables(Listing(folder)):
-            return read_dataset(opts.train_data_dir, opts, request)
-        return found
+        folder = existing_folder(opts.train_data_dir, "the data folder")
+        if has_tables(listing := Listing(folder, request.excluded_folders)):
+            if not listing.pictures:
+                return read_dataset(opts.train_data_dir, opts, request)
+            warn(f"the Parquet or Arrow tables in {folder} are not read; --dataset_name would read those instead")
+        return read_folder(folder, request)
 
     def _choose(self, examples: list[Example], number: int, purpose: str) -> list[Example]:
         return sorted(examples, key=lambda e: (seed_at(self.opts.seed, purpose, e.stem), e.name))[:number]
@@ -182,7 +186,7 @@ class TrainingData:
             warn(f"{len(cut)} captions are cut at {loader.chunks * CHUNK} tokens by --max_token_length: {cut[0]}, ...")
         if small := summary["upscaled"]:
             warn(f"{len(small)} pictures are smaller than their bucket and are upscaled, such as {small[0]}")
-        if opts.instance_prompt and not self.trigger:
+        if opts.instance_prompt and not self._uses_instance_prompt():
             warn("--instance_prompt is unused, since every picture has its own caption; --trigger_word adds to those")
         for word in self.base.tokenizers.new_words:
             if not any(has_word(caption, word) for e in self.examples for caption in loader.captions_of(e)):

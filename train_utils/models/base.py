@@ -1,7 +1,7 @@
 """The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -35,8 +35,8 @@ OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "p
 
 
 class BaseModel:
-    def __init__(self, opts: TrainOptions, precision: AutocastManager, *, input_channels: Sequence[int] = ()) -> None:
-        """`input_channels`, if given, are the widths of UNet input that the script can feed."""
+    def __init__(self, opts: TrainOptions, precision: AutocastManager, *, input_latents: int | None = None) -> None:
+        """`input_latents` is how many latents the script stacks as the UNet's input; a wider UNet is refused."""
         self.opts, self.precision = opts, precision
         self.budget = MemoryBudget(opts, precision)
         self.budget.prepare_for_loading()
@@ -47,10 +47,11 @@ class BaseModel:
         self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
         if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
             raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
-        if input_channels and (channels := self.configs["unet"].get("in_channels", 4)) not in input_channels:
+        inputs, outputs = (self.configs["unet"].get(f"{side}_channels", 4) for side in ("in", "out"))
+        if input_latents and inputs not in (outputs, input_latents * outputs):
             raise TrainingError(
-                f"{self.repository.name} is an editing or inpainting model with {channels} input channels, and this "
-                f"script gives {' or '.join(map(str, input_channels))}"
+                f"{self.repository.name} is an editing or inpainting model with {inputs} input channels, and this "
+                f"script gives {input_latents * outputs}"
             )
         self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
         self.sources = {name: (self.repository, name) for name in COMPONENTS}
@@ -257,7 +258,8 @@ def read_config(path: Path) -> dict[str, Any]:
         if any(path.parent.glob("state-*.safetensors")):
             raise TrainingError(
                 f"{path.parent} is a checkpoint, not a model. Export it by running its config.toml with "
-                "--resume_from_checkpoint set to it, --max_train_steps to its step, and a new --output_dir"
+                "--resume_from_checkpoint set to it, --max_train_steps to its step, a new --output_dir, and "
+                "--push_to_hub false --report_to none"
             ) from error
         raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
     except json.JSONDecodeError as error:

@@ -39,7 +39,7 @@ def option(
     `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
     config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
     `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
-    effect while that option is at its default, and a notice says so.
+    effect while that option is off, and a notice says so.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     rules = Rules(help, bounds, exact and stored and not obsolete, stored and not obsolete, obsolete, instead_of, needs)

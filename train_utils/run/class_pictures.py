@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ranks
-from ..console import progress, say
+from ..console import progress, say, warn
 from ..data import Batch, TrainingData
 from ..data.folders import Listing
 from ..data.prompts import Prompt
@@ -63,10 +63,10 @@ def add_class_pictures(
     present = ranks.gather(Listing(root, [data.source]).pictures if root.is_dir() else [])[0]
     unused = (name for number in count() if (name := f"class-{number:05d}.png") not in present)
     missing = [root / name for name in islice(unused, max(0, wanted - len(present)))]
-    if lies_in(root, data.source) and (missing or lies_in(data.source, root)):
-        raise TrainingError(
-            f"--class_data_dir {folder} would mix class pictures with the subject's; choose one outside {data.source}"
-        )
+    if lies_in(root, data.source) and lies_in(data.source, root):
+        raise TrainingError(f"--class_data_dir {folder} is the subject's own folder; choose another")
+    if lies_in(root, data.source) and missing:
+        warn(f"{folder} lies in {data.source}, so a run without --class_data_dir would train on the class pictures")
     say(f"Class pictures: {len(present)} found, {len(missing)} to draw")
     if missing and not base.opts.dry_run:
         base.check_unet()

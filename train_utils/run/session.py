@@ -74,7 +74,7 @@ class Run:
             is_set, needs = getattr(opts, name) != spec.default, spec.rules.needs
             if is_set and spec.rules.obsolete:
                 say(f"--{name} has no effect. {spec.rules.help}")
-            elif is_set and needs and getattr(opts, needs) == specs[needs].default:
+            elif is_set and needs and getattr(opts, needs) in (False, (), "none"):
                 say(f"--{name} has no effect without --{needs}.")
         if opts.lr_scheduler == "constant" and opts.lr_warmup_steps not in (0, specs["lr_warmup_steps"].default):
             warn("--lr_warmup_steps has no effect on the constant schedule; use --lr_scheduler constant_with_warmup")

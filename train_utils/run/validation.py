@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from .. import ranks
 from ..console import advice_for, say, warn
 from ..data import Batch
-from ..errors import summary
-from ..files import hash_values, write_png, write_text
+from ..errors import TrainingError, summary
+from ..files import hash_values, read_text, write_png, write_text
 from ..precision.devices import release_memory
 from .report import Report
 from .sampler import Sampler
@@ -56,7 +56,10 @@ class Validation:
             {"prompt": p.text, "given": p.given and hash_values(p.given.tobytes()), "seed": self.opts.seed}
             for p in self.data.prompts.items
         ]
-        before = json.loads(index.read_text(encoding="utf-8")) if index.exists() else []
+        try:
+            before = json.loads(read_text(index)) if index.exists() else []
+        except json.JSONDecodeError as error:
+            raise TrainingError(f"{index} is damaged; delete it ({error})") from error
         changed = [number for number, old in enumerate(before) if [old] != now[number : number + 1]]
         if paths := [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]:
             aside.mkdir()
@@ -128,13 +131,12 @@ class Validation:
             for number, picture in enumerate(row):
                 path = picture_path(self.run.output_dir, 0, index, number)
                 before = Image.open(path).convert("RGB") if path.exists() else None
-                columns.append([prompt.given, before, picture][prompt.given is None :])
+                columns.append((prompt.given, before, picture))
+        rows = [row for row in zip(*columns, strict=True) if any(row)]
         side, gap = min(384, max(128, self.opts.resolution)), 4
-        sheet = Image.new(
-            "RGB", (len(columns) * (side + gap) + gap, max(map(len, columns)) * (side + gap) + gap), (200,) * 3
-        )
-        for x, column in enumerate(columns):
-            for y, cell in enumerate(column):
+        sheet = Image.new("RGB", (len(columns) * (side + gap) + gap, len(rows) * (side + gap) + gap), (200,) * 3)
+        for y, cells in enumerate(rows):
+            for x, cell in enumerate(cells):
                 if cell:  # A prompt that was added on resuming has no picture from step 0.
                     sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * (side + gap), gap + y * (side + gap)))
         write_png(self.run.output_dir / "validation" / "before_after.png", sheet)
