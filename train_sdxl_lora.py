@@ -74,10 +74,11 @@ def main(opts: Options) -> None:
     validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
 
     for step in run.steps(data.total_steps):
-        for batch in data.batches(step):
-            with updater.accumulate(batch), run.precision.autocast():
-                losses = compute_loss(updater.model, batch, schedule, opts)
-            updater.backward(losses, batch)
+        for batch in updater.batches(step):  # They come again if memory runs out.
+            with updater.accumulate(batch):
+                with run.precision.autocast():
+                    losses = compute_loss(updater.model, batch, schedule, opts)
+                updater.backward(losses, batch)
         result = updater.step()  # Unscale, clip and update.
         run.log(step, result, validation.held_out_loss(step))
         checkpoints.save_if_due(step)

@@ -1,11 +1,14 @@
 """Random models and a few pictures to time on. A step's time does not depend on the weights' values."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image, ImageOps
+from torch import nn
 
 from train_utils.data.decoding import decode, on_background
 from train_utils.data.folders import Listing
@@ -14,6 +17,7 @@ from train_utils.models.locate import POCKET_MODEL
 from train_utils.models.saving import write_model
 from train_utils.pocket import architecture
 from train_utils.pocket.demos import scenes
+from train_utils.precision.manager import dtype_name
 
 CAPTION = "a photo of a sks toy"
 SIZES = {
@@ -30,23 +34,38 @@ SIZES = {
 }
 
 
-def random_model(size_name: str, folder: Path) -> Path:
+def _components(size: architecture.Dimensions) -> Iterator[tuple[str, Any]]:
+    yield "unet", architecture.build_unet(size)
+    yield "vae", architecture.build_vae(size)
+    for index, name in enumerate(("text_encoder", "text_encoder_2")):
+        yield name, architecture.build_text_encoder(size, architecture.build_tokenizer(CAPTION.split()), index)
+
+
+def write_configs(size: architecture.Dimensions, folder: Path) -> Path:
+    """A model's folder with everything but the weights."""
+    with torch.device("meta"):
+        for name, model in _components(size):
+            (model.save_config if name in ("unet", "vae") else model.config.save_pretrained)(folder / name)
+    architecture.build_scheduler().save_pretrained(folder / "scheduler")
+    tokenizer = architecture.build_tokenizer(CAPTION.split())
+    for name in ("tokenizer", "tokenizer_2"):
+        tokenizer.save_pretrained(folder / name)
+        tokenizer.backend_tokenizer.model.save(str(folder / name))  # For older transformers.
+    (folder / "model_index.json").write_bytes((POCKET_MODEL / "model_index.json").read_bytes())
+    return folder
+
+
+def random_model(size_name: str, folder: Path, dtype: torch.dtype = torch.float32) -> Path:
     if size_name == "pocket":
         return POCKET_MODEL
-    size, path = SIZES[size_name], folder / f"model-{size_name}"
+    path = folder / f"model-{size_name}-{dtype_name(dtype)}"
     if not path.exists():
         print(f"Writing a random {size_name}-size model to {path}", flush=True)
         torch.manual_seed(0)
-        tokenizer = architecture.build_tokenizer(CAPTION.split())
         with atomic(path, durable=False) as scratch:
-            architecture.build_unet(size).save_pretrained(scratch / "unet", max_shard_size="20GB")
-            architecture.build_vae(size).save_pretrained(scratch / "vae")
-            architecture.build_scheduler().save_pretrained(scratch / "scheduler")
-            for index, suffix in enumerate(("", "_2")):
-                write_model(scratch / f"text_encoder{suffix}", architecture.build_text_encoder(size, tokenizer, index))
-                tokenizer.save_pretrained(scratch / f"tokenizer{suffix}")
-                tokenizer.backend_tokenizer.model.save(str(scratch / f"tokenizer{suffix}"))  # For older transformers.
-            (scratch / "model_index.json").write_bytes((POCKET_MODEL / "model_index.json").read_bytes())
+            write_configs(SIZES[size_name], scratch)
+            for name, model in _components(SIZES[size_name]):
+                write_model(scratch / name, nn.Module.to(model, dtype))
     return path
 
 

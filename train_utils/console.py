@@ -2,19 +2,22 @@
 
 import errno
 import os
+import platform
+import re
+import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
-import torch
 from tqdm.auto import tqdm
 
 from . import ranks
-from .errors import TrainingError, summary
+from .errors import TrainingError, is_out_of_memory, summary
 
+DISK_FAILURES = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "not enough space on the disk")
 DISK_ADVICE = (
     "the disk is full. Free some space, or move --output_dir or --encoding_cache_dir, or set "
     "--checkpoints_total_limit. Earlier checkpoints are intact: continue with --resume_from_checkpoint latest"
@@ -25,15 +28,26 @@ MEMORY_ADVICE = (
 )
 
 
+def _write(message: str, stream: TextIO) -> None:
+    if ranks.is_main():  # Piped output on Windows has a code page that lacks most of the world's letters.
+        encoding = stream.encoding or "utf-8"
+        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+
+
 def say(message: str) -> None:
-    if ranks.is_main():
-        tqdm.write(message, file=sys.stdout)
-        sys.stdout.flush()
+    _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    if ranks.is_main():
-        tqdm.write(f"warning: {message}", file=sys.stderr)
+    _write(f"warning: {message}", sys.stderr)
+
+
+def shell_command(words: Sequence[str]) -> str:
+    """To paste into this system's shell. Double quotes are the only ones that both cmd and PowerShell read."""
+    if platform.system() != "Windows":
+        return shlex.join(words)
+    return " ".join(word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"' for word in words)
 
 
 def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
@@ -44,12 +58,11 @@ def progress(items: Iterable[Any] | None, title: str, **options: Any) -> tqdm:
 def advice_for(error: BaseException) -> str | None:
     """One line for a failure that is no bug; None for one that deserves its traceback."""
     text = str(error)
-    if any(os.strerror(code) in text for code in (errno.ENOSPC, errno.EDQUOT)):
+    if any(words in text for words in DISK_FAILURES):
         return DISK_ADVICE
     if isinstance(error, TrainingError):
         return text
-    allocation_failed = isinstance(error, RuntimeError) and ("out of memory" in text or "can't allocate memory" in text)
-    if allocation_failed or isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         return f"{MEMORY_ADVICE} ({summary(error)})"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"

@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
+
 
 class TrainingError(Exception):
     """Its message names the cause and what to change, so it is shown without a traceback."""
@@ -19,6 +21,12 @@ def require(package: str, needed_by: str) -> ModuleType:
         return importlib.import_module(package)
     except ImportError as error:
         raise TrainingError(f"{needed_by} needs the {package} package: pip install {package} ({error})") from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each device, library and system words it differently."""
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or (isinstance(error, RuntimeError) and any(words in str(error) for words in ALLOCATION_FAILURES))
 
 
 def summary(error: BaseException) -> str:

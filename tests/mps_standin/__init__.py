@@ -8,48 +8,13 @@ missing operators, memory or speed. `STANDIN_MACOS=13` pretends to be an older m
     python -m tests.mps_standin -m train_utils.doctor
 """
 
-import ctypes
-import hashlib
-import importlib.metadata
-import importlib.util
-import os
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+from .. import standin
 
-SOURCE = Path(__file__).with_name("standin.cpp")
 _kept_alive = []
 
 
-class Unavailable(Exception):
-    pass
-
-
-def build():
-    """Compile it for the installed torch, once. Takes about 40 s."""
-    torch_folder = Path(importlib.util.find_spec("torch").origin).parent
-    if sys.platform != "linux" or (torch_folder / "lib" / "libtorch_cuda.so").exists():
-        raise Unavailable("the mps stand-in needs a CPU-only Linux build of torch")
-    if not shutil.which("g++"):
-        raise Unavailable("the mps stand-in needs g++ with C++20")
-    identity = f"{torch_folder} {importlib.metadata.version('torch')} {SOURCE.read_text()}"
-    library = SOURCE.parents[2] / "build" / f"mps-standin-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"
-    if not library.exists():
-        library.parent.mkdir(exist_ok=True)
-        scratch, lib = library.with_suffix(f".{os.getpid()}"), torch_folder / "lib"
-        command = ["g++", "-std=c++20", "-O0", "-shared", "-fPIC", SOURCE, f"-I{torch_folder / 'include'}", f"-L{lib}"]
-        command += [f"-Wl,-rpath,{lib}", "-ltorch_cpu", "-lc10", "-o", scratch]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            raise Unavailable(f"the mps stand-in does not compile against this torch: {result.stderr[-500:]}")
-        scratch.replace(library)
-    return library
-
-
 def install():
-    assert "torch" not in sys.modules, "the stand-in must be loaded before torch"
-    native = ctypes.CDLL(str(build()))
+    native = standin.load("mps")
     import torch
 
     torch._C._has_mps = True  # The compile-time flag behind torch.backends.mps.is_built().

@@ -1,6 +1,6 @@
 """What a script's loss gets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..precision.devices import send
 from ..randomness import generator_at
 
 Place = tuple[int | str, ...]
+PER_SAMPLE = ("latents", "time_ids", "tokens", "mask", "is_class", "names", "places")
 
 
 @dataclass
@@ -33,6 +34,15 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def part(self, rows: slice) -> "Batch":
+        return replace(
+            self,
+            **{name: getattr(self, name)[rows] for name in PER_SAMPLE},
+            text=None if self.text is None else Text(*(part[rows] for part in self.text)),
+            pictures={key: picture[rows] for key, picture in self.pictures.items()},
+            columns={name: values[rows] for name, values in self.columns.items()},
+        )
 
     def encoded_text(self, trained_encoders: TextEncoders | None = None) -> Text:
         if self.text is not None:

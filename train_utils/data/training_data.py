@@ -14,8 +14,9 @@ from ..console import say, warn
 from ..errors import TrainingError
 from ..files import hash_values, lies_in
 from ..models.base import COMPONENTS, BaseModel
-from ..models.memory import vae_peak
+from ..models.memory import Decoder, Workload, vae_peak
 from ..models.text import CHUNK
+from ..precision.devices import longest_reduction
 from ..randomness import seed_at
 from .batch import Batch
 from .buckets import Size, make_buckets, nearest_bucket
@@ -152,7 +153,10 @@ class TrainingData:
 
     @property
     def batch_size(self) -> int:
-        return self.opts.train_batch_size * len(self.streams)
+        """A weight's gradient sums over all of a batch's tokens, and attention begins at half the latents' size."""
+        tokens = (self.opts.resolution // self.base.latent_stride // 2) ** 2
+        most = max(1, longest_reduction(self.base.precision.device) // max(1, tokens))
+        return min(most, self.opts.train_batch_size * len(self.streams))
 
     def _summarize(self) -> dict[str, Any]:
         examples, limit = self.all_examples, self.loader.chunks * CHUNK
@@ -210,25 +214,27 @@ class TrainingData:
         # What the script initialises next must not depend on which encoders the cache has spared.
         torch.manual_seed(seed_at(opts.seed, "initial weights"))
 
-    def memory_needs(self) -> dict[str, Any]:
+    def workload(self) -> Workload:
         """The data's part of the memory plan: the largest batch, the live encoders, and decoding for validation."""
         base, loader = self.base, self.loader
-        pixels = max(math.prod(self.bucket_of(example)) for example in self.all_examples)
-        uses_vae = bool(self.prompts.items) or not loader.caches_latents
-        vae_weights = base.weight_bytes("vae", base.vae_dtype) if uses_vae else 0
-        live = 0 if loader.caches_latents else vae_weights
-        vae_work = vae_peak(
-            base.vae_config, base.vae_pixels, base.vae_dtype.itemsize, decoding=bool(self.prompts.items)
-        )
-        between_steps = vae_weights - live + vae_work if uses_vae else 0
+        buckets = {self.bucket_of(example) for example in self.all_examples}
+        vae_weights = base.weight_bytes("vae", base.vae_dtype)
+        live, encoding = 0, 0
+        if not loader.caches_latents:
+            live, vae_weights = vae_weights, 0
+            encoding = vae_peak(base.vae_config, base.vae_pixels, base.vae_dtype.itemsize, decoding=False)
         if not (loader.caches_text or loader.trains_text):
             live += sum(base.weight_bytes(name, base.precision.weight_dtype) for name in COMPONENTS[2:])
-        return {
-            "latent_pixels": self.batch_size * pixels // base.latent_stride**2,
-            "text_tokens": self.batch_size * loader.chunks * 77,
-            "resident": live,
-            "between_steps": between_steps,
-        }
+        is_cut = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
+        can_mix = len(buckets) > 1 and self.batch_size > 1 and not self.opts.fused_backward
+        return Workload(
+            latent_pixels=self.batch_size * max(map(math.prod, buckets)) // base.latent_stride**2,
+            text_tokens=self.batch_size * loader.chunks * 77,
+            accumulates=is_cut or can_mix,
+            resident=live,
+            encoding=encoding,
+            decodes_with=Decoder(base.vae_config, base.vae_dtype, vae_weights) if self.prompts.items else None,
+        )
 
     def fingerprint(self) -> dict[str, str]:
         """Lets a resumed run say what changed."""

@@ -21,15 +21,16 @@ from ..errors import TrainingError
 from ..files import hash_file, hash_values, read_text
 from ..formats import single_file
 from ..options import TrainOptions
-from ..precision.devices import release_host_memory
+from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from . import compact
+from .fused import is_joined
+from .latents import VAE_TILE, use_tiles
 from .locate import Repository
 from .memory import MemoryBudget
 from .text import TextEncoders, Tokenizers
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
-VAE_TILE = 512
 RELEASE_EVERY = 1 << 28
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
@@ -167,7 +168,9 @@ class BaseModel:
     ) -> Any:
         """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` makes layers compact."""
         read = self._reader(component)
-        parameters, unreleased = list(model.named_parameters()), 0
+        # Weights that fusing will move come last, so that they leave no holes between those that stay.
+        parameters, unreleased = sorted(model.named_parameters(), key=lambda item: is_joined(item[0])), 0
+        reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not is_joined(key)))
         for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module, tensor = model.get_submodule(name), read(key)
@@ -193,11 +196,11 @@ class BaseModel:
         self.precision.check_dtype(stored := self._stored_dtype(self.precision.weight_dtype))
         self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
 
-    def check_drawing(self) -> None:
-        """Before drawing with the whole untrained model: can the UNet and the decoding VAE fit together?"""
+    def plan_drawing(self) -> int | None:
+        """Before drawing with the whole untrained model: the tile that lets the VAE decode beside the UNet, if any."""
         weights = self.weight_bytes("unet", self._stored_dtype(self.precision.weight_dtype))
         weights += self.weight_bytes("vae", self.vae_dtype)
-        self.budget.check_drawing(weights, self.vae_config, self.vae_pixels, self.vae_dtype)
+        return self.budget.plan_drawing(weights, self.vae_config, self.vae_dtype)
 
     @property
     def vae_pixels(self) -> int:
@@ -228,8 +231,7 @@ class BaseModel:
     def load_vae(self) -> AutoencoderKL:
         vae = self.precision.prepare_vae(self.load("vae", self.vae_dtype, self.precision.device), self.vae_dtype)
         if self.opts.vae_tiling:
-            vae.enable_tiling()
-            vae.tile_sample_min_size, vae.tile_latent_min_size = VAE_TILE, VAE_TILE // self.latent_stride
+            use_tiles(vae, VAE_TILE)
         return vae
 
     def load_text_encoders(self, *, trainable: bool = False) -> TextEncoders:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from diffusers import UNet2DConditionModel
 from diffusers.models.activations import GEGLU
 from diffusers.models.attention import BasicTransformerBlock, FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 
 from ..console import say
 from ..precision.attention import attend, is_unified
-from ..precision.devices import release_host_memory
+from ..precision.devices import longest_reduction, release_host_memory
 from ..precision.recompute import recomputed
 from .compact import CompactLinear, frozen_linear
 
@@ -84,6 +85,11 @@ def _is_fusable(layer: Any) -> bool:
         and not (layer.lora_variant or layer.merged or layer.disable_adapters or layer.lora_bias["default"])
         and isinstance(layer.lora_dropout["default"], nn.Identity)
     )
+
+
+def is_joined(key: str) -> bool:
+    """Whether fusing moves the weight of this name into a joint one."""
+    return key.endswith((".to_k.weight", ".to_v.weight", ".attn1.to_q.weight"))
 
 
 def _join(layers: Sequence[Any]) -> Projection:
@@ -201,9 +207,14 @@ class FusedBlocks:
             for (parts, _, _), places in alike.items()
         ]
         self.text_groups = []
-        for (_, adapter), indices in text_alike.items():
-            layers = [layer for index in indices for layer in groups[index][-1]]
-            self.text_groups.append((indices, _join(layers), _Stack(layers, 1) if adapter else None))
+        for (shape, adapter), alike_indices in text_alike.items():
+            # The text's gradient sums over all of a group's outputs, and over all of its adapters' ranks.
+            terms = 2 * max(shape[0], adapter[0] if adapter else 0)
+            most = max(1, longest_reduction(blocks[0].norm1.weight.device) // terms)
+            for start in range(0, len(alike_indices), most):
+                indices = alike_indices[start : start + most]
+                layers = [layer for index in indices for layer in groups[index][-1]]
+                self.text_groups.append((indices, _join(layers), _Stack(layers, 1) if adapter else None))
 
         for index, block in enumerate(blocks):
             block.forward = partial(self._block, index, block.forward)
@@ -252,10 +263,17 @@ class FusedBlocks:
         return recomputed(function, hidden, *args) if is_recomputed else function(hidden, *args)
 
 
+def _blocks_of(unet: nn.Module) -> list[Any]:
+    return [module for module in unet.modules() if isinstance(module, BasicTransformerBlock)]
+
+
+def can_fuse(unet: Any) -> bool:
+    """True for a UNet whose blocks are frozen, with or without plain LoRAs."""
+    if not isinstance(unet, UNet2DConditionModel) or unet.encoder_hid_proj is not None:
+        return False
+    blocks = _blocks_of(unet)
+    return bool(blocks) and all(map(_is_stock, blocks)) and not unet.is_gradient_checkpointing
+
+
 def fuse_blocks(unet: Any) -> FusedBlocks | None:
-    """Fuse a UNet whose blocks are frozen, with or without plain LoRAs. None for any other."""
-    blocks = [module for module in unet.modules() if isinstance(module, BasicTransformerBlock)]
-    is_stock = blocks and all(map(_is_stock, blocks))
-    if not is_stock or unet.encoder_hid_proj is not None or unet.is_gradient_checkpointing:
-        return None
-    return FusedBlocks(unet, blocks)
+    return FusedBlocks(unet, _blocks_of(unet)) if can_fuse(unet) else None

@@ -2,27 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel, UNet2DConditionModel
-from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.resnet import ResnetBlock2D
-from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
 from ..options import TrainOptions
-from ..precision.devices import memory_available, memory_in_use, return_freed_host_memory
+from ..precision import devices
 from ..precision.manager import AutocastManager
+from .footprint import Arithmetic, Footprint
+from .latents import VAE_TILE
 
 GIB = 1 << 30
-HEADROOM = 0.92  # A plan aims this far below the limit, because the estimate is not exact.
-BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is recomputed, or exchanged between ranks, as one.
+HEADROOM = 0.95  # A plan aims this far below the limit, for what other programs may take meanwhile.
+# What CUDA's allocator leaves empty between frozen weights, which load together, and between trained ones' tensors.
+CUDA_GAPS = (0.03, 0.06)
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # For each trained number.
 
 
@@ -34,82 +32,69 @@ def parse_size(text: str) -> int:
 
 
 @dataclass(frozen=True)
-class Block:
-    """A block that can be recomputed in backward instead of keeping its activations."""
-
-    name: str
-    kept: int  # Bytes that it keeps for backward,
-    kept_if_recomputed: int
-    work: int  # and the multiplications that recomputing it repeats.
-
-
-@dataclass(frozen=True)
 class MemoryPlan:
     recomputed: list[str]
     block_count: int
     estimate: int
     limit: int
+    vae_tile: int | None = None  # Validation decodes in tiles of this side, because a whole picture does not fit.
 
     def __str__(self) -> str:
         return (
             f"about {self.estimate / GIB:.1f} GiB of {self.limit / GIB:.1f} GiB, "
             f"recomputing {len(self.recomputed)} of {self.block_count} blocks in backward"
+            + (", decoding validation pictures in tiles" if self.vae_tile else "")
         )
 
 
-def _kept_by_adapters(block: nn.Module, pixels: int, text_tokens: int) -> int:
-    """The numbers that DoRA, LoHa, LoKr and dropout keep for backward beyond what a plain LoRA does."""
-    total = 0
-    for name, layer in block.named_modules():
-        if isinstance(layer, BaseTunerLayer):
-            weight = layer.get_base_layer().weight
-            (outputs, inputs), reads_text = weight.shape[:2], name in ("attn2.to_k", "attn2.to_v")
-            rows = 1 if name == "time_emb_proj" else text_tokens if reads_text else pixels
-            if isinstance(layer, LoraLayer):
-                has_dropout = isinstance(layer.lora_dropout["default"], nn.Dropout)
-                total += 2 * rows * (outputs * layer.use_dora["default"] + inputs * has_dropout)
-            else:
-                total += weight.numel()  # They build their whole update, and multiply by that.
-    return total
+@dataclass(frozen=True)
+class Decoder:
+    config: Mapping[str, Any]
+    dtype: torch.dtype
+    weight_bytes: int  # Those that are loaded only for decoding.
 
 
-def _blocks(
-    model: nn.Module, latent_pixels: int, text_tokens: int, item_size: int, has_fp32_norms: bool
-) -> Iterator[Block]:
-    """`latent_pixels` is over the whole batch. The factors count the tensors that autograd saves."""
-    nets = [
-        (name, net) for name, net in model.named_modules() if isinstance(net, UNet2DConditionModel | ControlNetModel)
-    ]
-    has_controlnet = any(isinstance(net, ControlNetModel) for _, net in nets)
-    for prefix, net in nets:
-        levels = len(net.down_blocks)
-        # A ControlNet's residuals join the UNet on its way up, so backward never visits the way down.
-        only_up = has_controlnet and not any(p.requires_grad for p in net.parameters())
-        for name, block in net.named_modules():
-            if not isinstance(block, BLOCK_TYPES):
-                continue
-            side, index = name.split(".")[:2]
-            if only_up and side != "up_blocks":
-                continue
-            level = (
-                levels - 1 if side == "mid_block" else int(index) if side == "down_blocks" else levels - 1 - int(index)
-            )
-            pixels, is_trained = latent_pixels // 4**level, block.norm1.weight.requires_grad
-            size = sum(p.numel() for p in block.parameters())
-            if isinstance(block, BasicTransformerBlock):
-                entering, kept = block.dim, block.dim * (28 + 5 * has_fp32_norms if is_trained else 23)
-            else:
-                entering, kept = (
-                    block.in_channels,
-                    (5 if has_fp32_norms else 3) * (block.in_channels + block.out_channels),
-                )
-            half_copy = size * item_size if is_trained and item_size < block.norm1.weight.element_size() else 0
-            yield Block(
-                f"{prefix}.{name}".lstrip("."),
-                (pixels * kept + _kept_by_adapters(block, pixels, text_tokens)) * item_size + half_copy,
-                pixels * entering * item_size + half_copy,
-                pixels * size,
-            )
+@dataclass(frozen=True)
+class Workload:
+    """The data's part of the memory plan. Pixels and tokens are those of the largest batch."""
+
+    latent_pixels: int
+    text_tokens: int = 0
+    accumulates: bool = False  # A step can have several batches, so gradients are there during forward too.
+    resident: int = 0  # The bytes of the encoders that run at each step,
+    encoding: int = 0  # and what they work in.
+    decodes_with: Decoder | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The memory that one run needs, as a function of what it recomputes."""
+
+    footprint: Footprint
+    steady: int  # Weights, optimizer state and whatever else never goes.
+    working: int  # Beside a step's activations.
+    between_steps: int  # While no activations are held.
+    gradient_size: int
+    accumulates: bool
+    limit: int
+    vae_tile: int | None
+    trains_much: bool  # More goes to trained weights than to frozen ones.
+
+    def plan(self, recomputed: Sequence[str], passes: int = 1) -> MemoryPlan:
+        """`passes` is how often the loss calls the model."""
+        step = self.footprint.peak(recomputed, self.gradient_size, passes=passes, accumulates=self.accumulates)
+        estimate = self.steady + max(step + self.working, self.between_steps)
+        return MemoryPlan(list(recomputed), len(self.footprint.cheapest_first), estimate, self.limit, self.vae_tile)
+
+    def with_more(self, recomputed: Sequence[str], count: int, passes: int = 1) -> MemoryPlan:
+        others = [name for name in self.footprint.cheapest_first if name not in recomputed]
+        return self.plan([*recomputed, *others[:count]], passes)
+
+    def fastest(self, at_least: Sequence[str] = (), passes: int = 1) -> MemoryPlan:
+        """Recomputes as few blocks as fit, the cheapest first. If none fits, the smallest plan."""
+        counts = range(len(self.footprint.cheapest_first) + 1)
+        goal = max(HEADROOM * self.limit, self.with_more(at_least, counts[-1], passes).estimate)
+        return next(plan for count in counts if (plan := self.with_more(at_least, count, passes)).estimate <= goal)
 
 
 def factored_state(parameters: Iterable[Tensor]) -> int:
@@ -122,34 +107,41 @@ def vae_peak(config: Mapping[str, Any], pixels: int, item_size: int, *, decoding
     return int(pixels * config["block_out_channels"][int(decoding)] * item_size * (4 if decoding else 5))
 
 
+def _applicable(advice: Sequence[tuple[object, str]]) -> str:
+    return "; ".join(change for applies, change in advice if applies)
+
+
 class MemoryBudget:
     """Create it before any weights load: what the process holds by then is taken as fixed."""
 
     def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
         self.opts, self.precision = opts, precision
-        self.limit = parse_size(opts.max_memory) if opts.max_memory else memory_available(precision.device)
-        self.fixed = memory_in_use(precision.device) + GIB // 4  # Libraries loaded on first use, and their workspaces.
+        self.limit = parse_size(opts.max_memory) if opts.max_memory else devices.memory_available(precision.device)
+        # Libraries that load on first use, and their workspaces.
+        self.fixed = devices.memory_in_use(precision.device) + devices.LIBRARY_BYTES
+        self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0, 0)
 
     def prepare_for_loading(self) -> None:
         if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
-            return_freed_host_memory(self.precision.device, at_once=True)
+            devices.return_freed_host_memory(self.precision.device, at_once=True)
 
     def prepare_for_training(self, plan: MemoryPlan) -> None:
         """Only a run that is short of memory pays for returning each freed tensor."""
         is_short = bool(plan.recomputed and (self.opts.max_memory or not self.opts.gradient_checkpointing))
         if is_short or self.opts.frozen_dtype:
-            return_freed_host_memory(self.precision.device, at_once=is_short)
+            devices.return_freed_host_memory(self.precision.device, at_once=is_short)
+
+    def _gradient_size(self) -> int:
+        return 0 if self.opts.fused_backward else 2 if self.opts.full_bf16 else 4
 
     def _per_trained_number(self) -> int:
         weight = 2 if self.opts.full_bf16 else 4
-        gradient = 0 if self.opts.fused_backward else weight
-        return weight + gradient + STATE_BYTES[self.opts.optimizer] + 4 * self.opts.use_ema
+        return weight + self._gradient_size() + STATE_BYTES[self.opts.optimizer] + 4 * self.opts.use_ema
 
     def _refuse(self, needed: int, what: str, advice: Sequence[tuple[object, str]]) -> TrainingError:
-        changes = "; ".join(change for applies, change in advice if applies)
         return TrainingError(
             f"{what} needs about {needed / GIB:.1f} GiB and the limit is {self.limit / GIB:.1f} GiB. "
-            f"Try: {changes}; or raise --max_memory if you know better"
+            f"Try: {_applicable(advice)}; or raise --max_memory if you know better"
         )
 
     def _weight_advice(self, trains_much: bool) -> list[tuple[object, str]]:
@@ -161,6 +153,7 @@ class MemoryBudget:
                 not trains_much and opts.frozen_dtype != "fp8" and self.precision.device.type != "mps",
                 "--frozen_dtype fp8",
             ),
+            (opts.optimizer in ("adamw", "prodigy") and self.precision.device.type == "cuda", "--optimizer adamw8bit"),
             (trains_much and STATE_BYTES[opts.optimizer], "--optimizer adafactor"),
             (trains_much and not opts.fused_backward, "--fused_backward --max_grad_norm 0"),
             (trains_much and not opts.full_bf16, "--full_bf16 --mixed_precision bf16"),
@@ -174,11 +167,22 @@ class MemoryBudget:
             advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "a lower --resolution")]
             raise self._refuse(needed, "Encoding a picture", advice)
 
-    def check_drawing(self, weight_bytes: int, config: Mapping[str, Any], pixels: int, dtype: torch.dtype) -> None:
-        needed = self.fixed + weight_bytes + vae_peak(config, pixels, dtype.itemsize, decoding=True)
-        if needed > self.limit:
-            advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "your own pictures in --class_data_dir")]
-            raise self._refuse(needed, "Drawing class pictures", [*advice, *self._weight_advice(trains_much=False)])
+    def _vae_tile(self, held: int, config: Mapping[str, Any], dtype: torch.dtype) -> tuple[int | None, int]:
+        """The tile for decoding beside `held` bytes, if a whole picture does not fit, and what decoding then takes."""
+        side = min(self.opts.resolution, VAE_TILE) if self.opts.vae_tiling else self.opts.resolution
+        whole = vae_peak(config, side**2, dtype.itemsize, decoding=True)
+        if side <= VAE_TILE or held + whole <= HEADROOM * self.limit:
+            return None, whole
+        return VAE_TILE, vae_peak(config, VAE_TILE**2, dtype.itemsize, decoding=True)
+
+    def plan_drawing(self, weight_bytes: int, config: Mapping[str, Any], dtype: torch.dtype) -> int | None:
+        """For class pictures: the tile to decode in, if one is needed."""
+        held = self.fixed + int((1 + self.frozen_gaps) * weight_bytes)
+        tile, decoding = self._vae_tile(held, config, dtype)
+        if held + decoding > self.limit:
+            advice = [(True, "your own pictures in --class_data_dir"), *self._weight_advice(trains_much=False)]
+            raise self._refuse(held + decoding, "Drawing class pictures", advice)
+        return tile
 
     def check_before_loading(self, weight_count: int, stored: torch.dtype, trainable: bool, shards: int) -> None:
         """Stop before the slow load if the weights alone cannot fit."""
@@ -187,61 +191,64 @@ class MemoryBudget:
         if needed > self.limit:
             raise self._refuse(needed, "The UNet alone", self._weight_advice(trainable))
 
-    def plan(
-        self,
-        model: nn.Module,
-        latent_pixels: int,
-        *,
-        text_tokens: int = 0,
-        resident: int = 0,
-        between_steps: int = 0,
-        shards: int = 1,
-        recomputed: Sequence[str] | None = None,
-    ) -> MemoryPlan:
-        """Recompute as few blocks as fit, the cheapest first, unless a flag or `recomputed` has settled it.
-
-        `resident` is held beside the model throughout, and `between_steps` only while no activations are.
-        """
-        opts, item_size = self.opts, self.precision.compute_dtype.itemsize
+    def demand(self, model: nn.Module, workload: Workload, shards: int = 1) -> Demand:
+        opts, precision, item_size = self.opts, self.precision, self.precision.compute_dtype.itemsize
         trainable = [p for p in model.parameters() if p.requires_grad]
         trained = sum(p.numel() for p in trainable)
         frozen = sum(p.numel() * p.element_size() for p in model.parameters() if not p.requires_grad)
-        steady = self.fixed + resident + (frozen + trained * self._per_trained_number()) // shards
-        steady += factored_state(trainable) if opts.optimizer == "adafactor" else 0
-        layers: list[Any] = [module for module in model.modules() if type(module).__name__ == "CLIPEncoderLayer"]
-        steady += sum(16 * text_tokens * layer.embed_dim * item_size for layer in layers)  # Never recomputed.
+        gradient_size = self._gradient_size() if shards == 1 else 0  # Sharded gradients are counted as always there.
+        weights = workload.resident + (frozen + trained * (self._per_trained_number() - gradient_size)) // shards
+        weights += factored_state(trainable) if opts.optimizer == "adafactor" else 0
         if ranks.count() > 1 and shards == 1:
-            steady += 4 * trained  # DDP's buckets hold the gradients a second time.
+            weights += 4 * trained  # DDP's buckets hold the gradients a second time.
         if ranks.engine_name() == "deepspeed" and os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") != "3":
-            steady += frozen + trained * item_size  # ZeRO-2 leaves every rank the whole model.
-        has_fp32_norms = self.precision.uses_autocast and self.precision.device.type != "cpu"
-        blocks = list(_blocks(model, latent_pixels, text_tokens, item_size, has_fp32_norms))
-        blocks.sort(key=lambda block: block.work / (block.kept - block.kept_if_recomputed))
-        working = 2 * max((block.kept for block in blocks), default=0)  # One block's activations and their gradients.
-        working += 2 * item_size * max(p.numel() for p in model.parameters())  # A kernel's own copies of its weight.
+            weights += frozen + trained * item_size  # ZeRO-2 leaves every rank the whole model.
+        gaps = self.frozen_gaps * frozen + self.trained_gaps * trained * self._per_trained_number()
+        steady = self.fixed + weights + int(gaps) // shards
+
+        arithmetic = Arithmetic(
+            item_size,
+            precision.uses_autocast,
+            has_fp32_norms=precision.uses_autocast and precision.device.type != "cpu",
+            may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
+        )
+        footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
+        working = footprint.scratch  # Tensors of changing sizes leave holes about as large as themselves.
+        if precision.device.type != "cuda":  # A kernel's own copies of its weight.
+            working += 2 * item_size * max(p.numel() for p in model.parameters())
         if opts.full_bf16 or opts.optimizer == "adafactor":  # Updating one weight takes several fp32 copies of it.
             working += 5 * 4 * max((p.numel() for p in trainable), default=0)
-        # Stacked copies of the adapters, and their gradients.
-        working += 2 * item_size * sum(p.numel() for name, p in model.named_parameters() if ".lora_" in name)
 
-        def estimate(names: Sequence[str]) -> int:
-            chosen = set(names)
-            kept = sum(block.kept_if_recomputed if block.name in chosen else block.kept for block in blocks)
-            return steady + max(kept + working, between_steps)
+        tile, between_steps = None, workload.encoding
+        if vae := workload.decodes_with:
+            tile, decoding = self._vae_tile(steady + vae.weight_bytes, vae.config, vae.dtype)
+            between_steps = max(between_steps, vae.weight_bytes + decoding)
+        return Demand(
+            footprint, steady, working, between_steps, gradient_size, workload.accumulates, self.limit, tile,
+            trains_much=trained * 4 > frozen,
+        )  # fmt: skip
 
-        names = [block.name for block in blocks]
-        if opts.gradient_checkpointing is not None:
-            recomputed = names if opts.gradient_checkpointing else []
-        elif recomputed is None:
-            goal = max(HEADROOM * self.limit, estimate(names))
-            recomputed = next(names[:count] for count in range(len(names) + 1) if estimate(names[:count]) <= goal)
-        if (needed := estimate(recomputed)) > self.limit:
-            advice: list[tuple[object, str]] = [
-                (len(recomputed) < len(names), "--gradient_checkpointing"),
-                (steady + between_steps > self.limit and not opts.vae_tiling, "--vae_tiling"),
-                (opts.train_batch_size > 1, "a lower --train_batch_size with more --gradient_accumulation_steps"),
-                (True, "a lower --resolution"),
-                *self._weight_advice(trains_much=trained * 4 > frozen),
-            ]
-            raise self._refuse(needed, "Training", advice)
-        return MemoryPlan(list(recomputed), len(blocks), needed, self.limit)
+    def advice(self, demand: Demand) -> str:
+        """What would help a run that already recomputes every block."""
+        return _applicable(self._step_advice(demand))
+
+    def _step_advice(self, demand: Demand) -> list[tuple[object, str]]:
+        opts, is_between = self.opts, demand.steady + demand.between_steps > self.limit
+        return [
+            ((is_between or opts.random_crop) and not opts.vae_tiling and not demand.vae_tile, "--vae_tiling"),
+            (opts.train_batch_size > 1, "a lower --train_batch_size with more --gradient_accumulation_steps"),
+            (True, "a lower --resolution"),
+            *self._weight_advice(trains_much=demand.trains_much),
+        ]
+
+    def choose(self, demand: Demand, recomputed: Sequence[str] | None = None) -> MemoryPlan:
+        """The fastest plan that fits, unless a flag or `recomputed` has settled it."""
+        if self.opts.gradient_checkpointing is not None:
+            recomputed = demand.footprint.cheapest_first if self.opts.gradient_checkpointing else []
+        plan = demand.fastest() if recomputed is None else demand.plan(recomputed)
+        if plan.estimate > self.limit:
+            can_recompute = demand.fastest().estimate < plan.estimate
+            raise self._refuse(
+                plan.estimate, "Training", [(can_recompute, "--gradient_checkpointing"), *self._step_advice(demand)]
+            )
+        return plan

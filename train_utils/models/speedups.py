@@ -1,8 +1,9 @@
 """Applying fusion, recomputation and compilation to a script's model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from diffusers import UNet2DConditionModel
@@ -10,28 +11,53 @@ from diffusers.models.attention import BasicTransformerBlock
 from torch import nn
 
 from ..options import TrainOptions
-from ..precision.recompute import recompute_in_backward
-from .fused import fuse_blocks
+from ..precision.recompute import recomputed
+from .fused import FusedBlocks, fuse_blocks
 
 
-def speed_up(model: nn.Module, opts: TrainOptions, recomputed: Sequence[str], *, is_sharded: bool) -> str:
-    """Returns what was done, for the log. Call it once `model` is on its device and in its dtypes."""
-    compile_block = partial(torch.compile, dynamic=True, mode="reduce-overhead" if opts.cuda_graphs else None)
-    to_recompute = {model.get_submodule(name) for name in recomputed}
-    stock = [module for module in model.modules() if isinstance(module, BasicTransformerBlock)]
-    total = len(stock)
-    unets = [module for module in model.modules() if isinstance(module, UNet2DConditionModel)]
-    for fused in filter(None, map(fuse_blocks, [] if opts.no_fusion or is_sharded else unets)):
-        fused.recomputed_blocks = to_recompute & set(fused.blocks)
-        to_recompute -= fused.recomputed_blocks
-        stock = [block for block in stock if block not in fused.blocks]
+class Speedups:
+    """Create it once `model` is on its device and in its dtypes."""
+
+    def __init__(self, model: nn.Module, opts: TrainOptions, *, is_sharded: bool = False) -> None:
+        self.model, self.is_compiled = model, opts.compile
+        self.recomputed_blocks: set[nn.Module] = set()
+        unets = [module for module in model.modules() if isinstance(module, UNet2DConditionModel)]
+        fusions: list[FusedBlocks] = list(filter(None, map(fuse_blocks, [] if opts.no_fusion or is_sharded else unets)))
+        self.fused_blocks = {block for fusion in fusions for block in fusion.blocks}
+        self.transformer_blocks = [module for module in model.modules() if isinstance(module, BasicTransformerBlock)]
+        self._can_recompute = set(self.fused_blocks)
+        for fusion in fusions:
+            fusion.recomputed_blocks = self.recomputed_blocks
         if opts.compile:
-            fused.function = compile_block(fused.function)
-            for projection in chain.from_iterable(fused.frozen):
+            self._compile(fusions, "reduce-overhead" if opts.cuda_graphs else None)
+
+    def _compile(self, fusions: Sequence[FusedBlocks], mode: str | None) -> None:
+        compile_block = partial(torch.compile, dynamic=True, mode=mode)
+        for fusion in fusions:
+            fusion.function = compile_block(fusion.function)
+            for projection in chain.from_iterable(fusion.frozen):
                 for tensor in (t for t in projection if t is not None):
                     torch._dynamo.mark_static_address(tensor, guard=False)  # Or CUDA graphs would copy it each step.
-    for block in stock if opts.compile else ():
-        block.forward = compile_block(block.forward)
-    for block in to_recompute:
-        recompute_in_backward(block)
-    return f"{total - len(stock)} of {total} transformer blocks fused" + (", all compiled" if opts.compile else "")
+        for block in (block for block in self.transformer_blocks if block not in self.fused_blocks):
+            block.forward = compile_block(block.forward)
+
+    def recompute(self, names: Sequence[str]) -> None:
+        """From the next forward pass on, these blocks and no others are recomputed in backward."""
+        self.recomputed_blocks.clear()
+        self.recomputed_blocks.update(map(self.model.get_submodule, names))
+        for block in self.recomputed_blocks - self._can_recompute:
+            block.forward = partial(self._forward, block, block.forward)
+            self._can_recompute.add(block)
+
+    def _forward(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return recomputed(forward, *args, **kwargs) if block in self.recomputed_blocks else forward(*args, **kwargs)
+
+    def __str__(self) -> str:
+        fused = f"{len(self.fused_blocks)} of {len(self.transformer_blocks)} transformer blocks fused"
+        return fused + (", all compiled" if self.is_compiled else "")
+
+
+def speed_up(model: nn.Module, opts: TrainOptions, recomputed: Sequence[str], *, is_sharded: bool) -> Speedups:
+    speedups = Speedups(model, opts, is_sharded=is_sharded)
+    speedups.recompute(recomputed)
+    return speedups

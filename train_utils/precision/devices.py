@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import platform
+import sys
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor
 
 from ..errors import TrainingError
+
+LIBRARY_BYTES = 1 << 28  # What a device's libraries take when they are first used.
 
 
 def resolve_device(requested: str | torch.device | None = None) -> torch.device:
@@ -41,6 +45,35 @@ def synchronize(device: torch.device) -> None:
 
 def has_fused_optimizer(device: torch.device) -> bool:
     return device.type != "mps"  # Its fused AdamW has been reported to compute wrong updates.
+
+
+def longest_reduction(device: torch.device) -> int:
+    """The most terms that a matrix product may sum. From 32,767 on, an M1 or M2 can add stray memory to the result."""
+    return 32_766 if device.type == "mps" else sys.maxsize
+
+
+def _has_windows_driver() -> bool:
+    return platform.system() == "Windows" or "microsoft" in platform.release().lower()  # The second is WSL.
+
+
+def configure_allocator(device: torch.device) -> None:
+    """Call it before the first tensor reaches the device."""
+    if device.type != "cuda":
+        return
+    if _has_windows_driver():
+        # That driver never refuses memory: it moves tensors to the host, at a fraction of the speed. With a cap,
+        # torch frees its cache instead, or raises an error from which a run can recover.
+        total = torch.cuda.mem_get_info(device)[1]
+        share = max(0, memory_available(device) - LIBRARY_BYTES) / total
+        torch.cuda.set_per_process_memory_fraction(min(1.0, share), device.index)
+    elif not any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # Buckets fragment fixed segments.
+
+
+def reserve(device: torch.device, sizes: Iterable[int]) -> None:
+    """One segment for tensors of these sizes that come next. In torch's usual small ones, 7% would stay empty."""
+    if device.type == "cuda":  # Up to a MiB, tensors come from another pool.
+        torch.empty(sum(size for size in sizes if size > 1 << 20), dtype=torch.uint8, device=device)
 
 
 def release_host_memory() -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 
@@ -32,7 +32,3 @@ def recomputed(function: Callable[..., Any], first: Tensor, /, *args: Any, **kwa
         return function(first, *args, **kwargs)
     replay: dict[str, Any] = {"context_fn": _replay_mps_randomness} if first.is_mps else {}
     return checkpoint(partial(function, **kwargs), first, *args, use_reentrant=False, **replay)
-
-
-def recompute_in_backward(block: nn.Module) -> None:
-    block.forward = partial(recomputed, block.forward)

@@ -1,17 +1,16 @@
 """When a checkpoint is saved and what goes into it; resuming; stopping on a signal."""
 
-import shlex
 import signal
 import sys
 from typing import Any
 
 from .. import ranks
-from ..console import DISK_ADVICE, advice_for, say, warn
-from ..errors import TrainingError
+from ..console import DISK_ADVICE, advice_for, say, shell_command, warn
+from ..errors import TrainingError, summary
 from ..files import remove
 from ..options.parser import specs_of, stored_values
 from . import export
-from .checkpoint_files import Checkpoint, mark_best, prune, scratch_folder, write_checkpoint
+from .checkpoint_files import Checkpoint, checkpoints_in, mark_best, prune, scratch_folder, write_checkpoint
 from .updater import Updater
 
 
@@ -31,6 +30,7 @@ class Checkpoints:
             if changes := self._changes_since(resumed):
                 warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
         self.run.open_output()
+        updater.save_before_stopping = self._save_before_stopping
 
     def _changes_since(self, resumed: Checkpoint) -> list[str]:
         specs, before = specs_of(type(self.opts)), resumed.state["options"]
@@ -70,6 +70,22 @@ class Checkpoints:
                 mark_best(run.output_dir, run.metrics.best)
                 prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, run.metrics.best)
 
+    def _resume_command(self) -> str:
+        config = str(self.run.output_dir / "config.toml")
+        return shell_command(["python", sys.argv[0], "--config", config, "--resume_from_checkpoint", "latest"])
+
+    def _save_before_stopping(self) -> str:
+        """For a single process that cannot go on. Returns what is on disk."""
+        if not (step := self.updater.steps_done):
+            return "No step had finished, so there was nothing to save."
+        try:
+            if step not in checkpoints_in(self.run.output_dir):
+                self.save(step)
+        except Exception as error:  # The first failure is the one to report.
+            return f"Saving a checkpoint failed too ({summary(error)})."
+        self.run.metrics.close()
+        return f"checkpoint-{step} is saved; add a flag to `{self._resume_command()}` to continue."
+
     def save_if_due(self, step: int) -> None:
         """Save on schedule, at the end, at a new best held-out loss, and before stopping on a signal."""
         every, best = self.opts.checkpointing_steps, self.run.metrics.best
@@ -86,8 +102,7 @@ class Checkpoints:
             warn("the disk has no room for the last checkpoint; trying to save the final weights, which are smaller")
         if stop:
             self.run.metrics.close()
-            resume = ["--resume_from_checkpoint", "latest"]
-            command = shlex.join(["python", sys.argv[0], "--config", str(self.run.output_dir / "config.toml"), *resume])
-            how = f"with:\n  {command}" if ranks.count() == 1 else f"by adding {shlex.join(resume)} to your command"
+            how = "by adding --resume_from_checkpoint latest to your command"
+            how = f"with:\n  {self._resume_command()}" if ranks.count() == 1 else how
             message = f"stopped by {signal.Signals(stop).name} after saving checkpoint-{step}. Continue {how}"
             raise TrainingError(message, exit_code=128 + stop, on_every_rank=True)

@@ -34,7 +34,7 @@ class _Untrained(nn.Module):
 
 
 @torch.no_grad()
-def _draw(base: BaseModel, text: str, paths: list[Path], batch_size: int) -> None:
+def _draw(base: BaseModel, text: str, paths: list[Path], batch_size: int, vae_tile: int | None) -> None:
     precision, side = base.precision, base.opts.resolution
     chunks = chunks_for(base.tokenizers.length(text))
     encoders = precision.prepare(base.load_text_encoders())
@@ -51,7 +51,7 @@ def _draw(base: BaseModel, text: str, paths: list[Path], batch_size: int) -> Non
             with precision.autocast():
                 latents = denoise(model, base, batch, generators, [base.opts.validation_guidance_scale])
             for path, each in zip(group, latents.split(1), strict=True):
-                write_png(path, decode_latents(vae, each))
+                write_png(path, decode_latents(vae, each, vae_tile))
             bar.update(len(group))
 
 
@@ -77,9 +77,9 @@ def add_class_pictures(
             )
             base = BaseModel(base.opts, chosen)
         with ranks.together():
-            base.check_drawing()
+            vae_tile = base.plan_drawing()
             if mine := list(ranks.my_share(missing)):
-                _draw(base, prompt, mine, batch_size)
+                _draw(base, prompt, mine, batch_size, vae_tile)
         release_memory(own.device)
     if present or not base.opts.dry_run:
         data.add_class_pictures(folder, prompt, wanted)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
-from ..models.memory import BLOCK_TYPES
+from ..models.footprint import BLOCK_TYPES
 from .checkpoint_files import Shard
 from .session import Run
 

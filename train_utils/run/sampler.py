@@ -1,8 +1,9 @@
 """Text-to-image through a script's own `Denoiser`, so that no kind of conditioning needs a pipeline of its own."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..data import Batch, TrainingData
 from ..data.prompts import Prompt
 from ..models.base import BaseModel
 from ..models.text import Text, TextEncoders
+from ..precision.fallback import first_that_fits
 
 
 def guidance_batch(
@@ -43,6 +45,11 @@ def guidance_batch(
     )
 
 
+def _predict(model: nn.Module, noisy: Tensor, timesteps: Tensor, batch: Batch, size: int) -> Tensor:
+    parts = [slice(start, start + size) for start in range(0, len(batch), size)]
+    return torch.cat([model(noisy[rows], timesteps[rows], batch.part(rows)).float().cpu() for rows in parts])
+
+
 def denoise(
     model: nn.Module, base: BaseModel, batch: Batch, generators: list[torch.Generator], scales: Sequence[float]
 ) -> Tensor:
@@ -52,9 +59,12 @@ def denoise(
     noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=generator) for generator in generators])
     latents = noise * scheduler.init_noise_sigma
     noise_source = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    sizes = sorted({len(batch), math.ceil(len(batch) / 2), math.ceil(len(batch) / 4), 1}, reverse=True)
     for timestep in scheduler.timesteps:
         noisy = scheduler.scale_model_input(latents, timestep).repeat(terms, 1, 1, 1).to(device)
-        outputs = model(noisy, timestep.float().repeat(len(batch)).to(device), batch).float().cpu().chunk(terms)
+        predict = partial(_predict, model, noisy, timestep.float().repeat(len(batch)).to(device), batch)
+        output, size = first_that_fits(predict, sizes, "drawing with a batch of {}", device)
+        outputs, sizes = output.chunk(terms), sizes[sizes.index(size) :]
         guided = outputs[-1] + sum(scale * (outputs[i] - outputs[i + 1]) for i, scale in enumerate(scales))
         with torch.autocast("cpu", enabled=False):
             latents = scheduler.step(guided, timestep, latents, **noise_source).prev_sample
@@ -66,9 +76,11 @@ class Sampler:
 
     scheduler = None  # Each picture gets a new one.
 
-    def __init__(self, module: nn.Module, data: TrainingData, picture_guidance: Mapping[str, float]) -> None:
+    def __init__(
+        self, module: nn.Module, data: TrainingData, picture_guidance: Mapping[str, float], vae_tile: int | None = None
+    ) -> None:
         self.module, self.data, self.base, self.picture_guidance = module, data, data.base, picture_guidance
-        self.components = {"denoiser": module}
+        self.components, self.vae_tile = {"denoiser": module}, vae_tile
 
     @cached_property
     def vae(self) -> Any:

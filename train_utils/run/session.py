@@ -50,6 +50,7 @@ class Run:
             use_autocast=not (opts.no_autocast or uses_deepspeed),  # DeepSpeed turns autocast off.
             allow_mps_bf16=opts.allow_mps_bf16,
         )
+        devices.configure_allocator(self.precision.device)
         if ranks.count() > 1:
             say(f"{ranks.count()} processes, {ranks.engine_name()}")
         self._check_options()

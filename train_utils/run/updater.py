@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +14,16 @@ from torch import Tensor, nn
 from .. import ranks
 from ..console import say, warn
 from ..data import Batch, TrainingData
-from ..errors import TrainingError
+from ..errors import TrainingError, is_out_of_memory, summary
 from ..models.ema import MovingAverage
 from ..models.memory import MemoryPlan
 from ..models.optimizers import make_optimizer, rate_curve, step_one
-from ..models.speedups import speed_up
+from ..models.speedups import Speedups
+from ..precision.devices import release_memory
 from ..randomness import seed_at
 from .checkpoint_files import Checkpoint, Shard
 from .engine import engine_class
+from .memory_guard import MemoryGuard
 from .metrics import StepResult
 from .session import Run
 from .validation_images import evaluation_mode
@@ -36,10 +39,10 @@ class Updater:
         engine = engine_class()
         dtype = torch.bfloat16 if opts.full_bf16 else torch.float32
         run.precision.set_dtypes(module, dtype)
-        self.plan = self._plan_memory()
+        self.memory = MemoryGuard(data.base.budget, module, data.workload(), run.resumed)
         run.precision.prepare(module.train(), dtype, move=not engine.is_sharded)
-        self.speedups = speed_up(module, opts, self.plan.recomputed, is_sharded=engine.is_sharded)
-        data.base.budget.prepare_for_training(self.plan)
+        self.speedups = Speedups(module, opts, is_sharded=engine.is_sharded)
+        self.memory.start(self.speedups)
         trained = sum(p.numel() for p in module.parameters() if p.requires_grad)
         say(f"Training {trained:,} parameters in {self.plan}; {self.speedups}")
 
@@ -54,32 +57,82 @@ class Updater:
         self.steps_done, self.bad_steps = run.steps_done, 0
         self._losses: list[tuple[Batch, Tensor]] = []
         self._fused_norms: list[Tensor] = []
+        self.save_before_stopping: Callable[[], str] = lambda: "Nothing was saved."  # Checkpoints replaces it.
+        self._can_repeat = False
+        self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
+        self._abandoned: Tensor | None = None
         if opts.fused_backward:
             for group in self.optimizer.param_groups:
                 for parameter in group["params"]:
                     parameter.register_post_accumulate_grad_hook(partial(self._update_during_backward, group))
         self._set_rates()
 
-    def _plan_memory(self) -> MemoryPlan:
-        plan = partial(
-            self.data.base.budget.plan, self.module, **self.data.memory_needs(), shards=ranks.weight_shards()
-        )
-        resumed, chosen = self.run.resumed, None
-        if resumed and resumed.state["options"].get("max_memory") == self.opts.max_memory:
-            try:
-                chosen = plan(recomputed=resumed.state["recomputed_blocks"])
-            except TrainingError:
-                say("The checkpoint's memory plan does not fit here, so a new one is made.")
-        with ranks.together():
-            chosen = chosen or plan()
-        return max(ranks.gather(chosen), key=lambda each: len(each.recomputed))  # Sharded ranks must do the same.
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.memory.plan
 
     def _set_rates(self) -> None:
         for group, peak in zip(self.optimizer.param_groups, self.peak_rates, strict=True):
             group["lr"] = peak * self.curve(self.steps_done + 1)
 
-    def accumulate(self, batch: Batch) -> AbstractContextManager[Any]:
-        """Around the forward pass of each batch."""
+    def batches(self, step: int) -> Iterator[Batch]:
+        """This rank's batches for optimizer step `step`. If memory runs out, it recomputes more and starts again."""
+        self._can_repeat = ranks.count() == 1  # Other ranks would be waiting for this one's gradients.
+        while True:
+            batches = self.data.batches(step)
+            while not self._shortage:
+                batch = None
+                with self._catching_shortage():
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                yield batch
+            if not self._shortage:
+                self._can_repeat = False
+                return
+            self._prepare_to_repeat(step, self._shortage)
+
+    @contextmanager
+    def _catching_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shortage = summary(error)
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        if self._shortage and not self._can_repeat:
+            self._stop_for_memory(self._shortage)
+
+    def _discard_step(self) -> None:
+        if self._abandoned is not None:  # The script's variable would keep the graph through the next forward pass.
+            with suppress(RuntimeError):
+                torch.utils.swap_tensors(self._abandoned, self._abandoned.detach())
+        self._losses, self._fused_norms, self._shortage, self._abandoned = [], [], None, None
+        self.optimizer.zero_grad()
+        release_memory(self.run.precision.device)
+
+    def _prepare_to_repeat(self, step: int, shortage: str) -> None:
+        if not self.memory.recompute_more():
+            self._stop_for_memory(shortage)
+        twice = " (--fused_backward had updated some weights, which get this step twice)" if self._fused_norms else ""
+        self._discard_step()
+        counts = f"{len(self.plan.recomputed)} of {self.plan.block_count}"
+        warn(f"step {step} ran out of memory; repeating it{twice}, and from now on recomputing {counts} blocks")
+
+    def _stop_for_memory(self, shortage: str, *, in_update: bool = False) -> NoReturn:
+        problem = f"step {self.steps_done + 1} ran out of memory ({shortage})"
+        if ranks.count() > 1:
+            outcome = "One process cannot save alone; --resume_from_checkpoint latest goes back to the last save."
+        else:
+            is_partial = self.steps_done and (in_update or self._fused_norms)
+            self._discard_step()
+            outcome = self.save_before_stopping() + " Some weights may have this step's update too." * bool(is_partial)
+        raise TrainingError(f"{problem}. {outcome} Try: {self.memory.advice()}")
+
+    @contextmanager
+    def accumulate(self, batch: Batch) -> Iterator[None]:
+        """Around each batch's forward pass and `backward`. Running out of memory skips the rest of the block."""
         if self.opts.fused_backward and not batch.is_last:
             raise TrainingError(
                 "--fused_backward needs each step in one bucket; with class pictures, pass --no_buckets"
@@ -87,11 +140,18 @@ class Updater:
         if self.opts.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         torch.manual_seed(seed_at(*batch.places[0], "dropout"))
-        return self.engine.accumulating(batch.is_last)
+        with self._catching_shortage(), self.engine.accumulating(batch.is_last):
+            yield
 
     def backward(self, losses: Tensor, batch: Batch) -> None:
         """`losses` has one value for each sample, or is their mean."""
-        losses = losses.expand(len(batch))
+        self.memory.count_passes(batch)
+        with self._catching_shortage():
+            self._abandoned = losses
+            self._backward(losses.expand(len(batch)), batch)
+            self._abandoned = None
+
+    def _backward(self, losses: Tensor, batch: Batch) -> None:
         self.engine.backward(losses.sum() * batch.share)
         if self.opts.cuda_graphs and not batch.is_last:  # The next batch's replay would overwrite the gradients.
             for parameter in self.engine.parameters.values():
@@ -111,7 +171,7 @@ class Updater:
         own_norm, loss_scale, *own_losses = torch.cat([norm[None], scale[None], *(x for _, x in self._losses)]).tolist()
         names = [name for batch, _ in self._losses for name in batch.names]
         self._losses, self._fused_norms = [], []
-        reports = ranks.gather((own_norm, list(zip(names, own_losses, strict=True))))
+        reports = ranks.gather((own_norm, list(zip(names, own_losses, strict=True)), self.memory.passes))
         grad_norm = engine.whole_norm([report[0] for report in reports])
         samples = [sample for report in reports for sample in report[1]]
         loss = sum(value for _, value in samples) / self.data.samples_per_step
@@ -119,8 +179,9 @@ class Updater:
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and not opts.fused_backward:
             engine.clip(grad_norm)
-            self._update()
+            self._update_or_stop()
         engine.end_step()
+        self.memory.settle(max(report[2] for report in reports))
         rate = self.optimizer.param_groups[0]["lr"]
         self.steps_done += 1
         self._set_rates()
@@ -134,6 +195,19 @@ class Updater:
             warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
         shown_scale = loss_scale if self.run.precision.scaler.is_enabled() else None
         return StepResult(loss, rate, grad_norm, shown_scale, is_finite, samples, time.perf_counter())
+
+    def _update_or_stop(self) -> None:
+        """The activations are gone by now, so recomputing more would not help."""
+        had_state = bool(self.optimizer.state)
+        try:
+            self._update()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if not had_state:
+                self.optimizer.state.clear()  # It was only half made.
+            self._stop_for_memory(summary(error), in_update=True)
 
     def _update(self) -> None:
         if not self.opts.full_bf16:

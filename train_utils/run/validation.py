@@ -107,7 +107,7 @@ class Validation:
             return
         with self.updater.evaluating():
             pictures = log_validation(
-                Sampler(self.updater.module, self.data, self.picture_guidance),
+                Sampler(self.updater.module, self.data, self.picture_guidance, self.updater.plan.vae_tile),
                 [{"prompt": prompt.text, "inputs": prompt} for prompt in prompts],
                 step=step,
                 output_dir=run.output_dir,

@@ -16,8 +16,9 @@ from .. import ranks
 from ..console import progress
 from ..errors import TrainingError
 from ..files import write_png
-from ..models.latents import unscale_latents
+from ..models.latents import VAE_TILE, in_tiles, unscale_latents
 from ..precision.devices import release_memory
+from ..precision.fallback import first_that_fits
 from ..precision.manager import AutocastManager
 
 
@@ -38,14 +39,20 @@ def evaluation_mode(*models: nn.Module) -> Iterator[None]:
             module.training = was_training
 
 
-def decode_latents(vae: Any, latents: Tensor) -> Image.Image:
-    """Not left to the pipeline, which changes the dtype of the caller's VAE."""
+def decode_latents(vae: Any, latents: Tensor, tile: int | None = None) -> Image.Image:
+    """Not left to the pipeline, which changes the dtype of the caller's VAE. Out of memory, it takes smaller tiles."""
     if vae.dtype == torch.float16 and vae.config.get("force_upcast", True):
         vae = copy.deepcopy(vae).float()
-    with torch.autocast(vae.device.type, enabled=False):
-        pixels = (
-            vae.decode(unscale_latents(latents.float(), vae.config).to(vae.device, vae.dtype)).sample[0].float().cpu()
-        )
+
+    def decode(side: int | None) -> Tensor:
+        with in_tiles(vae, side), torch.autocast(vae.device.type, enabled=False):
+            unscaled = unscale_latents(latents.float(), vae.config).to(vae.device, vae.dtype)
+            return vae.decode(unscaled).sample[0].float().cpu()
+
+    largest = tile or max(latents.shape[-2:]) * 2 ** (len(vae.config.block_out_channels) - 1)
+    first = min(VAE_TILE, largest // 64 * 32)
+    smaller = [side for side in (first, first // 64 * 32) if side]  # Multiples of 32 overlap in whole latents.
+    pixels, _ = first_that_fits(decode, [tile, *smaller], "decoding in tiles of {} px", vae.device)
     if not pixels.isfinite().all():
         raise TrainingError(
             "a validation picture is not finite: the model has diverged, or overflows in this precision"
@@ -96,7 +103,7 @@ def log_validation(
                 latents.append(
                     pipeline(**{**pipeline_arguments, **request}, generator=generator, output_type="latent").images
                 )
-        return [decode_latents(pipeline.vae, each) for each in latents]
+        return [decode_latents(pipeline.vae, each, getattr(pipeline, "vae_tile", None)) for each in latents]
 
     try:
         pipeline.scheduler = copy.deepcopy(scheduler)  # Sampling changes it, and it may be the one that training uses.

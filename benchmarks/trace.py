@@ -1,0 +1,158 @@
+"""Trace a script's GPU memory at SDXL's size without computing or filling any of it.
+
+    python -m tests.cuda_standin -m benchmarks.trace RESULT.json SCRIPT [flags]
+
+It sees every tensor that the script's CUDA branches create, but no kernel's workspace and no compiled code.
+"""
+
+import json
+import runpy
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from diffusers.models.modeling_utils import no_init_weights
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from train_utils.console import clear_errors
+from train_utils.models.base import BaseModel
+from train_utils.run.updater import Updater
+from train_utils.run.validation import Validation
+
+from .allocator import EMPTY_CACHE, Event, fits, smallest_limit
+from .workload import SIZES, write_configs
+
+STEPS = 4
+
+
+def _signature(value: Any, devices: set[str]) -> Any:
+    """All that an operator's result layout can depend on. Notes the devices that it meets."""
+    if isinstance(value, Tensor):
+        devices.add(value.device.type)
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(_signature(item, devices) for item in value)
+    if isinstance(value, torch.device):
+        devices.add(value.type)
+    return type(value), value
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+class Trace(TorchDispatchMode):
+    """Operators on the device only allocate their results, whose pages are never touched. What is read back is 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.events: list[Event] = []
+        self.layouts: dict[Any, Any] = {}
+        self.numbers = count()
+        self.used = self.peak = 0
+
+    def _allocate(self, layout: Any) -> Any:
+        if isinstance(layout, list | tuple):
+            return type(layout)(map(self._allocate, layout))
+        if not isinstance(layout, Tensor):
+            return layout
+        tensor = torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device="cuda")
+        if size := tensor.untyped_storage().nbytes():
+            self.events.append((number := next(self.numbers), size))
+            self.used += size
+            self.peak = max(self.peak, self.used)
+            weakref.finalize(tensor.untyped_storage(), self._free, number, size)
+        return tensor
+
+    def _free(self, number: int, size: int) -> None:
+        self.events.append((number, 0))
+        self.used -= size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if func.is_view or name == "_unsafe_view" or func.namespace == "profiler":
+            return func(*args, **kwargs)
+        devices: set[str] = set()
+        key = func, _signature((args, tuple(kwargs.items())), devices)
+        if not devices & {"cuda", "meta"}:
+            return func(*args, **kwargs)
+        returns, target = func._schema.returns, str(kwargs.get("device"))
+        if not returns or returns[0].alias_info:
+            return kwargs.get("out", args[0]) if returns else None
+        if name == "_local_scalar_dense" or (target == "cpu" and "cuda" in devices):
+            return func(torch.ones(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
+        if "cuda" not in devices or key not in self.layouts:
+            self.layouts[key] = func(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs))
+        return self._allocate(self.layouts[key]) if "cuda" in devices else self.layouts[key]
+
+    def take_peak(self) -> int:
+        peak, self.peak = self.peak, self.used
+        return peak
+
+
+def _weightless_reader(base: BaseModel, component: str, *_: Any, **__: Any) -> Callable[[str], Tensor]:
+    shapes = {key: parameter.shape for key, parameter in base.skeleton(component).named_parameters()}
+    return lambda key: torch.empty(shapes[key], device="meta")
+
+
+class Finished(BaseException):
+    pass
+
+
+def main(result: str, script: str, *flags: str) -> None:
+    trace, peaks, updaters = Trace(), {}, []
+
+    def ends_phase(phase: str, owner: type, method: str, *, before: bool = False) -> Any:
+        original = getattr(owner, method)
+
+        def noting_the_peak(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            outcome = None if before else original(instance, *args, **kwargs)
+            peaks[phase] = max(peaks.get(phase, 0), trace.take_peak())
+            if isinstance(instance, Updater):
+                updaters.append(instance)
+                if getattr(instance, "steps_done", 0) == STEPS:
+                    raise Finished
+            return original(instance, *args, **kwargs) if before else outcome
+
+        return patch.object(owner, method, noting_the_peak)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.object(BaseModel, "_reader", _weightless_reader),
+        patch.object(torch.cuda, "empty_cache", lambda: trace.events.append(EMPTY_CACHE)),
+        ends_phase("encoding", Updater, "__init__", before=True),
+        ends_phase("step", Updater, "step"),
+        ends_phase("validation", Validation, "__init__"),
+        ends_phase("validation", Validation, "draw_if_due"),
+        no_init_weights(),
+    ):
+        model = write_configs(SIZES["real"], Path(folder, "model"))
+        for component in ("unet", "vae", "text_encoder", "text_encoder_2"):
+            (model / component / "model.safetensors").touch()
+        sys.argv = [script, *flags, "--pretrained_model_name_or_path", str(model), "--report_to", "none"]
+        sys.argv += ["--output_dir", f"{folder}/out", "--encoding_cache_dir", f"{folder}/cache"]
+        sys.argv += ["--max_train_steps", str(STEPS + 1), "--validation_steps", "2"]
+        sys.argv += ["--num_validation_images", "1", "--validation_inference_steps", "1"]
+        try:
+            with trace:
+                runpy.run_path(script, run_name="__main__")
+        except Finished:
+            plan, events = updaters[-1].plan, trace.events[:]
+    figures = {"planned": plan.estimate, "recomputed": len(plan.recomputed), "blocks": plan.block_count, **peaks}
+    figures |= {"needed": smallest_limit(events, max(peaks.values())), "fits": fits(events, plan.estimate)}
+    Path(result).write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    with clear_errors():
+        main(*sys.argv[1:])
