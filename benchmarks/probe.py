@@ -5,7 +5,6 @@ A step lasts from one optimizer step to the next. It needs only torch, so it als
 
 import json
 import os
-import resource
 import runpy
 import sys
 import time
@@ -46,6 +45,8 @@ def peak_memory() -> int:
     status = Path("/proc/self/status")
     if status.exists():  # ru_maxrss would include the parent's peak, which a child inherits.
         return 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
+    import resource  # Windows has none.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -56,12 +57,15 @@ def main(result_path: str, counted_step: int, command: list[str]) -> None:
     counter = OperatorCount()
 
     def step_ended(*_: Any) -> None:
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        elif torch.backends.mps.is_available():
+            torch.mps.synchronize()
         ends.append(time.perf_counter())
         if len(ends) == counted_step - 1:
             seconds = [end - start for start, end in zip(ends, ends[1:], strict=False)]
             result.update(first_step=ends[0] - STARTED, seconds=seconds, peak=peak_memory())
+            result["allocated"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
             Path(result_path).write_text(json.dumps(result))
             if "--compile" in command:  # Counting would bypass the compiled code.
                 os._exit(0)

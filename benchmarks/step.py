@@ -26,6 +26,8 @@ from .table import CACHED, ENCODING, faults, table
 from .workload import CAPTION, random_model, square_pictures
 
 ROOT = Path(__file__).resolve().parent.parent
+# A process that runs on the stand-in device starts its children on it.
+PYTHON = [sys.executable, *(["-m", "tests.cuda_standin"] if "tests.cuda_standin" in sys.modules else [])]
 SCRIPTS = {
     "lora": "train_sdxl_lora.py",
     "dreambooth": "train_sdxl_dreambooth.py",
@@ -38,7 +40,7 @@ GPU_VARIANTS = [
     "--no_fusion",
     "--compile",
     "--compile --cuda_graphs",
-    "--frozen_dtype fp8 --max_memory 4GiB --vae_tiling",
+    "--frozen_dtype fp8 --max_memory 4.5GiB",
 ]
 GPU_FULL_VARIANT = "--full_bf16 --fused_backward --max_grad_norm 0 --optimizer adafactor --max_memory 10GiB"
 
@@ -73,9 +75,8 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
     plain = [sys.executable, ROOT / "benchmarks" / "plain_loop.py", *shared, "--method", method, "--model", model]
     plain += ["--data", data, "--caption", CAPTION, "--rank", args.rank, "--device", args.device]
     found = {"ours": ours, CACHED: [*plain, "--cached"], ENCODING: plain}
-    variants = args.variant + (
-        {"lora": GPU_VARIANTS, "fine_tune": [GPU_FULL_VARIANT]}.get(method, []) if args.gpu else []
-    )
+    for_gpu = {"lora": GPU_VARIANTS, "fine_tune": [GPU_FULL_VARIANT] if args.mixed_precision == "bf16" else []}
+    variants = args.variant + (for_gpu.get(method, []) if args.gpu else [])
     found |= {f"ours {flags}": [*ours, *shlex.split(flags)] for flags in variants}
     if method == "lora" and args.diffusers:
         script = args.diffusers / "examples" / "text_to_image" / "train_text_to_image_lora_sdxl.py"
@@ -99,12 +100,15 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
     return {name: command for name, command in found.items() if not args.only or re.search(args.only, name)}
 
 
-def measure(command: list[Any], args: argparse.Namespace) -> dict[str, Any]:
+def measure(command: list[Any], args: argparse.Namespace, timeout: float | None = None) -> dict[str, Any]:
     result, output = args.work_dir / "result.json", args.work_dir / "output"
     result.unlink(missing_ok=True)
     shutil.rmtree(output, ignore_errors=True)
-    probe = [command[0], ROOT / "benchmarks" / "probe.py", result, 2 + args.warmup + args.steps, *command[1:]]
-    process = subprocess.run(list(map(str, probe)), capture_output=True, text=True, cwd=args.work_dir)
+    python = PYTHON if command[0] == sys.executable else command[:1]
+    probe = [*python, ROOT / "benchmarks" / "probe.py", result, 2 + args.warmup + args.steps, *command[1:]]
+    process = subprocess.run(
+        list(map(str, probe)), capture_output=True, text=True, errors="replace", cwd=args.work_dir, timeout=timeout
+    )
     if not result.exists():
         return {"failed": (process.stderr.strip().splitlines() or [f"exit code {process.returncode}"])[-1]}
     measured = json.loads(result.read_text())
@@ -116,10 +120,12 @@ def measure(command: list[Any], args: argparse.Namespace) -> dict[str, Any]:
     return measured
 
 
-def main() -> None:
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=list(SCRIPTS))
-    parser.add_argument("--size", choices=("pocket", "mid", "real"), default="mid", help="real takes 13 GB of disk.")
+    parser.add_argument(
+        "--size", choices=("pocket", "mid", "real"), default="mid", help="real takes 13 GB of disk, or 7 in half."
+    )
     parser.add_argument("--resolution", type=int, default=256)
     parser.add_argument("--mixed_precision", choices=("no", "fp16", "bf16"), default="no")
     parser.add_argument("--rank", type=int, default=16)
@@ -130,7 +136,7 @@ def main() -> None:
     parser.add_argument("--variant", action="append", default=[], help="Also time ours with these flags: --variant=...")
     parser.add_argument("--only", help="Time only the contenders whose names match this pattern.")
     parser.add_argument(
-        "--gpu", action="store_true", help="Real size, 1024 px, bf16, and each CUDA path against eager."
+        "--gpu", action="store_true", help="Real size, 1024 px, bf16 or else fp16, and each CUDA path against eager."
     )
     for peer in ("diffusers", "kohya"):
         parser.add_argument(
@@ -139,11 +145,19 @@ def main() -> None:
         parser.add_argument(f"--{peer}_python", default=sys.executable, help="The interpreter that has its packages.")
     parser.add_argument("--models", type=Path, default=ROOT / "build", help="Where the random models are kept.")
     parser.add_argument("--json", type=Path, help="Write every measurement here, with operator counts by name.")
-    if parser.parse_args().gpu:
-        parser.set_defaults(size="real", resolution=1024, mixed_precision="bf16", steps=10, warmup=3, rounds=1)
-    args = parser.parse_args()
-    device = devices.resolve_device("cuda" if args.gpu else None)
-    args.device, model = device.type, random_model(args.size, args.models.resolve())
+    wants_gpu = parser.parse_args(argv).gpu
+    device = devices.resolve_device("cuda" if wants_gpu else None)
+    if wants_gpu:
+        precision = "bf16" if devices.has_bf16(device) else "fp16"
+        parser.set_defaults(size="real", resolution=1024, mixed_precision=precision, steps=10, warmup=3, rounds=1)
+    args = parser.parse_args(argv)
+    args.device, args.models = device.type, args.models.resolve()
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    device, model = torch.device(args.device), random_model(args.size, args.mixed_precision, args.models)
     rate, everything = matmul_rate(device, DTYPES[args.mixed_precision]), {}
     devices.release_memory(device)
     print(f"{devices.describe(device)}, {torch.get_num_threads()} threads, torch {torch.__version__}")

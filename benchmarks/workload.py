@@ -1,6 +1,7 @@
 """Random models and a few pictures to time on. A step's time does not depend on the weights' values."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -55,7 +56,9 @@ def write_configs(size: architecture.Dimensions, folder: Path) -> Path:
     return folder
 
 
-def random_model(size_name: str, folder: Path, dtype: torch.dtype = torch.float32) -> Path:
+def random_model(size_name: str, mixed_precision: str, folder: Path) -> Path:
+    """Stored in fp16 for a run in half precision, as community models are."""
+    dtype = torch.float32 if mixed_precision == "no" else torch.float16
     if size_name == "pocket":
         return POCKET_MODEL
     path = folder / f"model-{size_name}-{dtype_name(dtype)}"
@@ -85,3 +88,7 @@ def square_pictures(source: Path | None, side: int, folder: Path) -> Path:
         rows.append({"file_name": name, "text": CAPTION})
     (target / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return target
+
+
+if __name__ == "__main__":
+    print(random_model(sys.argv[1], sys.argv[2], Path(sys.argv[3])))

@@ -6,12 +6,20 @@ import pytest
 
 # Before anything imports them: no network, nothing in the user's caches, and one core for each worker.
 _home = tempfile.TemporaryDirectory()
+_users_home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
+os.environ.setdefault("USERS_HUB_CACHE", os.environ.pop("HF_HUB_CACHE", str(_users_home / "hub")))  # Only read.
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", WANDB_MODE="offline", OMP_NUM_THREADS="1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 for _name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
     del os.environ[_name]
 
 pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_terminal_summary(terminalreporter):
+    names = (report.nodeid for report in terminalreporter.stats.get("passed", ()))
+    for kind in {name.split("[")[1].split("-vae")[0] for name in names if "test_real_vae" in name}:
+        terminalreporter.write_line(f"The real-size VAE tests ran on: {kind}-vae")
 
 
 @pytest.fixture(scope="session")

@@ -6,13 +6,16 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import shlex
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import diffusers
+import pytest
 import torch
 from accelerate.state import AcceleratorState
 from PIL import ImageOps
@@ -27,10 +30,13 @@ from train_utils.options import parse_options
 from train_utils.pocket.demos import scenes
 from train_utils.run.session import Run
 
+from . import standin
+
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
+only_posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, modes or links")
 
 
 def script(name):
@@ -48,6 +54,18 @@ def make_dataset(folder, sizes=SIZES):
     return folder
 
 
+def split(line):
+    """As a POSIX shell does, but the backslashes of Windows' paths stay."""
+    return shlex.split(line.replace("\\", "/") if os.name == "nt" else line)
+
+
+def need_standin(device):
+    try:
+        standin.build(device)
+    except standin.Unavailable as reason:
+        (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)(str(reason))
+
+
 def flags_for(name, data, out, extra="", *, validate=False):
     """Later flags override earlier ones."""
     paired = data.with_name("paired")
@@ -59,7 +77,7 @@ def flags_for(name, data, out, extra="", *, validate=False):
     if name == "instruct_pix2pix":
         flags += f" --original_image_data_dir {paired}" + validate * f" --val_image_url_or_path {paired / 'p0.png'}"
     flags += validate * " --validation_prompt 'a red circle' --num_validation_images 1 --validation_inference_steps 2"
-    return shlex.split(f"{flags} {extra}")
+    return split(f"{flags} {extra}")
 
 
 def prior(data):
@@ -83,6 +101,22 @@ def run_main(name, argv, defaults=None):
 
 def train(name, data, out, extra="", *, validate=False):
     return run_main(name, flags_for(name, data, out, extra, validate=validate))
+
+
+def run_copy(name, edits, data, out, extra=""):
+    """Trains with a copy of the script in which each (old, new) pair of `edits` is replaced."""
+    code = (ROOT / SCRIPT_FILES[name]).read_text()
+    for old, new in edits:
+        assert code.count(old) == 1
+        code = code.replace(old, new)
+    Path("my_script.py").write_text(code)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with (
+        patch.object(sys, "argv", ["my_script.py", *flags_for(name, data, out, extra)]),
+        patch("train_utils.console.clear_errors", contextlib.nullcontext),
+    ):
+        runpy.run_path("my_script.py", run_name="__main__")
+    return Path(out)
 
 
 def load_data(data, extra="", name="lora", **arguments):

@@ -11,9 +11,11 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from train_utils import AutocastManager, TrainingError, log_validation, unify_attention_dtypes
+from train_utils.data import training_data
 from train_utils.doctor.__main__ import main as doctor
+from train_utils.models import fused
 from train_utils.models.base import BaseModel
-from train_utils.precision import attention
+from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
 
 from .support import SCRIPTS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
@@ -208,6 +210,35 @@ def test_the_cache_is_released_after_validation_and_adamw_is_not_fused(data, mon
     train("lora", data, "out", "--device mps --validation_steps 2", validate=True)
     assert {1, 2, 3} <= set(events)
     assert not updaters[0].optimizer.defaults["fused"]
+
+
+class Reductions(TorchDispatchMode):
+    longest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
+            self.longest = max(self.longest, args[-1].shape[-2])
+        return func(*args, **(kwargs or {}))
+
+
+@only_mps
+def test_no_product_sums_more_terms_than_an_m1_can(data, monkeypatch):
+    assert devices.longest_reduction(torch.device("mps")) == 32_766
+    flags = "--device mps --train_text_encoder --resolution 256 --no_buckets --train_batch_size 4 --max_train_steps 1"
+    with Reductions() as free:
+        whole = train("lora", data, "whole", flags.replace("mps", "cpu"))
+    for module in (fused, training_data):  # The pocket model's sums are shorter than SDXL's.
+        monkeypatch.setattr(module, "longest_reduction", lambda _: 800)
+    with Reductions() as limited:
+        cut = train("lora", data, "cut", flags)
+    assert limited.longest <= 800 < free.longest
+    assert metrics(cut, "grad_norm") == pytest.approx(metrics(whole, "grad_norm"), rel=1e-3)
+
+
+@only_mps
+def test_8bit_adam_is_refused(data):
+    with pytest.raises(TrainingError, match="8-bit Adam does not run on mps"):
+        train("lora", data, "out", "--device mps --use_8bit_adam")
 
 
 class Planted(TorchDispatchMode):

@@ -14,9 +14,10 @@ from accelerate.commands.launch import launch_command_parser
 from diffusers import DDPMScheduler
 from peft import LoraConfig
 
+import tasks
 from docs import make_options
 from train_utils import AutocastManager
-from train_utils.models.memory import MemoryBudget, vae_peak
+from train_utils.models.memory import Decoder, MemoryBudget, Workload
 from train_utils.options import parse_options
 from train_utils.options.parser import specs_of
 from train_utils.pocket.architecture import sdxl_skeletons
@@ -53,8 +54,8 @@ class Parsed(BaseException):
 @pytest.mark.parametrize("line", COMMANDS)
 def test_every_command_in_the_docs_parses(line, monkeypatch):
     words = shlex.split(line, comments=True)
-    if words[0] == "make":
-        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+    if words[:2] == ["python", "tasks.py"]:
+        assert words[2] in tasks.TASKS
         return
     if words[0] in ("pip", "cp", "source") or "~/my_lora.py" in words:  # Other tests run these.
         assert words[:2] in (
@@ -68,7 +69,7 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
         launch = launch_command_parser().parse_args(words[2:])
         assert launch.config_file is None or (ROOT / launch.config_file).exists()
         words = [launch.training_script, *launch.training_script_args]
-    if words[:3] == ["python", "-m", "tests.mps_standin"]:
+    if words[:2] == ["python", "-m"] and words[2].endswith("_standin"):
         words = words[3:]
     if words[:2] == ["python", "-m"]:
         if words[2] == "docs.make_options":
@@ -90,7 +91,7 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
     for run in map(Path, ("my-lora", "my-net")):
         run.mkdir()
         (run / "config.toml").touch()
-    Path("configs").symlink_to(ROOT / "configs")
+    shutil.copytree(ROOT / "configs", "configs")
     parse_options(script(NAME_OF[words[start].removesuffix(".py")]).Options, words[start + 1 :])
 
 
@@ -133,8 +134,9 @@ def test_an_example_config_trains_and_its_plan_fits_at_real_size(name, data):
         budget.fixed = 1 << 28
         unet.add_adapter(LoraConfig(r=opts.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
         budget.precision.set_dtypes(unet)
-        decoding = 4 * 83_653_863 + vae_peak({"block_out_channels": (128, 256)}, 512**2, 4, decoding=True)
-        assert budget.plan(unet, (opts.resolution // 8) ** 2, between_steps=decoding).estimate <= budget.limit
+        decoder = Decoder({"block_out_channels": (128, 256)}, torch.float32, 4 * 83_653_863)
+        workload = Workload((opts.resolution // 8) ** 2, decodes_with=decoder)
+        assert budget.choose(budget.demand(unet, workload)).estimate <= budget.limit
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from train_utils.models import compact
 from train_utils.models.adapters import UNET_TARGETS
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.models.optimizers import round_stochastically
-from train_utils.models.speedups import speed_up
+from train_utils.models.speedups import Speedups
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, build_unet
 
@@ -60,7 +60,9 @@ def block_names(unet):
 
 def sped_up(stock, recompute=False, **options):
     unet = copy.deepcopy(stock)
-    report = speed_up(unet, TrainOptions(**options), block_names(unet) if recompute else [], is_sharded=False)
+    speedups = Speedups(unet, TrainOptions(**options))
+    speedups.recompute(block_names(unet) if recompute else [])
+    report = str(speedups)
     return unet, report
 
 

@@ -27,6 +27,7 @@ from .support import (
     ROOT,
     assert_same_bits,
     latents_of,
+    load_data,
     metrics,
     pipeline,
     relative,
@@ -36,7 +37,7 @@ from .support import (
 )
 
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
-STRONG = "--output_kohya_format --train_text_encoder --lora_alpha 8 --learning_rate 1e-2"
+STRONG = "--train_text_encoder --lora_alpha 8 --learning_rate 1e-2"
 KINDS = ["", "--use_dora", "--adapter_type loha", "--adapter_type lokr", "--adapter_type lokr --rank 64"]
 
 
@@ -239,5 +240,91 @@ def test_a_vae_in_a_file_of_its_own(one_file, data):
     assert metrics(train("lora", data, "other", extra), "loss") != metrics(plain, "loss")
     loaded = pipeline_from_card("other").vae.quant_conv.bias
     assert torch.equal(loaded, vae["quant_conv.bias"] + 1)
-    with pytest.raises(TrainingError, match="has no tensor conditioner.*is it an SDXL model"):
+    with pytest.raises(TrainingError, match="not an SDXL base checkpoint: it is only a VAE"):
         train("lora", data, "bad", f"--pretrained_model_name_or_path vae.safetensors --model_config {POCKET_MODEL}")
+
+
+def test_each_run_ends_by_naming_the_file_for_each_program(data, capsys):
+    out = train("lora", data, "default")
+    last_lines = capsys.readouterr().out.splitlines()[-2:]
+    assert f"ComfyUI, A1111 and Forge: `{KOHYA_FILE}`" in last_lines[0] and f"only: `{LORA_FILE}`" in last_lines[1]
+    assert (out / KOHYA_FILE).exists() and last_lines[0].strip() in (out / "README.md").read_text()
+    pipeline().load_lora_weights(out)  # Without a name, diffusers must still find its own file.
+
+    declined = train("lora", data, "declined", "--output_kohya_format false")
+    assert not (declined / KOHYA_FILE).exists()
+    lora_tool.main([*re.search(r"lora_tool (.*)`", capsys.readouterr().out)[1].split(), "--base", "pocket"])
+    torch.testing.assert_close(load_file(declined / KOHYA_FILE), load_file(out / KOHYA_FILE))
+
+    for name, flag in (("controlnet", ""), ("instruct_pix2pix", ""), ("fine_tune", "--output_single_file")):
+        out = train(name, data, name, flag)
+        assert (out / re.search(r"For ComfyUI.*?`(.*?)`", capsys.readouterr().out)[1]).is_file()
+
+
+def test_a_dora_run_warns_of_comfyui_and_its_merge_command_works(data, capsys):
+    out = train("lora", data, "out", "--use_dora")
+    assert re.search("ComfyUI .* DoRA differently.*lora_tool merge", (out / "README.md").read_text())
+    lora_tool.main(re.search(r"DoRA differently.*lora_tool (.*)`", capsys.readouterr().out)[1].split())
+    assert "model.diffusion_model.out.2.weight" in load_file("merged.safetensors")
+
+
+QUERY, CONV = "down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q", "down_blocks.1.resnets.0.conv1"
+
+
+def save_lycoris(modules):
+    generator = torch.Generator().manual_seed(0)
+    tensors = {
+        f"lora_unet_{module.replace('.', '_')}.{part}": torch.randn(shape, generator=generator) / 10
+        for module, parts in modules.items()
+        for part, shape in parts.items()
+    }
+    save_file(tensors, "theirs.safetensors")
+    return lambda module, part: tensors[f"lora_unet_{module.replace('.', '_')}.{part}"]
+
+
+def test_a_lokr_with_another_factor_merges_and_continues(data):
+    """The shapes are those that LyCORIS gives these layers with factor=4."""
+    shapes = {QUERY: (2, 16), CONV: (2, 72)}
+    tensor = save_lycoris({m: {"lokr_w1": (4, 4), "lokr_w2_a": (16, 2), "lokr_w2_b": b} for m, b in shapes.items()})
+    continued = train("lora", data, "out", "--init_lora theirs.safetensors --learning_rate 0")
+    for index, adapter in enumerate(["theirs.safetensors", continued / KOHYA_FILE]):
+        lora_tool.main(["merge", str(adapter), f"merged{index}", "--base", "pocket"])
+        for module in shapes:
+            after, before = (weights(model)[f"{module}.weight"].float() for model in (f"merged{index}", POCKET_MODEL))
+            second = tensor(module, "lokr_w2_a") @ tensor(module, "lokr_w2_b")
+            assert relative((after - before).flatten(1), torch.kron(tensor(module, "lokr_w1"), second)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("parts", "feature"),
+    [
+        ({"lora_down.weight": (2, 64), "lora_up.weight": (64, 2), "dora_scale": (1, 64)}, "normalized over inputs"),
+        ({"lokr_w1": (8, 8), "lokr_w2": (8, 8), "dora_scale": (64, 1)}, "LoKr with dora_wd"),
+        ({"w_norm": (64,)}, "train_norm"),
+        ({"lora_mid.weight": (2, 2, 3, 3)}, "use_tucker"),
+        ({"lokr_w1_a": (8, 2)}, "decompose_both"),
+    ],
+)
+def test_other_lycoris_features_are_refused_by_name(parts, feature):
+    save_lycoris({QUERY: parts})
+    with pytest.raises(TrainingError, match=feature):
+        lora_tool.main(["merge", "theirs.safetensors", "merged", "--base", "pocket"])
+
+
+def test_exclamation_marks_can_be_read_as_comfyui_does_and_escaped_brackets_are_named(data, capsys):
+    model = shutil.copytree(POCKET_MODEL, Path("model"))
+    config = model / "tokenizer_2" / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token": "!"}))  # As SDXL's own says.
+    stock, comfyui = (
+        load_data(data, f"--pretrained_model_name_or_path model {flag}").base.tokenizers
+        for flag in ("", "--tokenize_like_comfyui")
+    )
+    pad, mark = stock.pair[0].convert_tokens_to_ids(["!", "!</w>"])
+    assert stock("red! toy", 1)[:, 0, 2].tolist() == [mark, pad]
+    assert comfyui("red! toy", 1)[:, 0, 2].tolist() == [mark, mark] and comfyui("red! toy", 1)[1, 0, -1] == pad
+
+    (shutil.copytree(data, Path("tagged")) / "p3.txt").write_text(r"saber \(fate\), toy")
+    with pytest.raises(SystemExit):
+        train("lora", Path("tagged"), "out", "--dry_run")
+    printed = capsys.readouterr()
+    assert "escaped brackets: 1 p3.png" in printed.out and "ComfyUI and A1111 strip them" in printed.err

@@ -8,16 +8,19 @@ import pytest
 import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
 
+from benchmarks import allocator
+from benchmarks import memory as grid
 from train_utils import AutocastManager, TrainingError
 from train_utils.models.adapters import UNET_TARGETS
 from train_utils.models.base import BaseModel
-from train_utils.models.memory import MemoryBudget, _blocks, factored_state
+from train_utils.models.footprint import Arithmetic, Footprint
+from train_utils.models.memory import MemoryBudget, Workload, factored_state
 from train_utils.models.optimizers import make_optimizer
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 from train_utils.precision import devices
 
-from .support import both_passes, prior, train
+from .support import both_passes, need_standin, prior, train
 
 
 def plan(max_memory, **options):
@@ -27,7 +30,7 @@ def plan(max_memory, **options):
     precision.set_dtypes(unet, torch.bfloat16 if options.get("full_bf16") else torch.float32)
     budget = MemoryBudget(TrainOptions(max_memory=max_memory, **options), precision)
     budget.fixed = 0
-    return budget.plan(unet, 128 * 128)
+    return budget.choose(budget.demand(unet, Workload(128 * 128)))
 
 
 def test_the_plan_recomputes_only_what_it_must_and_flags_win():
@@ -84,7 +87,7 @@ def test_the_estimate_follows_what_other_adapters_keep_for_backward(config):
             both_passes(unet, batch=1, height=16, width=16)
         for parameter in unet.parameters():
             storages.pop(parameter.untyped_storage().data_ptr(), None)
-        estimate = sum(block.kept for block in _blocks(unet, 16 * 16, 77, 4, False))
+        estimate = sum(stage.kept for stage in Footprint(unet, 16 * 16, 77, Arithmetic(4)).stages)
         return torch.tensor([sum(storage.nbytes() for storage in storages.values()), estimate])
 
     kept, estimated = (kept_and_estimated(config) - kept_and_estimated(LoraConfig)).tolist()
@@ -93,8 +96,9 @@ def test_the_estimate_follows_what_other_adapters_keep_for_backward(config):
 
 def test_class_pictures_that_cannot_be_decoded_are_refused_beforehand(data, monkeypatch):
     monkeypatch.setattr(BaseModel, "_fill", lambda *_: pytest.fail("weights were loaded"))
-    with pytest.raises(TrainingError, match="Drawing class pictures needs.*--vae_tiling"):
-        train("dreambooth", data, "out", f"{prior(data)} --class_data_dir drawn --resolution 8192 --max_memory 8GiB")
+    monkeypatch.setattr(devices, "memory_in_use", lambda _: 700 << 20)  # Not even a tile fits beside this.
+    with pytest.raises(TrainingError, match="Drawing class pictures needs.*--class_data_dir"):
+        train("dreambooth", data, "out", f"{prior(data)} --class_data_dir drawn --resolution 8192 --max_memory 1GiB")
 
 
 @pytest.mark.parametrize(
@@ -111,3 +115,27 @@ def test_a_containers_limit_is_the_default(membership, files, tmp_path, monkeypa
         (tmp_path / name).write_text(f"{value}\n")
     monkeypatch.setattr(devices, "cgroup_limits", partial(devices.cgroup_limits, tmp_path))
     assert MemoryBudget(TrainOptions(), AutocastManager("no", "cpu")).limit == 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("case", "step_gib"),
+    [(grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None), (grid.Case("lora", grid.RECIPE), 23.3)],
+    ids=["8 GB", "a common recipe"],
+)
+def test_the_plan_holds_against_a_trace_at_real_size(case, step_gib):
+    need_standin("cuda")
+    figures = grid.trace(case)
+    assert grid.fault(figures) is None, figures
+    assert step_gib is None or figures["step"] / 2**30 == pytest.approx(step_gib, rel=0.02)
+    assert grid.fault(figures | {"planned": figures["step"]}) == "the plan is too low"
+
+
+def test_the_allocator_model_fragments_as_torchs_does():
+    mib = allocator.MIB
+    # The 2 MiB tensor takes the start of the freed 100 MiB segment, which then can neither hold 100 nor be returned.
+    pinned = [(0, 100 * mib), (0, 0), (1, 2 * mib), (2, 100 * mib)]
+    assert allocator.smallest_limit(pinned, 102 * mib, 2 * mib) == 200 * mib
+    emptied = [*pinned[:2], allocator.EMPTY_CACHE, *pinned[2:]]
+    assert allocator.smallest_limit(emptied, 102 * mib, 2 * mib) == 120 * mib
+    merged = [(0, 8 * mib), (1, 8 * mib), (0, 0), (1, 0), (2, 19 * mib)]
+    assert allocator.smallest_limit(merged, 19 * mib, 2 * mib) == 20 * mib

@@ -33,6 +33,7 @@ from .support import (
     latents_of,
     make_dataset,
     metrics,
+    only_posix,
     pipeline,
     prior,
     run_main,
@@ -293,6 +294,7 @@ def test_a_live_run_keeps_others_out_of_its_folder_until_it_dies(data, live_run,
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@only_posix
 def test_a_signal_saves_and_prints_a_command_that_resumes(number, data, live_run):
     process = live_run("my out", "--hub_token hf_secret")
     process.send_signal(number)
@@ -305,6 +307,7 @@ def test_a_signal_saves_and_prints_a_command_that_resumes(number, data, live_run
     assert_same_bits(out, train("lora", data, "whole", f"--max_train_steps {step + 2}"))
 
 
+@only_posix
 def test_sigkill_at_random_moments(tmp_path, capsys):
     soak(tmp_path, kills=2, seed=0)
     assert "equal bit for bit" in capsys.readouterr().out

@@ -31,6 +31,7 @@ from .support import (
     load_data,
     make_dataset,
     metrics,
+    only_posix,
     pipeline,
     prior,
     run_main,
@@ -309,7 +310,7 @@ def test_an_editing_model_can_be_continued_and_gets_the_pipelines_source_latents
         first, train("instruct_pix2pix", data, "second", "--pretrained_model_name_or_path first --learning_rate 0")
     )
     for name in SCRIPTS.keys() - {"instruct_pix2pix"}:
-        with pytest.raises(TrainingError, match="editing or inpainting model with 8 input channels"):
+        with pytest.raises(TrainingError, match="an editing model with 8 input channels"):
             train(name, data, "other", "--pretrained_model_name_or_path first")
     batch = next(b for step in range(1, 6) for b in updaters[0].data.batches(step) if b.names == ["p0.png"])
     pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", first)
@@ -379,6 +380,7 @@ def test_options_that_have_no_effect_are_named_and_not_advertised(data, capsys):
     assert "--instance_prompt is unused" in printed.err and "sks" not in (out / "README.md").read_text()
 
 
+@only_posix
 def test_weights_are_as_readable_as_the_other_files(data):
     out = train("lora", data, "out")
     assert (out / LORA_FILE).stat().st_mode == (out / "README.md").stat().st_mode
@@ -398,11 +400,12 @@ def test_wandb_gets_losses_and_pictures(data):
         sys.executable,
         ROOT / "train_sdxl_lora.py",
         *flags_for("lora", data, "out", "--report_to all", validate=True),
+        *("--validation_prompt", prompt := "(a/b:1.2), " + "a very long prompt, " * 20),
         env={"WANDB_ERROR_REPORTING": "false"},
     )
     (run,) = Path("out/wandb").glob("offline-run-*")
-    assert len(list(run.rglob("*.png"))) == 2
-    assert b"grad_norm" in next(run.glob("*.wandb")).read_bytes()
+    assert len(list(run.rglob("*.png"))) == 4
+    assert all(text.encode() in next(run.glob("*.wandb")).read_bytes() for text in ("grad_norm", prompt))
     assert list(Path("out/logs").rglob("events.*"))
 
 
@@ -431,7 +434,7 @@ def test_push_to_hub_uploads_only_weights_and_card(name, data, monkeypatch):
         p.name for p in POCKET_MODEL.iterdir()
     }
     assert {path.split("/")[0] for path in uploaded} == {"README.md", "validation"} | (
-        {LORA_FILE} if name == "lora" else parts
+        {LORA_FILE, LORA_FILE.replace(".", "_kohya.")} if name == "lora" else parts
     )
     assert [path for path in uploaded if path.startswith("validation")] == ["validation/before_after.png"]
 
@@ -455,6 +458,7 @@ def test_the_pocket_model_is_small():
 
 
 @pytest.mark.parametrize("name", ["dreambooth", "controlnet", "instruct_pix2pix"])
+@only_posix
 def test_a_tilde_in_a_config_file_means_the_home_folder(name, tmp_path, monkeypatch):
     home = make_dataset(tmp_path / "home" / "set").parent
     monkeypatch.setenv("HOME", str(home))

@@ -1,13 +1,17 @@
 """Writing files whole or not at all, reading people's text files, and content hashes."""
 
 import os
+import platform
+import re
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import xxhash
+from huggingface_hub.constants import HF_ASSETS_CACHE
 from PIL import Image
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -16,6 +20,7 @@ from torch import Tensor
 from .errors import TrainingError
 
 PARTIAL = ".partial-"
+RETRY_PAUSES = (0.05, 0.2, 0.75, 2, 4, 8, 15)  # Seconds; a scan of a large checkpoint takes a while.
 
 
 def lies_in(path: str | Path, folder: str | Path) -> bool:
@@ -23,12 +28,46 @@ def lies_in(path: str | Path, folder: str | Path) -> bool:
     return Path(path).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve())
 
 
+def cache_root(encoding_cache_dir: str | None, cache_dir: str | None) -> Path:
+    return Path(encoding_cache_dir or Path(cache_dir or HF_ASSETS_CACHE, "train_utils")).expanduser()
+
+
+def _patiently(action: Callable[[], object]) -> None:
+    """Windows refuses to move or delete what is open, and virus scanners open every new file for a moment."""
+    for pause in RETRY_PAUSES if platform.system() == "Windows" else ():
+        with suppress(PermissionError):
+            action()
+            return
+        time.sleep(pause)
+    action()
+
+
+def rename(path: Path, target: Path) -> Path:
+    """A file replaces any that has the name `target`."""
+    _patiently(lambda: path.replace(target))
+    return target
+
+
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        doomed = path.rename(path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"))  # Never half-deleted under its own name.
-        shutil.rmtree(doomed)
+        doomed = rename(path, path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"))  # Never half-deleted under its own name.
+        _patiently(lambda: shutil.rmtree(doomed))
     else:
-        path.unlink(missing_ok=True)
+        _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def is_reserved_on_windows(name: str) -> bool:
+    return re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE) is not None
+
+
+def check_name(flag: str, path: str) -> None:
+    """For a path that the run will create, perhaps only after the slow stages."""
+    windows_path = PureWindowsPath(path)
+    for part in windows_path.parts[bool(windows_path.anchor) :] if platform.system() == "Windows" else ():
+        if part != ".." and (character := re.search(r'[<>:"|?*\x00-\x1f]|[ .]$', part)):
+            raise TrainingError(f"{flag} {path!r}: Windows does not allow {character[0]!r} there")
+        if is_reserved_on_windows(part):
+            raise TrainingError(f"{flag} {path!r}: Windows reserves the name {part}")
 
 
 def flush_to_disk(path: Path) -> None:
@@ -49,7 +88,7 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
             flush_to_disk(scratch)
         if scratch.is_dir():
             remove(path)
-        scratch.replace(path)
+        rename(scratch, path)
     finally:
         remove(scratch)
 

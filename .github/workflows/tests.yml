@@ -9,7 +9,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
-      - name: Install the CPU build of torch, which the MPS stand-in needs
+      - name: Install the CPU build of torch, which the stand-in devices need
         run: |
           python -m venv .venv
           .venv/bin/pip install "$(grep ^torch== requirements.txt)" --index-url https://download.pytorch.org/whl/cpu
@@ -22,8 +22,19 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with: { python-version: "3.11" }
-      - run: make quick
+      - run: python tasks.py quick
       - name: Compare the real mps device with the CPU
         run: |
           .venv/bin/python -m train_utils.doctor --device mps
           .venv/bin/pytest tests/test_accelerator.py
+
+  # This job has never run. Windows' file rules are simulated in tests/test_windows.py, on Linux.
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - run: python tasks.py demo
+      - run: python tasks.py test

@@ -82,7 +82,7 @@ def _answers(torch, native):
 
     constants = {"is_available": True, "is_initialized": True, "device_count": 1, "current_device": 0}
     constants |= {"get_arch_list": ["sm_75", "sm_80", "sm_90"], "_exchange_device": 0, "_maybe_exchange_device": 0}
-    constants |= dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0)
+    constants |= dict.fromkeys(("memory_reserved", "max_memory_reserved", "max_memory_allocated"), 0)
     constants |= dict.fromkeys(
         ("_lazy_init", "set_device", "synchronize", "empty_cache", "is_current_stream_capturing")
     )

@@ -6,19 +6,14 @@ from pathlib import Path
 
 import torch
 import xxhash
-from huggingface_hub.constants import HF_ASSETS_CACHE
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .. import ranks
-from ..files import write_tensors
+from ..files import cache_root, write_tensors
 from ..options import TrainOptions
 
 FORMAT_VERSION = 1  # Raise it whenever the same key would come to mean other tensors.
-
-
-def cache_root(encoding_cache_dir: str | None, cache_dir: str | None) -> Path:
-    return Path(encoding_cache_dir or Path(cache_dir or HF_ASSETS_CACHE, "train_utils")).expanduser()
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

@@ -1,6 +1,7 @@
 """A script's dataset: found, checked, encoded, and served as an endless stream of steps."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from ..console import say, warn
 from ..errors import TrainingError
 from ..files import hash_values, lies_in
 from ..models.base import COMPONENTS, BaseModel
+from ..models.cpu_time import state_cpu_time
 from ..models.memory import Decoder, Workload, vae_peak
 from ..models.text import CHUNK
 from ..precision.devices import longest_reduction
@@ -83,6 +85,7 @@ class TrainingData:
         self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
         self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
         self._ahead: tuple[int, Iterator[list[tuple[list[Sample], float]]]] | None = None
+        state_cpu_time(base, self.total_steps, opts.train_batch_size * opts.gradient_accumulation_steps)
 
     def _make_buckets(self, multiple: int) -> list[Size]:
         opts = self.opts
@@ -173,6 +176,7 @@ class TrainingData:
             "cut captions": [
                 e.name for e in examples if max(map(lengths.__getitem__, self.loader.captions_of(e))) > limit
             ],
+            "escaped brackets": [e.name for e in examples if re.search(r"\\[()]", " ".join(e.captions))],
             "upscaled": [
                 e.name for e in examples if any(s < b for s, b in zip(e.size, self.bucket_of(e), strict=True))
             ],
@@ -190,6 +194,11 @@ class TrainingData:
             warn(f"{len(cut)} captions are cut at {loader.chunks * CHUNK} tokens by --max_token_length: {cut[0]}, ...")
         if small := summary["upscaled"]:
             warn(f"{len(small)} pictures are smaller than their bucket and are upscaled, such as {small[0]}")
+        if escaped := summary["escaped brackets"]:
+            warn(
+                f"{len(escaped)} captions, such as {escaped[0]}'s, have \\( or \\). The backslashes are trained, but "
+                "ComfyUI and A1111 strip them from a prompt; remove them from the captions"
+            )
         if opts.instance_prompt and not self._uses_instance_prompt():
             warn("--instance_prompt is unused, since every picture has its own caption; --trigger_word adds to those")
         for word in self.base.tokenizers.new_words:
@@ -200,6 +209,8 @@ class TrainingData:
             raise SystemExit(0)
 
         self.base.check_unet()
+        for component in ("vae", *(() if loader.trains_text else COMPONENTS[2:])):
+            self.base.fetch(component)  # Now, though some are first needed in a step, in validation or in the export.
         captions = [(c, loader.chunks) for e in self.all_examples for c in loader.captions_of(e)]
         captions += [("", loader.chunks)] if opts.proportion_empty_prompts else []
         if not loader.trains_text:

@@ -17,6 +17,7 @@ from ..errors import TrainingError, summary
 from ..files import write_text
 from ..precision import devices
 from ..precision.manager import AutocastManager
+from ..precision.unused_gpu import check_gpu_is_used
 from .finding import Finding
 from .operators import check_operators
 from .training_step import Trace, compare, trace_step
@@ -50,9 +51,9 @@ def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
     mode = next((mode for mode in devices.modes_by_preference(device) if mode in working), None)
     if mode is None:
         return "--device cpu, or another version of torch: no precision works on this device"
-    is_tight = memory < (16 if mode == "fp32" else 12) * 2**30
-    smaller = " --frozen_dtype fp16" if mode == "fp32" else ""
-    return MODES[mode][2] + (f"{smaller} --vae_tiling" if is_tight else "")
+    if mode == "fp32" and memory < 16 * 2**30:
+        return f"{MODES[mode][2]} --frozen_dtype fp16"
+    return MODES[mode][2] + (" --frozen_dtype fp8" if device.type == "cuda" and memory < 6.5 * 2**30 else "")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results here, for a bug report.")
     args = parser.parse_args(argv)
 
+    check_gpu_is_used(args.device)
     device = devices.resolve_device(args.device)
     memory = devices.memory_available(device)
     machine = {
@@ -73,15 +75,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     say("\n".join(f"{name:<14}{value}" for name, value in machine.items()) + "\n")
 
     reference = trace_step(_manager("no", torch.device("cpu")))
-    findings, working = [], []
+    findings, working, wrong = [], [], []
     for mode in MODES:
-        operators, step = check_mode(mode, device, reference)
+        with devices.without_tf32():
+            operators, step = check_mode(mode, device, reference)
         own = operators + step
         say("\n".join(f"{finding.status:<13}{finding.check:<40}{finding.detail}" for finding in own))
         findings += own
         if all(finding.status == "ok" for finding in step):  # Training avoids the risky operators.
             working.append(mode)
-    flags, wrong = recommend(device, working, memory), [f.check for f in findings if f.status == "WRONG"]
+        # A wrong operator in a precision that this device should not use anyway is shown, but is no failure.
+        counted = own if mode in devices.modes_by_preference(device) or device.type != "cpu" else step
+        wrong += [finding.check for finding in counted if finding.status == "WRONG"]
+    flags = recommend(device, working, memory)
     say(f"\nPrecisions that train correctly: {', '.join(working) or 'none'}\nRecommended: {flags}")
     if wrong:
         say(f"Mismatches: {', '.join(wrong)}. Please report them, with the output of --json.")

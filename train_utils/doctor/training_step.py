@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..models.adapters import UNET_TARGETS, Adapters
 from ..models.base import BaseModel
 from ..models.optimizers import make_optimizer
-from ..models.speedups import speed_up
+from ..models.speedups import Speedups
 from ..options import AdapterOptions
 from ..precision.manager import AutocastManager
 from .finding import TOLERANCE, Finding, judged, relative_error
@@ -53,7 +53,7 @@ def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Tr
     for hook in hooks:
         hook.remove()
 
-    speed_up(unet, opts, [], is_sharded=False)  # From here on the device runs the fused blocks, as training does.
+    Speedups(unet, opts)  # From here on the device runs the fused blocks, as training does.
     with precision.autocast():
         output = forward().sample.float()
     (LOSS_SCALE * (output - target).square().mean()).backward()

@@ -26,6 +26,12 @@ PART_BY_SUFFIX = {
     **{f"{old}.up.weight": "lora_B" for old in ("lora", "lora_linear_layer")},
     **{part: part for part in (*FACTORS, MAGNITUDE, "alpha")},
 }
+OTHER_FEATURES = {  # Of LyCORIS, by the tensors that give them away.
+    "trained norm layers, train_norm": (".w_norm", ".b_norm"),
+    "Tucker factors, use_tucker": (".lora_mid.weight", ".hada_t1", ".hada_t2", ".lokr_t2"),
+    "a decomposed first LoKr factor, decompose_both": (".lokr_w1_a", ".lokr_w1_b"),
+    "full weight differences, algo=full": (".diff", ".diff_b"),
+}
 HEADER = "lora_adapter_metadata"
 
 
@@ -148,11 +154,22 @@ def _alpha_in_header(header: Mapping[str, Any], component: str, module: str, ran
     return alpha * rank**0.5 if header.get(f"{component}.use_rslora") else alpha
 
 
-def _is_complete(parts: Mapping[str, Tensor]) -> bool:
-    if MAGNITUDE in parts and "lora_B" in parts:
+def _unsupported(path: Path, feature: str, where: str) -> TrainingError:
+    return TrainingError(f"{path} uses {feature} ({where}), which is not supported; merge it with LyCORIS' own tools")
+
+
+def _check_magnitude(path: Path, module: str, parts: Mapping[str, Tensor]) -> None:
+    if parts.keys() & set(FACTORS):
+        raise _unsupported(path, "a LoHa or LoKr with dora_wd", module)
+    if "lora_B" in parts:
         magnitude, outputs = parts[MAGNITUDE], len(parts["lora_B"])
         if magnitude.numel() != outputs or (magnitude.ndim == 2 and len(magnitude) != outputs):
-            return False  # Normalised over inputs, as early LyCORIS did; peft normalises over outputs.
+            raise _unsupported(
+                path, "DoRA normalized over inputs, wd_on_output=False", module
+            )  # peft's is over outputs.
+
+
+def _is_complete(parts: Mapping[str, Tensor]) -> bool:
     return set(parts) in (
         {"lora_A", "lora_B"},
         {"lora_A", "lora_B", MAGNITUDE},
@@ -168,6 +185,8 @@ def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
     header = json.loads((file.metadata() or {}).get(HEADER, "{}"))
     modules: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
     for key in file.keys():  # noqa: SIM118 (not a dict)
+        if feature := next((name for name, endings in OTHER_FEATURES.items() if key.endswith(endings)), None):
+            raise _unsupported(path, feature, key)
         suffix = next((suffix for suffix in PART_BY_SUFFIX if key.endswith(f".{suffix}")), "")
         owner = spellings.get(key.removesuffix(f".{suffix}"))
         if owner is None or not suffix:
@@ -178,6 +197,8 @@ def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
     adapter: Adapter = {}
     for (component, module), parts in sorted(modules.items(), key=lambda item: item[0][0] != "unet"):
         alpha, layer = parts.pop("alpha", None), AdapterLayer(parts, 0)
+        if MAGNITUDE in parts:
+            _check_magnitude(path, module, parts)
         if not _is_complete(parts):
             raise TrainingError(f"{path}: {module} has an unsupported set of tensors ({', '.join(parts)})")
         if MAGNITUDE in parts:

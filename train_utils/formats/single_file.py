@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import TrainingError
+from .quantized import read_weight
 from .sgm import single_file_key
 
 
@@ -21,14 +22,11 @@ def open_tensors(path: Path) -> Any:
         raise TrainingError(f"{path} is not a readable .safetensors file: {error}") from error
 
 
-def scheduler_overrides(path: Path) -> dict[str, Any]:
-    """Empty tensors mark v-prediction and zero terminal SNR."""
-    keys = open_tensors(path).keys()
-    markers = {"v_pred": ("prediction_type", "v_prediction"), "ztsnr": ("rescale_betas_zero_snr", True)}
-    return dict(setting for marker, setting in markers.items() if marker in keys)
-
-
-def markers_for(scheduler_config: Mapping[str, Any]) -> dict[str, Tensor]:
+def markers_for(scheduler_config: Mapping[str, Any], vae_config: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors by which ComfyUI and A1111 choose a schedule."""
+    if "EDM" in scheduler_config.get("_class_name", ""):
+        statistics = {"edm_mean": vae_config.get("latents_mean"), "edm_std": vae_config.get("latents_std")}
+        return {name: torch.tensor(values).view(1, -1, 1, 1) for name, values in statistics.items() if values}
     present = {
         "v_pred": scheduler_config.get("prediction_type") == "v_prediction",
         "ztsnr": scheduler_config.get("rescale_betas_zero_snr"),
@@ -53,7 +51,7 @@ def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> C
         name = next((name for name in spellings if name in stored), None)
         if name is None:
             raise TrainingError(f"{path} has no tensor {original}; is it an SDXL model?")
-        tensor = file.get_tensor(name)
+        tensor = read_weight(path, name, stored, file.get_tensor)
         if (third := _third_of_in_proj(component, key)) is not None:
             return tensor.chunk(3)[third].clone()
         if component == "vae" and "attentions" in key and tensor.ndim == 4:

@@ -1,5 +1,6 @@
 """Putting peft adapters into models and reading them out again."""
 
+import platform
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,11 @@ from typing import Any
 import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
+from torch import Tensor, nn
 
 from ..console import warn
 from ..errors import TrainingError
+from ..files import is_reserved_on_windows
 from ..formats.adapter_files import Adapter, AdapterLayer, peft_settings, read_adapter
 from ..formats.single_file import open_tensors
 from ..options import AdapterOptions
@@ -64,14 +66,27 @@ def adapter_layers(model: nn.Module) -> dict[str, Any]:
     return {name.removeprefix("text_model."): layer for name, layer in modules if isinstance(layer, BaseTunerLayer)}
 
 
+def _adopt_lokr_shapes(module: Any, stored: Mapping[str, Tensor]) -> None:
+    """A file does not say its `factor`. Any two Kronecker factors will do whose product has the weight's shape."""
+    weight, first = module.get_base_layer().weight, stored["lokr_w1"]
+    second = stored["lokr_w2"] if "lokr_w2" in stored else stored["lokr_w2_a"] @ stored["lokr_w2_b"]
+    if len(first) * len(second) == len(weight) and first.numel() * second.numel() == weight.numel():
+        for part in ("lokr_w1", "lokr_w2", "lokr_w2_a", "lokr_w2_b"):
+            getattr(module, part).clear()
+        for part, tensor in stored.items():
+            getattr(module, part)["default"] = nn.Parameter(torch.empty_like(tensor, device=weight.device))
+
+
 def load_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], dropout: float = 0.0) -> None:
     kinds = {layer.kind for layer in layers.values()}
     if len(kinds) > 1:
         raise TrainingError(f"an adapter that mixes {' and '.join(sorted(kinds))} in one model is not supported")
     _inject(model, kinds.pop(), peft_settings(layers), dropout)
     for name, module in adapter_layers(model).items():
-        parameters = _own_parameters(module)
         stored = layers[name].tensors
+        if layers[name].kind == "lokr":
+            _adopt_lokr_shapes(module, stored)
+        parameters = _own_parameters(module)
         if {k: p.shape for k, p in parameters.items()} != {k: t.shape for k, t in stored.items()}:
             raise TrainingError(f"the adapter's tensors for {name} do not fit this model")
         with torch.no_grad():
@@ -81,7 +96,9 @@ def load_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], dropout: f
 
 def embedding_file(word: str) -> str:
     """ComfyUI and A1111 take the file's name as the word."""
-    return f"embeddings/{re.sub(r'[^0-9A-Za-z_-]+', '', word) or word.encode().hex()}.safetensors"
+    name = re.sub(r"[^0-9A-Za-z_-]+", "", word) or word.encode().hex()
+    is_reserved = platform.system() == "Windows" and is_reserved_on_windows(name)
+    return f"embeddings/{name}{'_' * is_reserved}.safetensors"
 
 
 def folder_of(location: str) -> Path:

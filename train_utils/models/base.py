@@ -1,7 +1,8 @@
 """The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 
 from .. import ranks
-from ..console import progress
+from ..console import progress, say, warn
 from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
 from ..errors import TrainingError
-from ..files import hash_file, hash_values, read_text
+from ..files import cache_root, hash_values, read_text
 from ..formats import single_file
+from ..formats.header import Header
+from ..formats.sgm import single_file_key
 from ..options import TrainOptions
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
@@ -29,10 +32,10 @@ from .latents import VAE_TILE, use_tiles
 from .locate import Repository
 from .memory import MemoryBudget
 from .text import TextEncoders, Tokenizers
+from .weight_files import folder_reader, remembered_hash
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
-OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
 
 class BaseModel:
@@ -43,17 +46,17 @@ class BaseModel:
         self.budget.prepare_for_loading()
         self.repository = self.repository_for("pretrained_model_name_or_path", opts.revision, opts.variant)
         self.file = self.repository.single_file
+        self.header = Header(self.file) if self.file else None
+        if self.header:  # Before the configs, which may need the Hub.
+            self.header.check_is_sdxl(needs_vae=not opts.pretrained_vae_model_name_or_path)
+            self._check_channels(self.header.channels, input_latents)
         self.folder = (self.repository_for("model_config") if self.file else self.repository).configs()
         self.index = read_config(self.folder / "model_index.json")
         self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
+        self.configs["unet"] |= self.header.channels if self.header else {}
         if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
             raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
-        inputs, outputs = (self.configs["unet"].get(f"{side}_channels", 4) for side in ("in", "out"))
-        if input_latents and inputs not in (outputs, input_latents * outputs):
-            raise TrainingError(
-                f"{self.repository.name} is an editing or inpainting model with {inputs} input channels, and this "
-                f"script gives {input_latents * outputs}"
-            )
+        self._check_channels(self.configs["unet"], input_latents)
         self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
         self.sources = {name: (self.repository, name) for name in COMPONENTS}
         if opts.pretrained_vae_model_name_or_path:
@@ -64,8 +67,18 @@ class BaseModel:
         if self.vae_dtype == torch.float16 and self.vae_config.get("force_upcast", True):
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
-        self.scheduler_config = self._scheduler_config()
+        self.scheduler_config, self.prediction_source = self._scheduler_config()
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
+        self._files: dict[str, list[Path]] = {}
+
+    def _check_channels(self, config: Mapping[str, Any], input_latents: int | None) -> None:
+        inputs, outputs = (config.get(f"{side}_channels", 4) for side in ("in", "out"))
+        if input_latents and inputs not in (outputs, input_latents * outputs):
+            kind = "an inpainting model" if inputs == 2 * outputs + 1 else "an editing model"
+            raise TrainingError(
+                f"{self.repository.name} is {kind} with {inputs} input channels, and this script gives "
+                f"{input_latents * outputs}"
+            )
 
     def repository_for(self, option: str, revision: str | None = None, variant: str | None = None) -> Repository:
         opts = self.opts
@@ -83,23 +96,39 @@ class BaseModel:
             read_config(folder / subfolder / "config.json"),
         )
 
-    def _scheduler_config(self) -> dict[str, Any]:
-        config = read_config(self.folder / "scheduler" / "scheduler_config.json")
-        if self.file:
-            config |= single_file.scheduler_overrides(self.file)
+    def _prediction(self, config: Mapping[str, Any]) -> tuple[str, str]:
+        """The prediction type, and where it came from."""
         if self.opts.prediction_type:
-            config["prediction_type"] = self.opts.prediction_type
+            return self.opts.prediction_type, "--prediction_type"
+        configured = config.get("prediction_type", "epsilon")
+        if not self.header:
+            return configured, "the model's scheduler_config.json"
+        if stated := self.header.prediction():
+            return stated
+        if configured == "epsilon" and re.search(r"v[-_ ]?pred", self.header.path.name, re.IGNORECASE):
+            warn("the file is named as a v-prediction model, but has no marker; it may need --prediction_type")
+        return configured, "--model_config, since the file does not say"
+
+    def _scheduler_config(self) -> tuple[dict[str, Any], str]:
+        config = read_config(self.folder / "scheduler" / "scheduler_config.json")
+        if self.header:
+            self.header.check_edm(is_edm(config))
+            config |= {"rescale_betas_zero_snr": True} if self.header.has_zero_terminal_snr else {}
+        config["prediction_type"], source = self._prediction(config)
         if self.opts.zero_terminal_snr or config.get("rescale_betas_zero_snr"):
             if config.get("prediction_type") != "v_prediction":
                 raise TrainingError(
                     "zero terminal SNR needs --prediction_type v_prediction: noise cannot be the target"
                 )
             config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
-        return config
+        return config, source
 
     def noise_schedule(self, *, edm: bool = False) -> NoiseSchedule:
         if is_edm(self.scheduler_config) and not edm:
             raise TrainingError("this model has an EDM schedule, which only train_sdxl_dreambooth.py trains")
+        config = self.scheduler_config
+        ending = ", zero terminal SNR" if config.get("rescale_betas_zero_snr") else ", EDM" if is_edm(config) else ""
+        say(f"Prediction type: {config['prediction_type']}{ending}, from {self.prediction_source}")
         kind = EDMSchedule if edm else NoiseSchedule
         return kind(self.scheduler_config, self.precision.device, self.opts.min_timestep, self.opts.max_timestep)
 
@@ -110,16 +139,33 @@ class BaseModel:
     def tokenizers(self) -> Tokenizers:
         folder = self.repository_for("tokenizer_name").configs() if self.opts.tokenizer_name else self.folder
         own_folders = [folder / name if (folder / name).is_dir() else folder for name in ("tokenizer", "tokenizer_2")]
-        return Tokenizers(own_folders)
+        return Tokenizers(own_folders, like_comfyui=self.opts.tokenize_like_comfyui)
 
-    def _weight_files(self, component: str) -> list[Path]:
-        repository, subfolder = self.sources[component]
-        return [repository.single_file] if repository.single_file else repository.weight_files(subfolder)
+    def fetch(self, component: str, *, unrounded: bool = False) -> list[Path]:
+        """Its weight files, chosen and downloaded once. Weights that are only ever held in fp16 may come in fp16."""
+        if unrounded or component not in self._files:
+            repository, subfolder = self.sources[component]
+            is_fp16 = (self.vae_dtype if component == "vae" else self.precision.weight_dtype) == torch.float16
+            self._files[component] = (
+                [repository.single_file]
+                if repository.single_file
+                else repository.weight_files(subfolder, fp16_will_do=is_fp16 and not unrounded)
+            )
+        return self._files[component]
+
+    @property
+    def variant(self) -> str | None:
+        """The one under which diffusers finds the files that this run has read."""
+        paths = (path for name, files in self._files.items() for path in files if self.sources[name][1])
+        return self.opts.variant or ("fp16" if not self.file and any(".fp16" in path.name for path in paths) else None)
 
     def _fingerprint(self, component: str) -> str:
         """Changes with the component's weights or config, not with its location."""
         config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
-        return hash_values(config, [hash_file(path) for path in self._weight_files(component)])
+        notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes"
+        hashes = [remembered_hash(path, notes) for path in self.fetch(component)]
+        # A cache may hold encodings that were made from this same file without its scales.
+        return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
 
     def skeleton(self, component: str) -> Any:
         """The component without weights."""
@@ -139,26 +185,10 @@ class BaseModel:
         return dtype.itemsize * self.weight_count(component)
 
     def _reader(self, component: str) -> Callable[[str], Tensor]:
-        files = self._weight_files(component)
+        files = self.fetch(component)
         if self.sources[component][0].single_file:
             return single_file.component_reader(files[0], component, self.configs[component])
-        getters: dict[str, Callable[[str], Tensor]] = {}
-        for path in files:
-            if path.suffix == ".bin":
-                tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-                getters |= dict.fromkeys(tensors, tensors.__getitem__)
-            else:
-                file = single_file.open_tensors(path)
-                getters |= dict.fromkeys(file.keys(), file.get_tensor)
-
-        def read(key: str) -> Tensor:
-            old_keys = (key.replace(new, old) for new, old in OLD_VAE_NAMES.items())
-            for name in (key, f"text_model.{key}", key.removeprefix("text_model."), *old_keys):
-                if name in getters:
-                    return getters[name](name)
-            raise TrainingError(f"{files[0]} has no tensor {key}")
-
-        return read
+        return folder_reader(files)
 
     def load(self, component: str, dtype: torch.dtype, device: torch.device) -> Any:
         return self._fill(self.skeleton(component), component, dtype, device, None)
@@ -192,8 +222,12 @@ class BaseModel:
 
     def check_unet(self) -> None:
         """Before the slow stages: is the UNet there, and can it fit even frozen?"""
-        self._weight_files("unet")
-        self.precision.check_dtype(stored := self._stored_dtype(self.precision.weight_dtype))
+        if self.header:
+            keys = (key for key, _ in self.skeleton("unet").named_parameters())
+            self.header.check_has(single_file_key("unet", key, self.configs["unet"]) for key in keys)
+        else:
+            self.repository.weight_names("unet")
+        self.precision.check_storage(stored := self._stored_dtype(self.precision.weight_dtype))
         self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
 
     def plan_drawing(self) -> int | None:
@@ -211,6 +245,7 @@ class BaseModel:
         """The UNet without its way up, unrounded and on the host: all that a new ControlNet copies."""
         unet = self.skeleton("unet")
         del unet.up_blocks
+        self.fetch("unet", unrounded=True)
         return self._fill(unet, "unet", torch.float32, torch.device("cpu"), None)
 
     def load_unet(self, *, trainable: bool = False) -> UNet2DConditionModel:
@@ -220,6 +255,7 @@ class BaseModel:
         dtype = self._trainable_dtype if trainable else precision.weight_dtype
         stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
         self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
+        self.fetch("unet", unrounded=trainable)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
         unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)
         return unet.requires_grad_(trainable)
@@ -236,6 +272,8 @@ class BaseModel:
 
     def load_text_encoders(self, *, trainable: bool = False) -> TextEncoders:
         dtype = self._trainable_dtype if trainable else self.precision.weight_dtype
+        for name in COMPONENTS[2:]:
+            self.fetch(name, unrounded=trainable)
         first, second = (self.load(name, dtype, self.precision.device) for name in COMPONENTS[2:])
         encoders = TextEncoders(first, second, self.tokenizers).requires_grad_(trainable)
         encoders.freeze_unused()

@@ -30,6 +30,7 @@ class Stage:
     scratch: int = 0  # Held only during its backward.
     kept_if_recomputed: int | None = None  # None if it cannot be recomputed.
     work: int = 0  # The multiplications that recomputing it repeats.
+    stacked: int = 0  # Numbers whose gradients arrive all at once, and so lie beside those of an earlier batch.
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class Footprint:
                     total += inputs * (1 if self.arithmetic.has_fp32_norms else 8)
             elif has_adapter:
                 total += weight.numel() * self.item  # LoHa and LoKr build their whole update, and multiply by that.
+                if name == "ff.net.0.proj":  # They also answer in their input's dtype, which here is the norm's.
+                    total += outputs * (self.norm - self.item) // 2
         return total
 
     def _text_layer(self, layer: Any) -> Stage:
@@ -117,11 +120,10 @@ class Footprint:
             entering, is_fused = block.in_channels, False
             kept = pixels * (entering + block.out_channels) * (2 * self.norm + self.item)
             kept += pixels * entering * self.item * (block.conv_shortcut is not None)
-            scratch = pixels * entering * 3 * self.norm
+            scratch = pixels * entering * 6 * self.norm
         kept += self._kept_by_layers(block, pixels, is_fused=is_fused)
         casts, work = 0 if is_fused else self._casts(block), pixels * sum(p.numel() for p in block.parameters())
-        trained = 0 if is_fused else _trained(block)
-        return Stage(name, kept + casts, trained, scratch + casts, pixels * entering * self.item + casts, work)
+        return Stage(name, kept + casts, _trained(block), scratch + casts, pixels * entering * self.item + casts, work)
 
     def _net(self, prefix: str, net: Any, *, only_up: bool) -> Iterator[Stage]:
         top, is_fused = len(net.down_blocks) - 1, self.arithmetic.may_fuse and can_fuse(net)
@@ -130,7 +132,7 @@ class Footprint:
             yield Stage("control", self.latent_pixels * self.item * sum(4 * w * 4**i for i, w in enumerate(widths)))
         if is_fused:  # The stacked adapters live through the step, and their gradients are unstacked at its end.
             stacked = sum(_trained(block) for block in net.modules() if isinstance(block, BasicTransformerBlock))
-            yield Stage("stacks", int(2.5 * self.item * stacked), stacked, 2 * stacked)
+            yield Stage("stacks", int(1.2 * self.item * stacked), stacked=stacked)
         sides = [(f"down_blocks.{i}", i) for i in range(top + 1)] + [("mid_block", top)]
         sides = [] if only_up else sides
         sides += [(f"up_blocks.{i}", top - i) for i in range(len(getattr(net, "up_blocks", ())))]
@@ -157,7 +159,7 @@ class Footprint:
         for _ in range(passes):
             for stage, own in zip(reversed(self.stages), reversed(held), strict=True):
                 total += 0 if has_gradients else stage.trained * gradient_size
-                peak = max(peak, total - own + stage.kept + stage.scratch)
+                peak = max(peak, total - own + stage.kept + stage.scratch + has_gradients * 4 * stage.stacked)
                 total -= own
             has_gradients = True
         return peak

@@ -2,18 +2,33 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from ..errors import TrainingError, summary
 
 POCKET_MODEL = Path(__file__).parent.parent / "pocket" / "model"
+HUB_TIMEOUT = 30
+
+
+class Contents(NamedTuple):
+    names: list[str]
+    folder: Path | None = None  # Holds them all: a local folder, or the cache when the Hub cannot be asked.
+    commit: str | None = None
+
+
+def _contents_of(folder: Path) -> Contents:
+    paths = [*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")]
+    return Contents(sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file()), folder)
 
 
 @dataclass(frozen=True)
 class Repository:
-    """A local folder or a Hub repository. Only the files asked for are downloaded."""
+    """A local folder or a Hub repository. The Hub is asked once what it has, and then only for missing files."""
 
     name: str
     flag: str
@@ -36,38 +51,93 @@ class Repository:
             raise TrainingError(f"{self.flag} {path}: a single-file model must be a .safetensors file")
         return path
 
-    def fetch(self, *patterns: str) -> Path:
+    @property
+    def _cache(self) -> Path | None:
+        return Path(self.cache_dir).expanduser() if self.cache_dir else None
+
+    def _hub_failure(self, error: Exception) -> TrainingError:
+        log_in = "log in with `hf auth login` or pass --hub_token"
+        if isinstance(error, GatedRepoError):
+            reason = f"is gated: accept its terms at https://huggingface.co/{self.name}, and {log_in}"
+        elif isinstance(error, RepositoryNotFoundError):
+            reason = (
+                f"is not a local folder, and the Hub does not show it: check the name, or if it is private {log_in}"
+            )
+        elif isinstance(error, RevisionNotFoundError):
+            reason = f"has no --revision {self.revision}"
+        else:
+            reason = f"is not a local folder, and neither the Hub nor its cache has it ({summary(error)})"
+        return TrainingError(f"{self.flag} {self.name} {reason}")
+
+    @cached_property
+    def _contents(self) -> Contents:
         if self.local_path:
-            return self.local_path
-        if self.name.startswith((".", "/", "~")) or self.name.count("/") != 1 or self.name.endswith(".safetensors"):
+            return _contents_of(self.local_path)
+        is_path = self.name.startswith((".", "/", "~")) or self.name.endswith(".safetensors") or ":" in self.name
+        if is_path or self.name.count("/") != 1:
             raise TrainingError(f"{self.flag} {self.name}: no such file or folder")
         try:
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=self.revision,
-                    cache_dir=self.cache_dir,
-                    token=self.token,
-                    allow_patterns=list(patterns),
-                )
-            )
+            info = HfApi(token=self.token).model_info(self.name, revision=self.revision, timeout=HUB_TIMEOUT)
         except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
-            raise TrainingError(
-                f"{self.flag} {self.name} is not a local folder, and neither the Hub nor its cache has it "
-                f"({summary(error)})"
-            ) from error
+            try:  # Whatever filled the cache may have taken other files than we would, so require none.
+                cached = snapshot_download(
+                    self.name, revision=self.revision, cache_dir=self._cache, local_files_only=True, allow_patterns=[]
+                )
+            except (OSError, ValueError):
+                raise self._hub_failure(error) from error
+            return _contents_of(Path(cached))
+        return Contents(sorted(file.rfilename for file in info.siblings or ()), commit=info.sha)
+
+    def _on_disk(self, name: str) -> Path | None:
+        if folder := self._contents.folder:
+            return folder / name
+        cached = try_to_load_from_cache(self.name, name, self._cache, self._contents.commit)
+        return Path(cached) if isinstance(cached, str) else None
+
+    def fetch(self, name: str) -> Path:
+        if path := self._on_disk(name):
+            return path
+        try:
+            return Path(
+                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache, token=self.token)
+            )
+        except GatedRepoError as error:
+            raise self._hub_failure(error) from error
+        except Exception as error:
+            raise TrainingError(f"{self.flag} {self.name}: downloading {name} failed ({summary(error)})") from error
 
     def configs(self) -> Path:
-        return self.fetch("*.json", "*/merges.txt")
+        """The folder, with every config and tokenizer file in it."""
+        if self._contents.folder:
+            return self._contents.folder
+        names = [name for name in self._contents.names if name.endswith((".json", "merges.txt"))]
+        folders = [self.fetch(name).parents[name.count("/")] for name in names]
+        if not folders:
+            raise TrainingError(f"{self.flag} {self.name} has no configs; download its .safetensors file and give that")
+        return folders[0]
 
-    def weight_files(self, subfolder: str) -> list[Path]:
+    def _names_of(self, subfolder: str, variant: str | None) -> list[str]:
         """Safetensors if there are any, else .bin files. Several if the weights are sharded."""
-        prefix, variant = f"{subfolder}/" if subfolder else "", f".{self.variant}" if self.variant else ""
+        inside = [path for path in map(PurePosixPath, self._contents.names) if path.parent.name == subfolder]
+        stem = f"*model.{variant}" if variant else "*model"
         for suffix in ("safetensors", "bin"):
-            patterns = [f"*model{variant}.{suffix}", f"*model{variant}-0*.{suffix}"]
-            folder = self.fetch(*(prefix + pattern for pattern in patterns)) / subfolder
-            if files := sorted(f for f in folder.glob("[!.]*") if any(fnmatch(f.name, p) for p in patterns)):
-                return files
-        raise TrainingError(
-            f"{self.flag} {self.name} has no weights named {prefix}*model{variant}.safetensors; check --variant"
-        )
+            patterns = (f"{stem}.{suffix}", f"{stem}-0*.{suffix}")
+            if names := [str(path) for path in inside if any(fnmatch(path.name, pattern) for pattern in patterns)]:
+                return names
+        return []
+
+    def weight_names(self, subfolder: str, *, fp16_will_do: bool = False) -> list[str]:
+        """As in diffusers, a part that lacks the variant takes its plain files. Nothing is downloaded."""
+        if self.variant and not any(f".{self.variant}" in name for name in self._contents.names):
+            raise TrainingError(f"{self.flag} {self.name} has no {self.variant} weights; check --variant")
+        plain, half = self._names_of(subfolder, None), self._names_of(subfolder, "fp16")
+        saves_a_download = fp16_will_do and not all(map(self._on_disk, plain))
+        asked = self._names_of(subfolder, self.variant) if self.variant else half if saves_a_download else []
+        if not (names := asked or plain or half):
+            is_cache = self._contents.folder and not self.local_path
+            place = "in the cache, and the Hub cannot be reached" if is_cache else "by the usual name; check --variant"
+            raise TrainingError(f"{self.flag} {self.name} has no {subfolder or 'model'} weights {place}")
+        return names
+
+    def weight_files(self, subfolder: str, *, fp16_will_do: bool = False) -> list[Path]:
+        return [self.fetch(name) for name in self.weight_names(subfolder, fp16_will_do=fp16_will_do)]

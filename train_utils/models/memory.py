@@ -213,7 +213,7 @@ class MemoryBudget:
             may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
         )
         footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
-        working = footprint.scratch  # Tensors of changing sizes leave holes about as large as themselves.
+        working = footprint.scratch // 2  # The holes that large tensors of changing sizes leave.
         if precision.device.type != "cuda":  # A kernel's own copies of its weight.
             working += 2 * item_size * max(p.numel() for p in model.parameters())
         if opts.full_bf16 or opts.optimizer == "adafactor":  # Updating one weight takes several fp32 copies of it.

@@ -63,11 +63,13 @@ def write_single_file(
     path: Path, base: BaseModel, trained: Mapping[str, nn.Module], metadata: Mapping[str, str]
 ) -> None:
     """In fp16, as such files are shared, except for the VAE, which overflows in it."""
-    tensors = single_file.markers_for(base.scheduler_config)
+    tensors = single_file.markers_for(base.scheduler_config, base.vae_config)
     for name, model in _all_components(base, trained):
         dtype = torch.float32 if name == "vae" else torch.float16
-        weights = {key: value.to(dtype).cpu() for key, value in _weights(model).items()}
-        if not all(value.isfinite().all() for value in weights.values()):
+        own = _weights(model)
+        weights = {key: value.to(dtype).cpu() for key, value in own.items()}
+        # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
+        if any(own[key].isfinite().all() for key, value in weights.items() if not value.isfinite().all()):
             raise TrainingError(f"the weights of {name} do not fit in fp16, so {path} is not written")
         tensors |= single_file.component_tensors(name, weights, base.configs[name])
     write_tensors(path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **metadata})

@@ -55,9 +55,3 @@ class Speedups:
     def __str__(self) -> str:
         fused = f"{len(self.fused_blocks)} of {len(self.transformer_blocks)} transformer blocks fused"
         return fused + (", all compiled" if self.is_compiled else "")
-
-
-def speed_up(model: nn.Module, opts: TrainOptions, recomputed: Sequence[str], *, is_sharded: bool) -> Speedups:
-    speedups = Speedups(model, opts, is_sharded=is_sharded)
-    speedups.recompute(recomputed)
-    return speedups

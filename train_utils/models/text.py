@@ -29,11 +29,13 @@ def chunks_for(token_count: int) -> int:
 
 
 class Tokenizers:
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], *, like_comfyui: bool = False) -> None:
         for folder in folders:
             if not (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():
                 raise TrainingError(f"{folder} holds no tokenizer")
         self.pair = [transformers.CLIPTokenizer.from_pretrained(folder) for folder in folders]
+        # Both have one vocabulary, but the second's pad token is `!`, so it cuts that out of the text as padding.
+        self.readers = self.pair[:1] * 2 if like_comfyui else self.pair
         self.new_words: dict[str, list[str]] = {}
 
     def _ids(self, tokenizer: Any, caption: str) -> list[int]:
@@ -42,7 +44,7 @@ class Tokenizers:
         return tokenizer(caption, add_special_tokens=False, verbose=False).input_ids
 
     def ids(self, caption: str) -> list[list[int]]:
-        return [self._ids(tokenizer, caption) for tokenizer in self.pair]
+        return [self._ids(tokenizer, caption) for tokenizer in self.readers]
 
     def length(self, caption: str) -> int:
         return max(map(len, self.ids(caption)))

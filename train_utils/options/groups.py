@@ -18,7 +18,7 @@ class ModelOptions:
     )
     pretrained_vae_model_name_or_path: str | None = option(None, "Another VAE: a Hub name, folder or single file.")
     revision: str | None = option(None, "The base model's Hub branch, tag or commit.")
-    variant: str | None = option(None, "The variant of the weight files, such as fp16.")
+    variant: str | None = option(None, "The variant of the weight files; fp16 is chosen where it will do.")
     model_config: str = option(SDXL, "The Hub name or folder that has the configs and tokenizers for a single file.")
     tokenizer_name: str | None = option(None, "Take both tokenizers from this Hub name or folder.")
     cache_dir: str | None = option(None, "Where downloaded models and datasets are kept.", exact=False)
@@ -78,6 +78,9 @@ class CaptionOptions:
     )
     keep_tokens: int = option(
         0, "Leading tags that shuffling leaves in place, after the trigger word.", at_least=0, needs="shuffle_caption"
+    )
+    tokenize_like_comfyui: bool = option(
+        False, "Read `!` as ComfyUI and kohya do. diffusers' second tokenizer takes it for padding."
     )
     proportion_empty_prompts: float = option(0.0, "The share of visits with an empty caption.", at_least=0, at_most=1)
 
@@ -139,7 +142,7 @@ class DeviceOptions:
     allow_mps_bf16: bool = option(False, "Allow bf16 on Apple silicon with macOS 14 or later.", exact=False)
     allow_tf32: bool = option(False, "Allow TF32 matrix products on NVIDIA GPUs.")
     vae_precision: Literal["fp32", "fp16", "bf16"] | None = option(None, "By default fp32, unless the VAE allows half.")
-    vae_tiling: bool = option(False, "Encode and decode in 512 px tiles. Saves memory; changes latents slightly.")
+    vae_tiling: bool = option(False, "Encode and decode in 512 px tiles. Saves memory, but changes latents.")
     max_memory: str | None = option(None, "Fit in this much, such as 8GiB; by default what is free.", exact=False)
     gradient_checkpointing: bool | None = option(
         None, "Recompute every block in backward, or with `false` none; by default as few as fit.", exact=False
@@ -195,6 +198,7 @@ class OutputOptions:
     debug_loss: bool = option(False, "Log each picture's loss under its name.", exact=False)
     push_to_hub: bool = option(False, "Upload the weights and the model card at the end.", exact=False)
     hub_model_id: str | None = option(None, "The repository; by default the output folder's name.", exact=False)
+    hub_private_repo: bool = option(False, "Create that repository as private.", exact=False, needs="push_to_hub")
     hub_token: str | None = option(None, "The token for the Hub. Never stored.", stored=False)
     local_rank: int = option(-1, "The launcher sets the rank.", obsolete=True)
     enable_xformers_memory_efficient_attention: bool = option(False, "torch's own attention is used.", obsolete=True)
@@ -266,7 +270,9 @@ class AdapterOptions(TrainOptions):
         "toy", "New tokens start from this text, with one vector for each of its tokens.", needs="new_tokens"
     )
     new_token_lr: float = option(5e-4, "The new tokens' learning rate.", at_least=0, needs="new_tokens")
-    output_kohya_format: bool = option(False, "Also write the file that ComfyUI and A1111 read.", exact=False)
+    output_kohya_format: bool | None = option(
+        None, "The file that ComfyUI and A1111 read is written too, unless this is `false`.", exact=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import math
+import re
 import tomllib
 import types
 import typing
@@ -157,7 +158,8 @@ def _read_config(path: Path, specs: Mapping[str, Spec]) -> dict[str, Any]:
     except OSError as error:
         raise TrainingError(f"--config {path}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
-        raise TrainingError(f"{path} is not valid TOML: {error}") from error
+        hint = "; put Windows paths in 'single quotes'" if re.search(r"\\|hex value", str(error)) else ""
+        raise TrainingError(f"{path} is not valid TOML: {error}{hint}") from error
     try:
         for key in table.keys() - specs.keys():
             raise TrainingError(_unknown(key, specs))

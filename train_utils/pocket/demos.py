@@ -9,8 +9,7 @@ from typing import Any
 from PIL import Image
 
 from ..console import say
-from ..data.cache import cache_root
-from ..files import write_png, write_text
+from ..files import cache_root, write_png, write_text
 from .shapes import BACKGROUNDS, COLOURS, SIZE, Scene
 
 Given = Mapping[str, Any]

@@ -2,10 +2,13 @@
 
 import ctypes
 import gc
+import importlib.util
 import os
 import platform
+import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -17,12 +20,15 @@ from ..errors import TrainingError
 LIBRARY_BYTES = 1 << 28  # What a device's libraries take when they are first used.
 
 
+def launcher_wants_cpu() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
+
+
 def resolve_device(requested: str | torch.device | None = None) -> torch.device:
     """The requested device, else the launcher's choice, else the best one present."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if requested in (None, "auto"):
-        launcher_wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-        requested = "cpu" if launcher_wants_cpu else next(name for name in present if present[name])
+        requested = "cpu" if launcher_wants_cpu() else next(name for name in present if present[name])
     device = torch.device(requested or "cpu")
     if not present.get(device.type):
         names = ", ".join(name for name in present if present[name])
@@ -41,6 +47,26 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 def synchronize(device: torch.device) -> None:
     torch.get_device_module(device).synchronize()
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def check_can_compile(device: torch.device) -> None:
+    """torch itself would complain only in the first step, with a long traceback."""
+    if device.type == "cuda":
+        if not importlib.util.find_spec("triton"):
+            package = "triton-windows" if platform.system() == "Windows" else "triton"
+            raise TrainingError(f"--compile needs Triton: pip install {package}, or drop the flag")
+        if torch.cuda.get_device_capability(device) < (7, 0):
+            raise TrainingError("--compile needs Triton, which does not support cards as old as this; drop the flag")
+    elif device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
+        raise TrainingError("--compile on a CPU needs a C++ compiler on the PATH; install one, or drop the flag")
+
+
+def has_8bit_optimizer(device: torch.device) -> bool:
+    return device.type != "mps"
 
 
 def has_fused_optimizer(device: torch.device) -> bool:
@@ -136,6 +162,16 @@ def allow_tf32(device: torch.device) -> bool:
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")
     return device.type == "cuda"
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds fp32 convolutions to TF32 by default, which differs from a CPU by more than fp32's rounding."""
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 def has_cuda_graphs(device: torch.device) -> bool:

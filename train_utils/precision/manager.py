@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..console import say
 from ..errors import TrainingError
 from .attention import unify_attention_dtypes
-from .devices import resolve_device
+from .devices import has_bf16, resolve_device
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,9 +68,6 @@ class AutocastManager:
         self.allow_mps_bf16 = allow_mps_bf16
         self.weight_dtype = self.compute_dtype = DTYPES[self.mixed_precision]
         self.check_dtype(self.compute_dtype)
-        needs_cuda_bf16 = self.device.type == "cuda" and self.compute_dtype == torch.bfloat16
-        if needs_cuda_bf16 and not torch.cuda.is_bf16_supported(including_emulation=False):
-            raise TrainingError("this GPU has no bf16; use --mixed_precision fp16")
         self.uses_autocast = use_autocast and self.compute_dtype != torch.float32
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.compute_dtype == torch.float16)
         say(str(self))
@@ -83,6 +80,12 @@ class AutocastManager:
         )
 
     def check_dtype(self, dtype: torch.dtype) -> None:
+        """Raise if this device must not compute in `dtype`."""
+        self.check_storage(dtype)
+        if dtype == torch.bfloat16 and self.device.type == "cuda" and not has_bf16(self.device):
+            raise TrainingError("this GPU has no bf16; use --mixed_precision fp16, and --vae_precision fp32")
+
+    def check_storage(self, dtype: torch.dtype) -> None:
         """Raise if this device must not hold tensors of `dtype`."""
         if dtype == torch.bfloat16:
             refuse_bf16_on_mps("bf16", self.device, allow=self.allow_mps_bf16)

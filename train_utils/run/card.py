@@ -1,7 +1,7 @@
 """The model card, and the Python in it that loads the result."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from huggingface_hub import ModelCardData
@@ -35,7 +35,8 @@ def _base_pipeline(updater: Updater, pipeline_class: str, extra: str = "") -> st
     arguments, (code, vae) = [_source(base.repository)], _other_vae(base)
     if base.file:
         arguments.append(f"config={_source(base.repository_for('model_config'))}")
-    arguments += [f"{name}={value!r}" for name in ("revision", "variant") if (value := getattr(base.opts, name))]
+    chosen = {"revision": base.opts.revision, "variant": base.variant}
+    arguments += [f"{name}={value!r}" for name, value in chosen.items() if value]
     loader = "from_single_file" if base.file else "from_pretrained"
     code += f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra}{vae})\n"
     config = base.scheduler_config
@@ -110,14 +111,14 @@ def as_markdown_text(text: str) -> str:
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)
 
 
-def write_card(updater: Updater, kind: str, usage: str) -> None:
+def title_of(updater: Updater, kind: str) -> str:
+    titles = {"controlnet": "ControlNet", "t2i-adapter": "T2I-Adapter"}
+    return _adapter_kind(updater) if kind == "lora" else titles.get(kind, kind)
+
+
+def write_card(updater: Updater, kind: str, usage: str, guide: Sequence[str]) -> None:
     opts, data, run = updater.opts, updater.data, updater.run
-    repository = data.base.repository
-    title = (
-        _adapter_kind(updater)
-        if kind == "lora"
-        else {"controlnet": "ControlNet", "t2i-adapter": "T2I-Adapter"}.get(kind, kind)
-    )
+    repository, title = data.base.repository, title_of(updater, kind)
     header = ModelCardData(
         base_model=None if repository.local_path else repository.name,
         library_name="diffusers",
@@ -131,11 +132,12 @@ def write_card(updater: Updater, kind: str, usage: str) -> None:
         f"# {as_markdown_text(run.output_dir.resolve().name)}",
         f"An SDXL {title} of {as_markdown_text(base_name)}, trained for {updater.steps_done} steps on "
         f"{len(data.examples)} pictures at {opts.resolution} px. The base model's licence applies.",
+        "\n".join(f"- {line}" for line in guide),
         f"{fence}python\n{usage}{fence}",
     ]
     if title in ("LoHa", "LoKr"):
         parts.append(f"Stock diffusers cannot load a {title}, so the code above merges it into the base model first.")
-    if title == "DoRA" and getattr(opts, "output_kohya_format", False):
+    if title == "DoRA" and getattr(opts, "output_kohya_format", None) is not False:
         parts.append("Stock diffusers cannot load the kohya-format file of a DoRA; use the file named above.")
     if prompts := data.prompts.items:
         parts += [

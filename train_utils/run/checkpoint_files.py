@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import ranks
 from ..console import say, warn
 from ..errors import TrainingError
-from ..files import PARTIAL, flush_to_disk, hash_file, hash_values, remove, write_tensors, write_text
+from ..files import PARTIAL, flush_to_disk, hash_file, hash_values, remove, rename, write_tensors, write_text
 from ..formats.single_file import open_tensors
 from ..options import TrainOptions
 
@@ -73,6 +73,10 @@ class Checkpoint:
                 holders[key].append(file)
         return holders
 
+    def close(self) -> None:
+        """Windows cannot prune a checkpoint whose files are open."""
+        vars(self).pop("_holders", None)
+
     def keys(self) -> list[str]:
         return list(self._holders)
 
@@ -124,7 +128,7 @@ def write_checkpoint(output_dir: Path, state: Mapping[str, Any], tensors: Mappin
             )
             write_text(scratch / STATE_FILE, json.dumps({**whole, "checksum": _checksum(whole)}, indent=1))
             flush_to_disk(scratch)
-            scratch.rename(folder)
+            rename(scratch, folder)
     return folder
 
 
@@ -211,11 +215,11 @@ def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite:
         if resumed is None or path.resolve() != resumed.folder.resolve():
             remove(path)
     for later in (folder for number, folder in checkpoints_in(output_dir).items() if number > step):
-        aside = later.rename(later.with_name(f"superseded-{later.name}-{uuid.uuid4().hex[:6]}"))
+        aside = rename(later, later.with_name(f"superseded-{later.name}-{uuid.uuid4().hex[:6]}"))
         say(f"{later.name} lies past the point of resuming; it is kept as {aside.name}.")
     for picture in (output_dir / "validation").glob("step-*-p*.png"):
         if resumed is None or int(picture.name.split("-")[1]) > step:
-            picture.unlink()
+            remove(picture)
     mark_best(output_dir, resumed.state["best"] if resumed else None)
 
 
@@ -234,4 +238,7 @@ def prune(output_dir: Path, run_id: str, limit: int | None, best: Mapping[str, A
     own = [(step, folder) for step, folder in checkpoints_in(output_dir).items() if folder not in others]
     for step, folder in own[:-limit]:
         if not best or step != best["step"]:
-            remove(folder)
+            try:
+                remove(folder)
+            except PermissionError:  # On Windows, whenever ComfyUI has its LoRA loaded.
+                warn(f"{folder} is in use, so it stays until a later checkpoint is saved")

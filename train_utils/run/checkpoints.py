@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import closing
 from typing import Any
 
 from .. import ranks
@@ -25,7 +26,8 @@ class Checkpoints:
         if resumed := self.run.resumed:
             if resumed.step > (total := updater.data.total_steps):
                 raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {total}")
-            updater.load_state(resumed)
+            with closing(resumed):
+                updater.load_state(resumed)
             say(f"Resuming from {resumed.folder}")
             if changes := self._changes_since(resumed):
                 warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")

@@ -18,10 +18,9 @@ from ..models.adapters import LORA_FILE, adapter_layers, collect_adapter, embedd
 from ..models.saving import write_model, write_pipeline, write_single_file
 from ..models.text import TextEncoders
 from . import card
+from .guide import KOHYA_FILE, SINGLE_FILE, programs_for
 from .updater import Updater
 
-KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
-SINGLE_FILE = "model.safetensors"
 EXPORTS = (LORA_FILE, KOHYA_FILE, "embeddings/*", "diffusion_pytorch_model.safetensors", "unet", SINGLE_FILE)
 
 
@@ -69,7 +68,7 @@ def write_adapter(updater: Updater, folder: Path) -> list[str]:
             adapter = collect_adapter(components)
             write_diffusers(folder / LORA_FILE, adapter)
             written.append(LORA_FILE)
-            if getattr(updater.opts, "output_kohya_format", False):
+            if adapter and getattr(updater.opts, "output_kohya_format", None) is not False:
                 write_kohya(folder / KOHYA_FILE, adapter, components["unet"].config, _kohya_metadata(updater))
                 written.append(KOHYA_FILE)
             encoders = _first(updater.module, TextEncoders)
@@ -86,14 +85,16 @@ def _announce(updater: Updater, files: list[str], kind: str, usage: str) -> None
     run.exported, run.usage = files, usage
     with ranks.together():
         if ranks.is_main():
-            card.write_card(updater, kind, usage)
+            title = card.title_of(updater, kind)
+            run.guide = programs_for(title, files, run.output_dir)
+            card.write_card(updater, kind, usage, programs_for(title, files, Path("THIS_FOLDER")))
             present = (path.relative_to(run.output_dir) for name in EXPORTS for path in run.output_dir.glob(name))
             if stale := sorted({path.as_posix() for path in present} - set(files)):
                 warn(f"{run.output_dir} also holds earlier weights, which are not this result: {', '.join(stale)}")
 
 
 def save_lora(updater: Updater) -> None:
-    """For `pipe.load_lora_weights`; also in kohya's format if the options ask."""
+    """For `pipe.load_lora_weights`; also in kohya's format, unless the options decline that."""
     updater.check_weights()
     files = write_adapter(updater, updater.run.output_dir)
     embeddings = {word: embedding_file(word) for word in updater.data.base.tokenizers.new_words}

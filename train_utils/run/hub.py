@@ -18,7 +18,9 @@ def create_repository(opts: TrainOptions) -> str | None:
         return None
     name = opts.hub_model_id or Path(opts.output_dir).resolve().name
     try:
-        return HfApi(token=opts.hub_token).create_repo(name, exist_ok=True).repo_id
+        return (
+            HfApi(token=opts.hub_token).create_repo(name, private=opts.hub_private_repo or None, exist_ok=True).repo_id
+        )
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         raise TrainingError(f"--push_to_hub cannot create {name}; try `hf auth login` ({summary(error)})") from error
 

@@ -16,12 +16,13 @@ from accelerate import Accelerator
 from .. import ranks
 from ..console import progress, say, warn
 from ..errors import TrainingError, require
-from ..files import lies_in, write_text
+from ..files import check_name, lies_in, write_text
 from ..models.optimizers import PACKAGES
 from ..options import TrainOptions
 from ..options.parser import specs_of, to_toml
 from ..precision import devices
 from ..precision.manager import AutocastManager
+from ..precision.unused_gpu import check_gpu_is_used
 from . import hub
 from .checkpoint_files import Checkpoint, claim_output_dir, find_resume_point
 from .lock import OutputLock
@@ -37,6 +38,7 @@ class Run:
 
     def __init__(self, opts: TrainOptions) -> None:
         self.opts, self.output_dir = opts, Path(opts.output_dir).expanduser()
+        check_gpu_is_used(opts.device)
         device = devices.resolve_device(opts.device)
         if uses_deepspeed := ranks.engine_name() == "deepspeed":
             require("deepspeed", "This accelerate config")
@@ -65,6 +67,7 @@ class Run:
         self.metrics = Metrics(opts, self.output_dir, self.precision.device, self.resumed)
         self.exported: list[str] = []  # The final weights, relative to the output folder.
         self.usage = ""  # Python that loads them.
+        self.guide: list[str] = []  # Which file is for which program.
         self.stop_signal: int | None = None
         with ranks.together():
             self.hub_repository = hub.create_repository(opts) if opts.push_to_hub and not opts.dry_run else None
@@ -85,6 +88,12 @@ class Run:
             say(f"--allow_tf32 has no effect on {precision.device}.")
         if opts.cuda_graphs and not devices.has_cuda_graphs(precision.device):
             raise TrainingError(f"--cuda_graphs needs an NVIDIA GPU, and the device is {precision.device}")
+        if opts.compile:
+            devices.check_can_compile(precision.device)
+        if opts.optimizer == "adamw8bit" and not devices.has_8bit_optimizer(precision.device):
+            raise TrainingError(
+                f"8-bit Adam does not run on {precision.device.type}; use --optimizer adafactor or adamw"
+            )
         if opts.optimizer in PACKAGES:
             require(PACKAGES[opts.optimizer], f"--optimizer {opts.optimizer}")
         if opts.report_to == "wandb":
@@ -103,6 +112,8 @@ class Run:
 
     def _check_output_dir(self) -> None:
         opts, folder = self.opts, self.output_dir
+        for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
+            check_name(f"--{name}", getattr(opts, name, None) or "")
         if folder.exists() and not folder.is_dir():
             raise TrainingError(f"--output_dir {folder} is a file")
         for name, value in vars(opts).items():
@@ -163,6 +174,8 @@ class Run:
     def finish(self) -> None:
         self.metrics.close()
         say(f"Done: {', '.join(self.exported)} and report.html are in {self.output_dir}")
+        for line in self.guide:
+            say(f"  {line}")
         with ranks.together():
             if self.hub_repository:
                 hub.upload(self.opts, self.hub_repository, self.output_dir, self.exported)

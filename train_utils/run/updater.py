@@ -108,6 +108,7 @@ class Updater:
         if self._abandoned is not None:  # The script's variable would keep the graph through the next forward pass.
             with suppress(RuntimeError):
                 torch.utils.swap_tensors(self._abandoned, self._abandoned.detach())
+            torch.zeros((), requires_grad=True).clone().backward()  # Clears what autograd's CPU queue still holds.
         self._losses, self._fused_norms, self._shortage, self._abandoned = [], [], None, None
         self.optimizer.zero_grad()
         release_memory(self.run.precision.device)

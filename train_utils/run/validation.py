@@ -13,7 +13,7 @@ from .. import ranks
 from ..console import advice_for, say, warn
 from ..data import Batch
 from ..errors import TrainingError, summary
-from ..files import hash_values, read_text, write_png, write_text
+from ..files import hash_values, read_text, rename, write_png, write_text
 from ..precision.devices import release_memory
 from .report import Report
 from .sampler import Sampler
@@ -64,7 +64,7 @@ class Validation:
         if paths := [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]:
             aside.mkdir()
             for path in paths:
-                path.rename(aside / path.name)
+                rename(path, aside / path.name)
             say(f"The validation prompts have changed; the earlier ones' pictures are kept in {aside}.")
         write_text(index, json.dumps(now, indent=1) + "\n")
 

@@ -64,8 +64,12 @@ def send_to_tracker(tracker: Any, prompts: Sequence[str], pictures: Sequence[Seq
     for index, (prompt, row) in enumerate(zip(prompts, pictures, strict=True)):
         if tracker.name == "tensorboard":
             tracker.log_images({f"validation/{index}: {prompt}": np.array(row)}, step=step, dataformats="NHWC")
+        elif tracker.name == "wandb":  # Its keys become file names, so the prompt goes into a caption.
+            import wandb
+
+            tracker.log({f"validation/{index}": [wandb.Image(picture, caption=prompt) for picture in row]}, step=step)
         else:
-            tracker.log_images({f"validation/{index}: {prompt}": row}, step=step)
+            tracker.log_images({f"validation/{index}": row}, step=step)
 
 
 def log_validation(

@@ -1,0 +1,96 @@
+"""Set up .venv with the tested versions and run a task in it, on Windows, macOS or Linux.
+
+python tasks.py demo     teach the built-in model a new subject, offline; further flags go to the script
+python tasks.py test     all tests
+python tasks.py quick    the tests that take about a minute
+python tasks.py lint     ruff and mypy
+python tasks.py setup    only the set-up
+"""
+
+from __future__ import annotations  # So that an old Python gets as far as the message about its version.
+
+import os
+import platform
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+OLDEST_PYTHON = (3, 11)
+TASKS = {  # Modules to run, with their arguments.
+    "setup": [],
+    "demo": ["accelerate.commands.launch train_sdxl_lora.py --mixed_precision fp16"],
+    "test": ["pytest -n 2 --dist worksteal"],
+    "quick": ["pytest -n 2 -m quick"],
+    "lint": ["ruff check .", "ruff format --check .", "mypy"],
+}
+
+
+def venv_python() -> Path:
+    return VENV / ("Scripts/python.exe" if platform.system() == "Windows" else "bin/python")
+
+
+def run(*arguments: str) -> None:
+    path = os.pathsep.join([str(venv_python().parent), os.environ.get("PATH", "")])
+    environment = {**os.environ, "PATH": path, "PYTHONUTF8": "1"}
+    code = subprocess.call([str(venv_python()), "-m", *arguments], cwd=ROOT, env=environment)
+    if code:
+        raise SystemExit(code)
+
+
+def venv_version() -> tuple[int, ...]:
+    """Empty if there is no environment, or one that cannot install anything."""
+    try:
+        answer = subprocess.check_output(
+            [str(venv_python()), "-c", "import pip, sys; print(*sys.version_info[:2])"], stderr=subprocess.DEVNULL
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return ()
+    return tuple(map(int, answer.split()))
+
+
+def make_venv() -> None:
+    """One whose set-up never finished may have failed for its Python, so another Python replaces it."""
+    version, is_finished = venv_version(), (VENV / "requirements.txt").exists()
+    if version < OLDEST_PYTHON or not (is_finished or version == sys.version_info[:2]):
+        print(f"Creating {VENV} with Python {platform.python_version()}", flush=True)
+        code = subprocess.call([sys.executable, "-m", "venv", "--clear", str(VENV)])
+        if code:
+            raise SystemExit(code)
+
+
+def install_torch() -> None:
+    """pip's own choice has no CUDA on Windows, and on Linux lacks older cards and drivers."""
+    card = runpy.run_path(str(ROOT / "train_utils" / "precision" / "nvidia.py"))["find_card"]()
+    if card and (platform.system() == "Windows" or card.torch_index.endswith("cu126")):
+        pin = next(word for word in (ROOT / "requirements.txt").read_text().split() if word.startswith("torch=="))
+        run("pip", "install", pin, "--index-url", card.torch_index)
+
+
+def install(name: str) -> None:
+    """A copy of the requirements file in .venv marks that it is installed."""
+    wanted, mark = (ROOT / name).read_bytes(), VENV / name
+    if not mark.exists() or mark.read_bytes() != wanted:
+        if name == "requirements.txt":
+            install_torch()
+        run("pip", "install", "-r", name)
+        mark.write_bytes(wanted)
+
+
+def main(task: str = "", *flags: str) -> None:
+    if task not in TASKS:
+        raise SystemExit(__doc__)
+    if sys.version_info[:2] < OLDEST_PYTHON:
+        raise SystemExit(f"error: this is Python {platform.python_version()}; run it with Python 3.11 or later")
+    make_venv()
+    install("requirements.txt")
+    if task not in ("setup", "demo"):
+        install("requirements-dev.txt")
+    for command in TASKS[task]:
+        run(*command.split(), *flags)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

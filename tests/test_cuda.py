@@ -1,0 +1,180 @@
+"""The CUDA branches against the CPU. They use a real card where there is one; test_standin.py runs them elsewhere."""
+
+import json
+import platform
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from train_utils import AutocastManager, TrainingError
+from train_utils.data import loader
+from train_utils.doctor.__main__ import main as doctor
+from train_utils.models import compact, fused
+from train_utils.models.base import BaseModel
+from train_utils.precision import devices
+from train_utils.run.engine import Engine
+
+from . import cuda_standin
+from .support import SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
+from .test_accelerator import Waits
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA card here; see test_standin.py")
+only_standin = pytest.mark.skipif(not cuda_standin.is_installed(), reason="needs the stand-in's own refusals")
+COMMON = "--max_train_steps 3 --learning_rate 1e-4 --train_batch_size 2"
+
+
+@pytest.fixture(scope="module")
+def on_cpu(data, tmp_path_factory):
+    return cache(lambda name, flags: train(name, data, tmp_path_factory.mktemp("cpu"), f"{COMMON} {flags}"))
+
+
+@pytest.fixture
+def check(data, on_cpu, capsys):
+    """Start-up, steps, validation, a checkpoint, resuming and the export, against the CPU in fp32."""
+
+    def run(name, precision, flags=""):
+        if precision == "bf16" and not devices.has_bf16(torch.device("cuda")):
+            pytest.skip("this card has no bf16")
+        own = f"{COMMON} {flags} --device cuda --mixed_precision {precision} --checkpointing_steps 2"
+        train(name, data, "out", f"{own} --max_train_steps 2")
+        out = train(name, data, "out", f"{own} --resume_from_checkpoint latest", validate=True)
+        assert "failed" not in capsys.readouterr().err and (out / "validation" / "step-000003-p0-0.png").exists()
+        reference = on_cpu(name, flags)
+        for key in ("loss", "grad_norm"):
+            assert metrics(out, key) == pytest.approx(metrics(reference, key), rel=0.1 if precision == "fp16" else 0.15)
+        assert metrics(out, "loss_scale") == [65536.0 if precision == "fp16" else None] * 3
+        assert relative(flat(weights(out)), flat(weights(reference))) < 0.01
+
+    return run
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_every_script(name, precision, data, check):
+    check(name, precision, {"lora": "--train_text_encoder", "dreambooth": prior(data)}.get(name, ""))
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "flags"),
+    [
+        ("lora", "fp16", "--frozen_dtype fp8 --lora_targets convolutions"),
+        ("lora", "bf16", "--frozen_dtype fp8 --no_fusion --gradient_checkpointing"),
+        ("controlnet", "bf16", "--frozen_dtype fp8 --use_8bit_adam"),
+        ("lora", "fp16", "--use_8bit_adam --rank 64 --use_ema"),
+    ],
+)
+def test_fp8_storage_and_8bit_adam(name, precision, flags, check):
+    if "8bit" in flags:
+        pytest.importorskip("bitsandbytes")
+    check(name, precision, flags)
+
+
+@only_standin
+def test_a_card_without_bf16_trains_in_fp16_and_refuses_bf16_at_once(data, check, monkeypatch):
+    with cuda_standin.card_without_bf16():
+        check("lora", "fp16", "--frozen_dtype bf16")
+        monkeypatch.setattr(BaseModel, "_fill", lambda *_: pytest.fail("weights were loaded"))
+        for flag in ("mixed_precision", "vae_precision", "prior_generation_precision"):
+            with pytest.raises(TrainingError, match="this GPU has no bf16"):
+                train("dreambooth", data, "no", f"--device cuda {prior(data)} --class_data_dir drawn --{flag} bf16")
+
+
+def _fp32_norm(norm, x):
+    return torch.nn.functional.layer_norm(x.float(), norm.weight.shape)
+
+
+def _scaled_before_widening(weight, scale, dtype):
+    return weight.abs().to(dtype) * scale if weight.is_cuda else weight.to(dtype) * scale
+
+
+def _norm_without_unscaling(engine):
+    return torch.stack([gradient.norm() for gradient in engine._gradients()]).norm()
+
+
+PLANTED = {  # What is replaced, with what, under which flags, and the failure.
+    "a tensor left on the host": (loader, "send", lambda tensor, _: tensor, "", "same device"),
+    "fp32 reaching a half product": (fused.Norm, "__call__", _fp32_norm, "", "mixed dtypes"),
+    "gradients left scaled": (Engine, "gradient_norm", _norm_without_unscaling, "", "approx"),
+    "arithmetic in fp8": (compact, "widen", _scaled_before_widening, "--frozen_dtype fp8", "not implemented for fp8"),
+    "8-bit state resumed on the host": (Engine, "_place", lambda _, __, whole: whole, "--use_8bit_adam", "same device"),
+    "bf16 on a card without it": (AutocastManager, "check_dtype", lambda *_: None, "--vae_precision bf16", "no bf16"),
+}
+
+
+@only_standin
+@pytest.mark.parametrize("fault", PLANTED)
+def test_the_check_fails_on_a_planted_fault(fault, check, monkeypatch):
+    *replacement, flags, failure = PLANTED[fault]
+    monkeypatch.setattr(*replacement)
+    card = cuda_standin.card_without_bf16() if "bf16" in flags else nullcontext()
+    with card, pytest.raises((RuntimeError, AssertionError), match=failure):
+        check("lora", "fp16", flags)
+
+
+class BlockingCopies(Waits):
+    """Also counts copies from the host that wait for the work already queued."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten._to_copy.default:
+            self.count += args[0].is_cpu and result.is_cuda and not kwargs.get("non_blocking")
+        return result
+
+
+@pytest.mark.parametrize(("name", "is_planted"), [*((name, False) for name in SCRIPTS), ("lora", True)])
+def test_a_step_waits_only_to_read_its_loss(name, is_planted, data, monkeypatch):
+    waits, tolist, loss = BlockingCopies(), torch.Tensor.tolist, script(name).compute_loss
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: tolist(tensor.cpu()))  # So that the mode sees it.
+    if is_planted:
+        monkeypatch.setattr(script(name), "compute_loss", lambda *a, **k: loss(*a, **k) * torch.ones(1).cuda())
+    with_third_step_inside(waits, monkeypatch)
+    train(name, data, "out", "--device cuda --mixed_precision fp16")
+    assert waits.count == 1 + is_planted
+
+
+class Tf32Convolutions(TorchDispatchMode):
+    """cuDNN's default on Ampere and later: fp32 inputs keep 10 bits of mantissa."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_convolution = func.overloadpacket.__name__.startswith("convolution")
+        if is_convolution and torch.backends.cudnn.allow_tf32 and args[0].is_cuda and args[0].dtype == torch.float32:
+            args = [(a.view(torch.int32) & -8192).view(a.dtype) if torch.is_tensor(a) else a for a in args]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("turns_it_off", [True, False])
+def test_the_doctor_is_not_misled_by_tf32(turns_it_off, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    if not turns_it_off:
+        monkeypatch.setattr(devices, "without_tf32", nullcontext)
+    with Tf32Convolutions():
+        assert doctor(["--json", "report.json"]) == (0 if turns_it_off else 1)
+    assert ("fp32" in json.loads(Path("report.json").read_text())["working"]) == turns_it_off
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("system", "release", "own_setting", "expected"),
+    [
+        ("Windows", "11", "", [(7 - 0.25) / 8]),
+        ("Linux", "6.6.87.2-microsoft-standard-WSL2", "", [(7 - 0.25) / 8]),
+        ("Linux", "6.8.0", "", ["expandable_segments:True"]),
+        ("Linux", "6.8.0", "max_split_size_mb:128", []),
+    ],
+)
+def test_the_allocator_stays_in_the_card_on_windows_and_expands_elsewhere(system, release, own_setting, expected):
+    settings = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(platform, "system", lambda: system)
+        patch.setattr(platform, "release", lambda: release)
+        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", own_setting)
+        patch.setattr(torch.cuda, "mem_get_info", lambda _: (7 << 30, 8 << 30))
+        patch.setattr(torch.cuda, "memory_reserved", lambda _: 0)
+        patch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda share, _: settings.append(share))
+        patch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+        devices.configure_allocator(torch.device("cuda"))
+    assert settings == expected

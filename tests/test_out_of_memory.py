@@ -1,0 +1,170 @@
+"""An injected shortage of memory: the run goes on to the same weights, or saves them and says what to do."""
+
+import re
+import weakref
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from diffusers import UNet2DConditionModel
+from diffusers.models.autoencoders.vae import Decoder
+from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from train_utils import TrainingError
+from train_utils.models import memory
+
+from .support import SCRIPTS, assert_same_bits, metrics, prior, run_copy, script, spy_on_updater, train
+
+BUSY = "--gradient_accumulation_steps 2 --use_ema"
+RELEASED_LOOP = (
+    """        for batch in updater.batches(step):  # They come again if memory runs out.
+            with updater.accumulate(batch):
+                with run.precision.autocast():
+                    losses = compute_loss(updater.model, batch, schedule, opts)
+                updater.backward(losses, batch)
+""",
+    """        for batch in data.batches(step):
+            with updater.accumulate(batch), run.precision.autocast():
+                losses = compute_loss(updater.model, batch, schedule, opts)
+            updater.backward(losses, batch)
+""",
+)
+
+
+def run_out(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def fail_loss(monkeypatch, calls, where, name="lora"):
+    """In these calls of the loss: after its forward pass, or halfway through its backward pass."""
+    real, made = script(name).compute_loss, []
+
+    def compute_loss(model, *args, **kwargs):
+        made.append(None)
+        if len(made) not in calls:
+            return real(model, *args, **kwargs)
+        with model.unet.up_blocks[0].register_forward_hook(lambda _m, _i, y: y.register_hook(run_out) and None):
+            losses = real(model, *args, **kwargs)
+        return run_out() if where == "forward" else losses
+
+    monkeypatch.setattr(script(name), "compute_loss", compute_loss)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(data, tmp_path_factory):
+    return cache(lambda name, flags="": train(name, data, tmp_path_factory.mktemp("whole"), flags))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "call", "where"),
+    [
+        *((name, BUSY, 4, "backward") for name in SCRIPTS),
+        ("lora", BUSY, 1, "forward"),
+        ("lora", "--mixed_precision fp16 --lora_dropout 0.2 --train_text_encoder", 2, "backward"),
+        ("lora", "--gradient_checkpointing false", 2, "forward"),
+    ],
+)
+def test_a_step_is_repeated_to_the_same_weights(name, flags, call, where, data, undisturbed, monkeypatch, capsys):
+    whole = undisturbed(name, flags)
+    fail_loss(monkeypatch, [call], where, name)
+    out = train(name, data, "out", flags)
+    assert_same_bits(out, whole)
+    assert metrics(out, "loss") == metrics(whole, "loss")
+    assert re.search(r"step \d ran out of memory; repeating it, .* recomputing [67] of", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_the_failed_try_is_freed_and_the_next_keeps_less(where, data, monkeypatch):
+    fail_loss(monkeypatch, [2], where)
+    failing, saved, alive_at_start = script("lora").compute_loss, [], []
+
+    def compute_loss(*args, **kwargs):
+        alive_at_start.append(sum(ref() is not None for refs in saved for ref in refs))
+        saved.append([])
+
+        def pack(tensor):
+            saved[-1].append(weakref.ref(kept := tensor.detach()))
+            return kept
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept):
+            return failing(*args, **kwargs).view(-1)  # A view cannot be detached in place.
+
+    monkeypatch.setattr(script("lora"), "compute_loss", compute_loss)
+    train("lora", data, "out")
+    assert alive_at_start == [0] * 4 and len(saved[0]) == len(saved[1]) > len(saved[2]) == len(saved[3])
+
+
+@pytest.mark.parametrize("where", ["loss", "optimizer"])
+def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where, data, undisturbed, monkeypatch):
+    updates = []
+
+    def fail_update(*_):
+        updates.append(None)
+        return run_out() if len(updates) == 3 else None
+
+    with monkeypatch.context() as patch, register_optimizer_step_pre_hook(fail_update):
+        fail_loss(patch, range(3, 99) if where == "loss" else [], "backward")
+        with pytest.raises(TrainingError, match="step 3 ran out.*checkpoint-2 is saved.*--resolution.*--frozen_dtype"):
+            train("lora", data, "out")
+    assert_same_bits(train("lora", data, "out", "--resume_from_checkpoint latest"), undisturbed("lora"))
+
+
+def test_a_copy_with_the_released_loop_trains_the_same_and_saves_when_it_runs_out(data, undisturbed):
+    assert_same_bits(run_copy("lora", [RELEASED_LOOP], data, "same"), undisturbed("lora"))
+    failing = ("    noise = batch", "    if batch.places[0][-1] == 2:\n        raise MemoryError\n    noise = batch")
+    with pytest.raises(TrainingError, match="checkpoint-2 is saved.*Try: --gradient_checkpointing"):
+        run_copy("lora", [RELEASED_LOOP, failing], data, "out")
+
+
+def test_another_error_is_not_taken_for_a_shortage(data, monkeypatch):
+    monkeypatch.setattr(script("lora"), "compute_loss", lambda *_, **__: torch.ones(2) @ torch.ones(3))
+    with pytest.raises(RuntimeError, match="size"):
+        train("lora", data, "out")
+
+
+def test_the_plan_follows_a_loss_that_calls_the_model_twice(data, monkeypatch, capsys):
+    updaters = spy_on_updater(monkeypatch, "lora")
+    monkeypatch.setattr(memory.devices, "memory_in_use", lambda _: 0)
+    monkeypatch.setattr(memory, "HEADROOM", 1)
+    train("lora", data, "once", "--resolution 128")
+    limit = f"--resolution 128 --max_memory {1.001 * updaters[0].plan.estimate / 2**20:.3f}MiB"
+    capsys.readouterr()
+    edit = ("    errors = ", "    prediction = prediction + model(noise, timesteps, batch)\n    errors = ")
+    run_copy("lora", [edit], data, "twice", limit)
+    first, second = map(int, re.findall(r"recomputing (\d+)", printed := capsys.readouterr().out))
+    assert "calls the model 2 times" in printed and first == 0 < second
+
+
+def picture(out):
+    return np.array(Image.open(Path(out, "validation", "step-000003-p0-0.png")), dtype=float)
+
+
+def fail_when(monkeypatch, kind, is_too_large):
+    real = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda m, x, *a, **k: run_out() if is_too_large(x) else real(m, x, *a, **k))
+
+
+def test_validation_shrinks_its_batch_to_the_same_picture_and_then_tiles(data, monkeypatch, capsys):
+    whole = train("instruct_pix2pix", data, "whole", validate=True)
+    fail_when(monkeypatch, UNet2DConditionModel, lambda x: len(x) > 1)
+    assert np.abs(picture(train("instruct_pix2pix", data, "small", validate=True)) - picture(whole)).max() <= 1
+    fail_when(monkeypatch, Decoder, lambda x: x.shape[-1] > 4)
+    tiled = train("instruct_pix2pix", data, "tiled", "--random_crop", validate=True)
+    assert picture(tiled).shape == (64, 64, 3)
+    assert_same_bits(tiled, train("instruct_pix2pix", data, "unvalidated", "--random_crop"))  # Its VAE is shared.
+    printed = capsys.readouterr().err
+    assert (
+        "drawing with a batch of 1" in printed and "decoding in tiles of 32 px" in printed and "failed" not in printed
+    )
+
+
+def test_class_pictures_shrink_their_batch(data, monkeypatch):
+    flags = f"{prior(data)} --max_train_steps 1 --validation_inference_steps 2 --class_data_dir"
+    train("dreambooth", data, "whole", f"{flags} a")
+    fail_when(monkeypatch, UNet2DConditionModel, lambda x: len(x) > 2)
+    train("dreambooth", data, "out", f"{flags} b")
+    first, second = (np.array([Image.open(p) for p in sorted(Path(name).iterdir())], dtype=float) for name in "ab")
+    assert len(first) == 3 and np.abs(first - second).max() <= 1

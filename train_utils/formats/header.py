@@ -1,0 +1,91 @@
+"""What a single-file checkpoint says about itself, read without loading any weights."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..errors import TrainingError
+from . import quantized
+from .single_file import open_tensors
+
+UNET = "model.diffusion_model."
+OTHER_KINDS = (  # By a part of some tensor's name; the first match counts.
+    (("lora_", ".lora.", "hada_w", "lokr_w"), "a LoRA; give it as --init_lora, with its base model here"),
+    (("control_model.", "controlnet_", "input_hint_block"), "a ControlNet"),
+    (("double_blocks.",), "a Flux model"),
+    (("joint_blocks.",), "a Stable Diffusion 3 model"),
+    (("cond_stage_model.transformer.",), "a Stable Diffusion 1.x model"),
+    (("cond_stage_model.model.",), "a Stable Diffusion 2.x model"),
+    (("conditioner.embedders.0.model.",), "SDXL's refiner"),
+)
+PREDICTION_KEYS = ("modelspec.prediction_type", "modelspec.predict_key", "ss_v_parameterization")
+PREDICTION_TYPES = {
+    **dict.fromkeys(("v", "v_pred", "v_prediction", "v-prediction", "true"), "v_prediction"),
+    **dict.fromkeys(("epsilon", "eps", "false"), "epsilon"),
+}
+
+
+class Header:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with open_tensors(path) as file:
+            self.shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
+            self.metadata: dict[str, str] = file.metadata() or {}
+
+    def _has(self, *parts: str) -> bool:
+        return any(part in name for name in self.shapes for part in parts)
+
+    def check_is_sdxl(self, *, needs_vae: bool) -> None:
+        kind = next((kind for parts, kind in OTHER_KINDS if self._has(*parts)), None)
+        if kind is None and f"{UNET}label_emb.0.0.weight" not in self.shapes:
+            parts = {"time_embed": "only a UNet", "quant_conv": "only a VAE"} if not self._has(UNET) else {}
+            kind = next((kind for part, kind in parts.items() if self._has(part)), "another kind of model")
+        if kind:
+            raise TrainingError(f"{self.path} is not an SDXL base checkpoint: it is {kind}")
+        if not (self._has("conditioner.embedders.0.") and self._has("conditioner.embedders.1.model.")):
+            raise TrainingError(f"{self.path} lacks SDXL's text encoders; use the model's full checkpoint")
+        if needs_vae and not self._has("first_stage_model."):
+            raise TrainingError(f"{self.path} has no VAE; add --pretrained_vae_model_name_or_path stabilityai/sdxl-vae")
+        quantized.check_scheme(self.path, self.shapes)
+
+    def check_edm(self, has_edm_config: bool) -> None:
+        """Such a model's schedule and latent statistics are in configs, which only `--model_config` can bring."""
+        if self._has("edm_vpred."):
+            raise TrainingError(
+                f"{self.path} is an EDM v-prediction model such as CosXL (edm_vpred), which is not supported"
+            )
+        if self._has("edm_mean", "edm_std") and not has_edm_config:
+            raise TrainingError(
+                f"{self.path} is an EDM model (edm_mean, edm_std). train_sdxl_dreambooth.py trains it if "
+                "--model_config names its own configs, such as playgroundai/playground-v2.5-1024px-aesthetic"
+            )
+
+    def check_has(self, names: Iterable[str]) -> None:
+        if missing := next((name for name in names if name not in self.shapes), None):
+            raise TrainingError(
+                f"{self.path} has no tensor {missing}. A pruned model such as SSD-1B needs its own --model_config"
+            )
+
+    @property
+    def channels(self) -> dict[str, int]:
+        ends = {"in_channels": ("input_blocks.0.0", 1), "out_channels": ("out.2", 0)}
+        shapes = {key: (self.shapes.get(f"{UNET}{layer}.weight"), axis) for key, (layer, axis) in ends.items()}
+        return {key: shape[axis] for key, (shape, axis) in shapes.items() if shape}
+
+    @property
+    def has_scales(self) -> bool:
+        return any(name.endswith(quantized.SCALES) for name in self.shapes)
+
+    def prediction(self) -> tuple[str, str] | None:
+        """The prediction type and where it stands. The marker wins, since merges inherit stale headers."""
+        key = next((key for key in PREDICTION_KEYS if key in self.metadata), None)
+        if "v_pred" in self.shapes:
+            return "v_prediction", "the file's v_pred marker"
+        if key is None:
+            return None
+        return PREDICTION_TYPES.get(self.metadata[key].lower(), self.metadata[key]), f"{key} in the file's header"
+
+    @property
+    def has_zero_terminal_snr(self) -> bool:
+        """kohya records its flag for epsilon models too, whose samplers never use that schedule."""
+        is_v = (self.prediction() or ("",))[0] == "v_prediction"
+        return "ztsnr" in self.shapes or (is_v and self.metadata.get("ss_zero_terminal_snr") == "True")

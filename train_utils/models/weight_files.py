@@ -1,0 +1,50 @@
+"""Reading one component's weights from a diffusers folder, and recognising large files again."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import TrainingError
+from ..files import hash_file, hash_values, write_text
+from ..formats import quantized
+from ..formats.single_file import open_tensors
+
+OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+
+def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
+    getters: dict[str, Callable[[str], Tensor]] = {}
+    for path in files:
+        if path.suffix == ".bin":
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            getters |= dict.fromkeys(tensors, tensors.__getitem__)
+        else:
+            file = open_tensors(path)
+            getters |= dict.fromkeys(file.keys(), file.get_tensor)
+    quantized.check_scheme(files[0], getters)
+
+    def read(key: str) -> Tensor:
+        old_keys = (key.replace(new, old) for new, old in OLD_VAE_NAMES.items())
+        for name in (key, f"text_model.{key}", key.removeprefix("text_model."), *old_keys):
+            if name in getters:
+                return quantized.read_weight(files[0], name, getters, lambda stored: getters[stored](stored))
+        raise TrainingError(f"{files[0]} has no tensor {key}")
+
+    return read
+
+
+def remembered_hash(path: Path, folder: Path) -> str:
+    """A file's content hash, noted in `folder` so that it is read again only after it has changed."""
+    status = path.stat()
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    note = folder / f"{hash_values(str(path.resolve()))}.json"
+    with suppress(OSError, ValueError, KeyError):
+        if (known := json.loads(note.read_bytes()))["stamp"] == stamp:
+            return known["hash"]
+    digest = hash_file(path)
+    write_text(note, json.dumps({"stamp": stamp, "hash": digest}))
+    return digest

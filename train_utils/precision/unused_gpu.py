@@ -1,0 +1,69 @@
+"""Stopping a run that would fall back on the CPU although the machine has a GPU."""
+
+import os
+import shutil
+import sys
+
+import torch
+
+from ..console import shell_command
+from ..errors import TrainingError
+from . import nvidia
+from .devices import launcher_wants_cpu
+
+WAY_OUT = "To train on the CPU all the same, pass --device cpu"
+
+
+def _install_command(card: nvidia.Card) -> str:
+    # Reinstalled, because to pip every build of one version is the same.
+    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", f"torch=={torch.__version__.split('+')[0]}"]
+    return shell_command([*pip, "--index-url", card.torch_index])
+
+
+def _why_invisible(card: nvidia.Card) -> str:
+    hidden, cuda = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.version.cuda
+    install = f"Install the build for this card:\n  {_install_command(card)}"
+    if cuda is None:
+        driver = "" if card.driver else " No NVIDIA driver answers either, so install that too."
+        return f"torch {torch.__version__} is a CPU-only build.{driver} {install}"
+    if card.driver is None:
+        return "no NVIDIA driver answers. Install or repair it and restart; in Docker, pass --gpus all."
+    if card.driver < (needed := nvidia.FIRST_DRIVER.get(int(cuda.split(".")[0]), 0)):
+        has_older_build = card.driver >= nvidia.FIRST_DRIVER[12] and card.torch_index.endswith("cu126")
+        other = f" Or: {install}" if has_older_build else ""
+        return (
+            f"its driver is version {card.driver}, and CUDA {cuda} needs {needed} or later. Update the driver.{other}"
+        )
+    if hidden is not None:
+        return f"CUDA_VISIBLE_DEVICES is set to {hidden!r}, which hides it. Unset that variable."
+    return f"CUDA {cuda} does not start. If restarting the machine does not help: {install}"
+
+
+def _has_kernels(capability: tuple[int, int]) -> bool:
+    """Binary kernels run on later cards of their generation, and PTX on any later card."""
+    for name in torch.cuda.get_arch_list():
+        kind, _, number = name.partition("_")
+        if not (number := number.rstrip("af")).isdigit():
+            return True  # AMD's names.
+        built = divmod(int(number), 10)
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return True
+    return False
+
+
+def check_gpu_is_used(requested: str) -> None:
+    """`requested` is the value of `--device`."""
+    if requested not in ("auto", "cuda") or (requested == "auto" and launcher_wants_cpu()):
+        return
+    if torch.cuda.is_available():
+        if not _has_kernels(capability := torch.cuda.get_device_capability()):
+            name, number = torch.cuda.get_device_name(), capability[0] + capability[1] / 10
+            driver = found.driver if (found := nvidia.find_card()) else None
+            raise TrainingError(
+                f"torch {torch.__version__} has no kernels for the {name} (compute capability {number}). Install the "
+                f"build for this card:\n  {_install_command(nvidia.Card(name, driver, number))}\n{WAY_OUT}"
+            )
+    elif card := nvidia.find_card():
+        raise TrainingError(f"torch cannot use this machine's {card.name}: {_why_invisible(card)}\n{WAY_OUT}")
+    elif requested == "auto" and (torch.xpu.is_available() or shutil.which("xpu-smi")):
+        raise TrainingError(f"this machine has an Intel GPU, and the scripts support only CUDA and MPS. {WAY_OUT}")

@@ -1,0 +1,45 @@
+"""Which of a run's files is for which program."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..console import shell_command
+from ..models.adapters import LORA_FILE
+
+KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
+SINGLE_FILE = "model.safetensors"
+MODEL_FILE = "diffusion_pytorch_model.safetensors"
+
+
+def _lora_tool(*words: str | Path) -> str:
+    return f"`{shell_command(['python', '-m', 'train_utils.lora_tool', *map(str, words)])}`"
+
+
+def _for_adapter(title: str, files: Sequence[str], folder: Path) -> list[str]:
+    if KOHYA_FILE in files:
+        lines = [f"For ComfyUI, A1111 and Forge: `{KOHYA_FILE}`, in their LoRA folder."]
+    else:
+        convert = _lora_tool("convert", folder, folder / KOHYA_FILE, "--to", "kohya")
+        lines = [f"For ComfyUI, A1111 and Forge, convert it first: {convert}"]
+    if title == "DoRA":
+        lines.append(
+            "Warning: ComfyUI 0.3.64 normalizes a DoRA differently, and shows another result than was trained. For the "
+            f"trained one, load the checkpoint that this makes: {_lora_tool('merge', folder, 'merged.safetensors')}"
+        )
+    if any(name.startswith("embeddings/") for name in files):
+        lines.append("The files in `embeddings/` go in their embeddings folder; ComfyUI calls one as `embedding:NAME`.")
+    how = "by the code in `README.md`" if title in ("LoHa", "LoKr") else "by `load_lora_weights`"
+    return [*lines, f"For diffusers only: `{LORA_FILE}`, {how}. ComfyUI would ignore it without an error."]
+
+
+def programs_for(title: str, files: Sequence[str], folder: Path) -> list[str]:
+    """Lines that read as well in a terminal as in Markdown. `title` is the kind of result."""
+    if LORA_FILE in files:
+        return _for_adapter(title, files, folder)
+    if MODEL_FILE in files:
+        comfyui = f"For ComfyUI: `{MODEL_FILE}`, in `models/controlnet`."
+    elif SINGLE_FILE in files:
+        comfyui = f"For ComfyUI, A1111 and Forge: `{SINGLE_FILE}`, in their checkpoint folder."
+    else:
+        comfyui = f"For ComfyUI: `unet/{MODEL_FILE}`, in `models/diffusion_models`; it holds only the UNet."
+    return [comfyui, "For diffusers: the whole folder, by the code in `README.md`."]
