@@ -225,9 +225,10 @@ class Reductions(TorchDispatchMode):
 def test_no_product_sums_more_terms_than_an_m1_can(data, monkeypatch):
     assert devices.longest_reduction(torch.device("mps")) == 32_766
     flags = "--device mps --train_text_encoder --resolution 256 --no_buckets --train_batch_size 4 --max_train_steps 1"
+    flags += " --random_crop"  # So that the VAE runs too.
     with Reductions() as free:
         whole = train("lora", data, "whole", flags.replace("mps", "cpu"))
-    for module in (fused, training_data):  # The pocket model's sums are shorter than SDXL's.
+    for module in (attention, fused, training_data):  # The pocket model's sums are shorter than SDXL's.
         monkeypatch.setattr(module, "longest_reduction", lambda _: 800)
     with Reductions() as limited:
         cut = train("lora", data, "cut", flags)

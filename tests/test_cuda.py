@@ -45,7 +45,8 @@ def check(data, on_cpu, capsys):
         assert "failed" not in capsys.readouterr().err and (out / "validation" / "step-000003-p0-0.png").exists()
         reference = on_cpu(name, flags)
         for key in ("loss", "grad_norm"):
-            assert metrics(out, key) == pytest.approx(metrics(reference, key), rel=0.1 if precision == "fp16" else 0.15)
+            expected = metrics(reference, key)  # A tiny gradient is a difference of large terms, which bf16 rounds.
+            assert metrics(out, key) == pytest.approx(expected, rel=0.1, abs=0.01 * max(expected))
         assert metrics(out, "loss_scale") == [65536.0 if precision == "fp16" else None] * 3
         assert relative(flat(weights(out)), flat(weights(reference))) < 0.01
 
@@ -91,16 +92,22 @@ def _scaled_before_widening(weight, scale, dtype):
     return weight.abs().to(dtype) * scale if weight.is_cuda else weight.to(dtype) * scale
 
 
-def _norm_without_unscaling(engine):
-    return torch.stack([gradient.norm() for gradient in engine._gradients()]).norm()
+def _norm_of_scaled_gradients(engine, real=Engine.gradient_norm):
+    return real(engine) * engine.loss_scale()
 
 
 PLANTED = {  # What is replaced, with what, under which flags, and the failure.
     "a tensor left on the host": (loader, "send", lambda tensor, _: tensor, "", "same device"),
     "fp32 reaching a half product": (fused.Norm, "__call__", _fp32_norm, "", "mixed dtypes"),
-    "gradients left scaled": (Engine, "gradient_norm", _norm_without_unscaling, "", "approx"),
+    "gradients left scaled": (Engine, "gradient_norm", _norm_of_scaled_gradients, "", "approx"),
     "arithmetic in fp8": (compact, "widen", _scaled_before_widening, "--frozen_dtype fp8", "not implemented for fp8"),
-    "8-bit state resumed on the host": (Engine, "_place", lambda _, __, whole: whole, "--use_8bit_adam", "same device"),
+    "8-bit state resumed on the host": (
+        Engine,
+        "_place",
+        lambda _, __, whole: whole,
+        "--use_8bit_adam",
+        "from the host|same device",
+    ),
     "bf16 on a card without it": (AutocastManager, "check_dtype", lambda *_: None, "--vae_precision bf16", "no bf16"),
 }
 
@@ -110,6 +117,7 @@ PLANTED = {  # What is replaced, with what, under which flags, and the failure.
 def test_the_check_fails_on_a_planted_fault(fault, check, monkeypatch):
     *replacement, flags, failure = PLANTED[fault]
     monkeypatch.setattr(*replacement)
+    monkeypatch.setattr("bitsandbytes.optim.AdamW8bit.to_gpu", lambda _: None)  # It would mend one of the faults.
     card = cuda_standin.card_without_bf16() if "bf16" in flags else nullcontext()
     with card, pytest.raises((RuntimeError, AssertionError), match=failure):
         check("lora", "fp16", flags)

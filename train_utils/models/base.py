@@ -27,7 +27,7 @@ from ..options import TrainOptions
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from . import compact
-from .fused import is_joined
+from .fused import joint_weight_of
 from .latents import VAE_TILE, use_tiles
 from .locate import Repository
 from .memory import MemoryBudget
@@ -198,9 +198,9 @@ class BaseModel:
     ) -> Any:
         """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` makes layers compact."""
         read = self._reader(component)
-        # Weights that fusing will move come last, so that they leave no holes between those that stay.
-        parameters, unreleased = sorted(model.named_parameters(), key=lambda item: is_joined(item[0])), 0
-        reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not is_joined(key)))
+        # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
+        parameters, unreleased = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0])), 0
+        reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
         for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module, tensor = model.get_submodule(name), read(key)

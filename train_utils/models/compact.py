@@ -115,6 +115,11 @@ class CompactConv2d(nn.Conv2d):
     weight_scale: Tensor | None
     compute_dtype: torch.dtype
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """peft builds an adapter's convolutions from the class of the layer that it adapts. Those are plain ones."""
+        super().__init__(*args, **kwargs)
+        self.__class__ = nn.Conv2d  # type: ignore[assignment]
+
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)
         return _Conv2d.apply(x, self.weight, self.weight_scale, self.bias, self.stride, self.padding)

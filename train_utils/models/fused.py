@@ -5,6 +5,7 @@ forward pass, the adapter weights are stacked and cast once, and the cross-atten
 computed together, because they read the same text. Each block then runs `block_forward` on plain tensors.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -87,9 +88,10 @@ def _is_fusable(layer: Any) -> bool:
     )
 
 
-def is_joined(key: str) -> bool:
-    """Whether fusing moves the weight of this name into a joint one."""
-    return key.endswith((".to_k.weight", ".to_v.weight", ".attn1.to_q.weight"))
+def joint_weight_of(key: str) -> str:
+    """The kind of joint weight into which fusing moves the weight of this name; empty if it stays."""
+    match = re.search(r"(attn1)\.to_[qkv]\.weight$|(attn2)\.to_[kv]\.weight$", key)
+    return match[1] or match[2] if match else ""
 
 
 def _join(layers: Sequence[Any]) -> Projection:

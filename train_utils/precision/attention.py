@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .devices import longest_reduction
 from .recompute import recomputed
 
 MAX_SCORES = 1 << 25  # Attention scores alive at once on MPS: 128 MiB in fp32.
@@ -32,19 +33,35 @@ def attend(
         # Several torch releases give silently wrong results for strided inputs.
         query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
         attn_mask = None if attn_mask is None else attn_mask.contiguous()
-        if not is_causal and query.shape[:-1].numel() * key.shape[-2] > MAX_SCORES:
+        is_large = query.shape[:-1].numel() * key.shape[-2] > MAX_SCORES
+        if not is_causal and (is_large or key.shape[-2] > longest_reduction(key.device)):
             return attend_in_chunks(query, key, value, attn_mask, dropout_p=dropout_p, **options)
     return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
+
+
+def _attend_in_short_sums(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float = 0, scale: float | None = None
+) -> Tensor:
+    """For more keys than one product may sum over, as the VAE has from 1456 px on."""
+    most = longest_reduction(key.device)
+    query = query * (scale or query.shape[-1] ** -0.5)
+    scores = torch.cat([query @ part.mT for part in key.split(most, dim=-2)], dim=-1).float()
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
+    weights = F.dropout(scores.softmax(dim=-1), dropout_p).to(value.dtype)
+    pairs = zip(weights.split(most, dim=-1), value.split(most, dim=-2), strict=True)
+    return torch.stack([part.contiguous() @ values for part, values in pairs]).sum(0)
 
 
 def attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
     """MPS keeps the whole score matrix for backward. Queries are independent, so take a few at a time and recompute."""
     rows = max(1, MAX_SCORES // (query.shape[:-2].numel() * key.shape[-2]))
-    outputs = []
+    is_long = key.shape[-2] > longest_reduction(key.device)
+    function, outputs = _attend_in_short_sums if is_long else F.scaled_dot_product_attention, []
     for start in range(0, query.shape[-2], rows):
         part = query[..., start : start + rows, :].contiguous()
         part_mask = mask if mask is None or mask.shape[-2] == 1 else mask[..., start : start + rows, :].contiguous()
-        outputs.append(recomputed(F.scaled_dot_product_attention, part, key, value, part_mask, **options))
+        outputs.append(recomputed(function, part, key, value, part_mask, **options))
     return torch.cat(outputs, dim=-2)
 
 

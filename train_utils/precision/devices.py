@@ -138,12 +138,14 @@ def memory_in_use(device: torch.device) -> int:
 def cgroup_limits(root: Path = Path("/")) -> list[int]:
     """The memory limits that Docker or Slurm have put on this process, in cgroups of either version."""
     membership, files = root / "proc/self/cgroup", []
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    for line in membership.read_text("utf-8").splitlines() if membership.exists() else ():
         _, controller, group = line.split(":", 2)
         if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
             own = PurePosixPath(group.lstrip("/"))
             files += [root / "sys/fs/cgroup" / controller / folder / name for folder in (own, *own.parents)]
-    return [int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text().strip()) != "max"]
+    return [
+        int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text("ascii").strip()) != "max"
+    ]
 
 
 def memory_available(device: torch.device) -> int:
