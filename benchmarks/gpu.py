@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,8 +82,10 @@ class Results:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-        each.kill()
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.kill()
     process.wait()
 
 

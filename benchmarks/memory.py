@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from train_utils.pocket.demos import scenes
 
 from .step import ROOT, SCRIPTS
+from .table import does_not_fit
 
 MAX_EXCESS = 1.15
 USABLE_GIB = {8: 6.9, 12: 10.9, 16: 14.9, 24: 22.9}  # About 1 GiB of a card goes to CUDA's context and a desktop.
@@ -52,7 +53,7 @@ GRID = [
     Case("lora", "--rank 256 --lora_targets feedforward --train_text_encoder --optimizer prodigy"),
     *(Case("lora", RECIPE, card) for card in (16, 24, None)),
     Case("lora", f"{RECIPE} --train_batch_size 1", 12),
-    Case("lora", f"{RECIPE} --train_batch_size 1 --frozen_dtype fp8 --use_8bit_adam", 8),
+    Case("lora", "--rank 16 --train_text_encoder --frozen_dtype fp8", 8),
     Case("lora", f"{RECIPE} --no_fusion"),
     Case("lora", f"{RECIPE} --lora_dropout 0.1"),
     *(Case("lora", f"{RECIPE} --use_dora", card) for card in (16, None)),
@@ -71,6 +72,18 @@ GRID = [
     Case("fine_tune", ""),
     Case("fine_tune", "--train_batch_size 4 --gradient_accumulation_steps 2 --gradient_checkpointing"),
     Case("instruct_pix2pix", SMALLEST_FINE_TUNE, 16),
+]
+SMALLEST_CARDS = [  # For the table in the docs.
+    *(Case("lora", f"--rank 16 --train_batch_size {size}") for size in (1, 2, 4, 8)),
+    Case("lora", "--rank 16 --train_batch_size 4 --frozen_dtype fp8"),
+    Case("lora", "--rank 128 --lora_targets feedforward --use_8bit_adam"),
+    Case("lora", "--rank 256 --lora_targets feedforward"),
+    Case("lora", "--rank 16 --train_text_encoder --frozen_dtype fp8"),
+    *(Case("lora", f"{RECIPE} --train_batch_size {size}") for size in (1, 2, 4, 8)),
+    Case("dreambooth", f"--rank 16 {PRIOR}"),
+    Case("t2i_adapter", ""),
+    *(Case("controlnet", flags) for flags in (SMALLEST_FINE_TUNE, "--use_8bit_adam")),
+    *(Case("fine_tune", flags) for flags in (SMALLEST_FINE_TUNE, "--full_bf16 --use_8bit_adam")),
 ]
 
 
@@ -114,6 +127,13 @@ def trace(case: Case) -> dict[str, Any]:
         return json.loads((folder / "result.json").read_text())
 
 
+def on_smallest_card(case: Case) -> tuple[Case, dict[str, Any]]:
+    for card in USABLE_GIB:
+        if not does_not_fit(figures := trace(case := case._replace(card=card))):
+            break
+    return case, figures
+
+
 def fault(figures: dict[str, Any]) -> str | None:
     if "failed" in figures:
         return figures["failed"]
@@ -126,13 +146,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="Trace only the rows that match this pattern.")
     parser.add_argument("--jobs", type=int, default=2, help="Rows traced at once.")
+    parser.add_argument("--cards", action="store_true", help="Find the smallest card for each of some common runs.")
     args = parser.parse_args()
-    cases, faults = [case for case in GRID if re.search(args.only, str(case))], 0
+    cases, faults = [case for case in (SMALLEST_CARDS if args.cards else GRID) if re.search(args.only, str(case))], 0
     columns = ("encoding", "validation", "step", "needed", "planned")
     print(f"RECIPE is {RECIPE}. Sizes are in GiB.\n\n| Run | recomputed | {' | '.join(columns)} | ratio | |")
     print("|---" * 9 + "|")
     with ThreadPoolExecutor(args.jobs) as pool:
-        for case, figures in zip(cases, pool.map(trace, cases), strict=True):
+        for case, figures in pool.map(on_smallest_card if args.cards else lambda case: (case, trace(case)), cases):
             cells = [""] * 7
             if "failed" not in figures:
                 sizes = (f"{figures[column] / 2**30:.2f}" for column in columns)

@@ -110,7 +110,8 @@ class Finished(BaseException):
 
 
 def main(result: str, script: str, *flags: str) -> None:
-    trace, peaks, updaters = Trace(), {}, []
+    trace, updaters = Trace(), []
+    peaks: dict[str, int] = {}
 
     def ends_phase(phase: str, owner: type, method: str, *, before: bool = False) -> Any:
         original = getattr(owner, method)

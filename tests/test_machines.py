@@ -96,6 +96,7 @@ def test_a_build_without_kernels_for_the_card_is_named(capability, built_for, cu
     for name, answer in (answers | {"get_device_name": "card"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda answer=answer: answer)
     monkeypatch.setattr(nvidia, "find_card", lambda: None)
+    monkeypatch.setattr(torch.version, "cuda", None if "gfx" in built_for else "13.0")  # AMD's build has none.
     try:
         refusal = check_gpu_is_used("auto")
     except TrainingError as error:

@@ -287,7 +287,8 @@ class BaseModel:
         folder = repository.configs()
         if (found := read_config(folder / "config.json").get("_class_name")) != kind.__name__:
             raise TrainingError(f"{repository.flag} {repository.name} is a {found}, not a {kind.__name__}")
-        repository.weight_files("")
+        if ".fp16" in (path := repository.weight_files("")[0]).name:
+            raise TrainingError(f"{repository.flag} {repository.name} has only {path.name}; rename it without `.fp16`")
         return folder
 
 

@@ -101,8 +101,10 @@ class Footprint:
                     total += inputs * (1 if self.arithmetic.has_fp32_norms else 8)
             elif has_adapter:
                 total += weight.numel() * self.item  # LoHa and LoKr build their whole update, and multiply by that.
-                if name == "ff.net.0.proj":  # They also answer in their input's dtype, which here is the norm's.
-                    total += outputs * (self.norm - self.item) // 2
+                if (
+                    name == "ff.net.0.proj"
+                ):  # They also answer in their input's dtype, the norm's, and GEGLU keeps that.
+                    total += 3 * outputs * (self.norm - self.item) // 2
         return total
 
     def _text_layer(self, layer: Any) -> Stage:

@@ -118,7 +118,7 @@ class Repository:
 
     def _names_of(self, subfolder: str, variant: str | None) -> list[str]:
         """Safetensors if there are any, else .bin files. Several if the weights are sharded."""
-        inside = [path for path in map(PurePosixPath, self._contents.names) if path.parent.name == subfolder]
+        inside = [path for path in map(PurePosixPath, self._contents.names) if path.parent == PurePosixPath(subfolder)]
         stem = f"*model.{variant}" if variant else "*model"
         for suffix in ("safetensors", "bin"):
             patterns = (f"{stem}.{suffix}", f"{stem}-0*.{suffix}")

@@ -119,7 +119,7 @@ class MemoryBudget:
         self.limit = parse_size(opts.max_memory) if opts.max_memory else devices.memory_available(precision.device)
         # Libraries that load on first use, and their workspaces.
         self.fixed = devices.memory_in_use(precision.device) + devices.LIBRARY_BYTES
-        self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0, 0)
+        self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0.0, 0.0)
 
     def prepare_for_loading(self) -> None:
         if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.

@@ -43,9 +43,7 @@ def _has_kernels(capability: tuple[int, int]) -> bool:
     """Binary kernels run on later cards of their generation, and PTX on any later card."""
     for name in torch.cuda.get_arch_list():
         kind, _, number = name.partition("_")
-        if not (number := number.rstrip("af")).isdigit():
-            return True  # AMD's names.
-        built = divmod(int(number), 10)
+        built = divmod(int(number.rstrip("af")), 10)
         if built <= capability and (kind == "compute" or built[0] == capability[0]):
             return True
     return False
@@ -56,7 +54,7 @@ def check_gpu_is_used(requested: str) -> None:
     if requested not in ("auto", "cuda") or (requested == "auto" and launcher_wants_cpu()):
         return
     if torch.cuda.is_available():
-        if not _has_kernels(capability := torch.cuda.get_device_capability()):
+        if torch.version.cuda and not _has_kernels(capability := torch.cuda.get_device_capability()):
             name, number = torch.cuda.get_device_name(), capability[0] + capability[1] / 10
             driver = found.driver if (found := nvidia.find_card()) else None
             raise TrainingError(

@@ -58,7 +58,8 @@ class MemoryGuard:
 
     def count_passes(self, batch: Batch) -> None:
         """After a batch's forward pass. A call on a doubled batch counts as two."""
-        self.passes = max(self.passes, 1, math.ceil(self._pixels_seen.total() / _pixels(batch.latents)))
+        seen = max(self._pixels_seen.values(), default=1)
+        self.passes = max(self.passes, math.ceil(seen / _pixels(batch.latents)))
         self._pixels_seen.clear()
 
     def settle(self, passes: int) -> None:
