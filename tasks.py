@@ -7,8 +7,6 @@ python tasks.py lint     ruff and mypy
 python tasks.py setup    only the set-up
 """
 
-from __future__ import annotations  # So that an old Python gets as far as the message about its version.
-
 import os
 import platform
 import runpy
@@ -40,7 +38,7 @@ def run(*arguments: str) -> None:
         raise SystemExit(code)
 
 
-def venv_version() -> tuple[int, ...]:
+def venv_version() -> "tuple[int, ...]":  # Quoted, so that an old Python gets as far as the message about its version.
     """Empty if there is no environment, or one that cannot install anything."""
     try:
         answer = subprocess.check_output(

@@ -22,11 +22,14 @@ from .support import (
     free_port,
     make_dataset,
     metrics,
+    only_posix,
     prior,
     succeed,
     train,
     weights,
 )
+
+pytestmark = only_posix
 
 ENGINES = {
     "ddp": {},

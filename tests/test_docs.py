@@ -154,7 +154,7 @@ def source(tmp_path_factory):
 def install(what):
     options = ["--no-deps", "--no-build-isolation", "--no-index"]
     succeed(sys.executable, "-m", "pip", "install", *options, "--target", "site", what)
-    assert {path.name for path in Path("site/bin").iterdir()} == set(SCRIPTS.values())
+    assert {path.stem for path in Path("site/bin").iterdir()} == set(SCRIPTS.values())
     return {"PYTHONPATH": str(Path("site").resolve())}
 
 
@@ -162,7 +162,7 @@ def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
     succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
     short = ["--max_train_steps", 2, "--validation_inference_steps", 2]
     succeed(*ACCELERATE, "--num_processes", 1, "-m", "train_sdxl_lora", *short, env=install(next(Path().glob("*.whl"))))
-    assert "site/train_utils/pocket/model" in Path("demo-output/lora/README.md").read_text()
+    assert "site/train_utils/pocket/model" in Path("demo-output/lora/README.md").read_text().replace("\\\\", "/")
     assert Path("demo-output/lora/report.html").exists()
 
 

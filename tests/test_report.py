@@ -69,7 +69,7 @@ def test_the_card(out):
     card = ModelCard.load(out / "README.md")
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
-    assert [tag for tag, _ in page.tags] == ["h1", "p", "pre", "code", "h2", "p", "img", "ul", "li", "li"]
+    assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
 
 
 def test_the_report_is_refreshed_during_the_run(data, monkeypatch):

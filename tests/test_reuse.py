@@ -78,9 +78,9 @@ def test_the_advice_for_unreadable_checkpoints_works(data):
 
 
 def test_earlier_weights_beside_the_new_ones_are_named(data, capsys):
-    train("lora", data, "out", "--output_kohya_format --new_tokens '<x>' --trigger_word '<x>'")
+    train("lora", data, "out", "--new_tokens '<x>' --trigger_word '<x>'")
     assert "earlier weights" not in capsys.readouterr().err
-    train("lora", data, "out")
+    train("lora", data, "out", "--output_kohya_format false")
     stale = "not this result: embeddings/x.safetensors, pytorch_lora_weights_kohya.safetensors\n"
     assert stale in capsys.readouterr().err
 
