@@ -21,6 +21,7 @@ GIB = 1 << 30
 HEADROOM = 0.95  # A plan aims this far below the limit, for what other programs may take meanwhile.
 # What CUDA's allocator leaves empty between frozen weights, which load together, and between trained ones' tensors.
 CUDA_GAPS = (0.03, 0.06)
+HEAP_GAPS = 0.2  # What the host's allocator leaves empty between activations, when it keeps freed memory for reuse.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # For each trained number.
 
 
@@ -78,12 +79,13 @@ class Demand:
     accumulates: bool
     limit: int
     vae_tile: int | None
+    activation_gaps: float
     trains_much: bool  # More goes to trained weights than to frozen ones.
 
     def plan(self, recomputed: Sequence[str], passes: int = 1) -> MemoryPlan:
         """`passes` is how often the loss calls the model."""
         step = self.footprint.peak(recomputed, self.gradient_size, passes=passes, accumulates=self.accumulates)
-        estimate = self.steady + max(step + self.working, self.between_steps)
+        estimate = self.steady + max(int((1 + self.activation_gaps) * step) + self.working, self.between_steps)
         return MemoryPlan(list(recomputed), len(self.footprint.cheapest_first), estimate, self.limit, self.vae_tile)
 
     def with_more(self, recomputed: Sequence[str], count: int, passes: int = 1) -> MemoryPlan:
@@ -225,7 +227,7 @@ class MemoryBudget:
             between_steps = max(between_steps, vae.weight_bytes + decoding)
         return Demand(
             footprint, steady, working, between_steps, gradient_size, workload.accumulates, self.limit, tile,
-            trains_much=trained * 4 > frozen,
+            activation_gaps=HEAP_GAPS * (precision.device.type == "cpu"), trains_much=trained * 4 > frozen,
         )  # fmt: skip
 
     def advice(self, demand: Demand) -> str:

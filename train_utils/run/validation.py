@@ -105,6 +105,7 @@ class Validation:
         prompts, run = self.data.prompts.items, self.run
         if not prompts:
             return
+        release_memory(run.precision.device)  # What the steps have freed is in pieces too small for the VAE.
         with self.updater.evaluating():
             pictures = log_validation(
                 Sampler(self.updater.module, self.data, self.picture_guidance, self.updater.plan.vae_tile),
