@@ -19,6 +19,7 @@ from .support import assert_same_bits, metrics, train
 UNET, CLIP_L = "model.diffusion_model.", "conditioner.embedders.0.transformer.text_model."
 FILE = "--pretrained_model_name_or_path model.safetensors --model_config pocket"
 EMPTY = torch.empty(0)
+STRAYS = {"cond_stage_model.transformer.text_model.embeddings.position_ids": EMPTY, "lora_te_x.alpha": EMPTY}
 KOHYA_FLAGS = {"ss_v_parameterization": "True", "ss_zero_terminal_snr": "True"}
 
 
@@ -39,7 +40,8 @@ def losses(data, tmp_path_factory):
 @pytest.mark.parametrize(
     ("markers", "header", "flag", "kind", "source"),
     [
-        ({}, {}, "", "epsilon", "--model_config, since the file does not say"),
+        ({}, {}, "", "epsilon", "the scheduler config, since the file does not say"),
+        (STRAYS, {"ss_v_parameterization": "None", "modelspec.prediction_type": ""}, "", "epsilon", "the scheduler"),
         ({}, {"modelspec.prediction_type": "v"}, "", "v_prediction", "modelspec.prediction_type in the file's header"),
         ({}, {"modelspec.predict_key": "v"}, "", "v_prediction", "modelspec.predict_key"),
         ({}, KOHYA_FLAGS, "", "v_prediction, zero terminal SNR", "ss_v"),

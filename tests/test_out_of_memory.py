@@ -15,6 +15,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from train_utils import TrainingError
 from train_utils.models import memory
+from train_utils.models.ema import MovingAverage
+from train_utils.run.engine import Engine
 
 from .support import SCRIPTS, assert_same_bits, metrics, prior, run_copy, script, spy_on_updater, train
 
@@ -168,3 +170,26 @@ def test_class_pictures_shrink_their_batch(data, monkeypatch):
     train("dreambooth", data, "out", f"{flags} b")
     first, second = (np.array([Image.open(p) for p in sorted(Path(name).iterdir())], dtype=float) for name in "ab")
     assert len(first) == 3 and np.abs(first - second).max() <= 1
+
+
+@pytest.mark.parametrize(("owner", "method", "saved"), [(Engine, "gradient_norm", 2), (MovingAverage, "update", 3)])
+def test_running_out_anywhere_in_the_update_saves(owner, method, saved, data, monkeypatch):
+    real, calls = getattr(owner, method), []
+    monkeypatch.setattr(
+        owner, method, lambda *args: calls.append(None) or (run_out if len(calls) == 3 else real)(*args)
+    )
+    with pytest.raises(TrainingError, match=f"checkpoint-{saved} is saved"):
+        train("lora", data, "out", "--use_ema")
+
+
+@pytest.mark.parametrize(("name", "flags"), [("lora", "--use_dora"), ("fine_tune", "--mixed_precision fp16")])
+def test_every_flag_that_is_advised_lets_the_run_resume(name, flags, data, monkeypatch, capsys):
+    with monkeypatch.context() as patch, pytest.raises(TrainingError) as stop:
+        fail_loss(patch, range(3, 99), "forward", name)
+        train(name, data, "out", flags)
+    cures = [cure for cure in str(stop.value).split("Try: ")[1].split("; ") if cure.startswith("--")]
+    assert len(cures) == (1 if name == "lora" else 2)
+    for index, cure in enumerate(cures):
+        capsys.readouterr()
+        out = train(name, data, index, f"{flags} {cure} --resume_from_checkpoint out/checkpoint-2")
+        assert metrics(out, "step") == [3] and "recomputing 0 of" in capsys.readouterr().out

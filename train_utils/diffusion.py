@@ -23,7 +23,9 @@ class NoiseSchedule:
             raise TrainingError(f"timesteps must satisfy 0 <= --min_timestep < --max_timestep <= {self.length}")
         self.prediction_type: str = config.get("prediction_type", "epsilon")
         if self.prediction_type not in ("epsilon", "v_prediction"):
-            raise TrainingError(f"prediction type {self.prediction_type!r} is not epsilon or v_prediction")
+            raise TrainingError(
+                f"prediction type {self.prediction_type!r} is not epsilon or v_prediction; set --prediction_type"
+            )
         self.device = device
         self.cumulative: Tensor | None = None
         self.tables = {name: table.float().to(device) for name, table in self._tabulate(config).items()}

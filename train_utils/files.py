@@ -32,9 +32,9 @@ def cache_root(encoding_cache_dir: str | None, cache_dir: str | None) -> Path:
     return Path(encoding_cache_dir or Path(cache_dir or HF_ASSETS_CACHE, "train_utils")).expanduser()
 
 
-def _patiently(action: Callable[[], object]) -> None:
+def _patiently(action: Callable[[], object], tries: int | None = None) -> None:
     """Windows refuses to move or delete what is open, and virus scanners open every new file for a moment."""
-    for pause in RETRY_PAUSES if platform.system() == "Windows" else ():
+    for pause in RETRY_PAUSES[:tries] if platform.system() == "Windows" else ():
         with suppress(PermissionError):
             action()
             return
@@ -42,15 +42,17 @@ def _patiently(action: Callable[[], object]) -> None:
     action()
 
 
-def rename(path: Path, target: Path) -> Path:
+def rename(path: Path, target: Path, tries: int | None = None) -> Path:
     """A file replaces any that has the name `target`."""
-    _patiently(lambda: path.replace(target))
+    _patiently(lambda: path.replace(target), tries)
     return target
 
 
-def remove(path: Path) -> None:
+def remove(path: Path, tries: int | None = None) -> None:
+    """`tries` cuts the wait for a folder that is in use."""
     if path.is_dir() and not path.is_symlink():
-        doomed = rename(path, path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"))  # Never half-deleted under its own name.
+        # Never half-deleted under its own name.
+        doomed = rename(path, path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"), tries)
         _patiently(lambda: shutil.rmtree(doomed))
     else:
         _patiently(lambda: path.unlink(missing_ok=True))

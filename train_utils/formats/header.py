@@ -35,14 +35,15 @@ class Header:
         return any(part in name for name in self.shapes for part in parts)
 
     def check_is_sdxl(self, *, needs_vae: bool) -> None:
-        kind = next((kind for parts, kind in OTHER_KINDS if self._has(*parts)), None)
-        if kind is None and f"{UNET}label_emb.0.0.weight" not in self.shapes:
+        has_unet = f"{UNET}label_emb.0.0.weight" in self.shapes
+        has_text = self._has("conditioner.embedders.0.") and self._has("conditioner.embedders.1.model.")
+        if not (has_unet and has_text):  # Only then, since merges keep stray tensors of other models.
+            kind = next((kind for parts, kind in OTHER_KINDS if self._has(*parts)), None)
+            if has_unet and not kind:
+                raise TrainingError(f"{self.path} lacks SDXL's text encoders; use the model's full checkpoint")
             parts = {"time_embed": "only a UNet", "quant_conv": "only a VAE"} if not self._has(UNET) else {}
-            kind = next((kind for part, kind in parts.items() if self._has(part)), "another kind of model")
-        if kind:
+            kind = kind or next((kind for part, kind in parts.items() if self._has(part)), "another kind of model")
             raise TrainingError(f"{self.path} is not an SDXL base checkpoint: it is {kind}")
-        if not (self._has("conditioner.embedders.0.") and self._has("conditioner.embedders.1.model.")):
-            raise TrainingError(f"{self.path} lacks SDXL's text encoders; use the model's full checkpoint")
         if needs_vae and not self._has("first_stage_model."):
             raise TrainingError(f"{self.path} has no VAE; add --pretrained_vae_model_name_or_path stabilityai/sdxl-vae")
         quantized.check_scheme(self.path, self.shapes)
@@ -77,7 +78,7 @@ class Header:
 
     def prediction(self) -> tuple[str, str] | None:
         """The prediction type and where it stands. The marker wins, since merges inherit stale headers."""
-        key = next((key for key in PREDICTION_KEYS if key in self.metadata), None)
+        key = next((key for key in PREDICTION_KEYS if self.metadata.get(key, "").lower() not in ("", "none")), None)
         if "v_pred" in self.shapes:
             return "v_prediction", "the file's v_pred marker"
         if key is None:

@@ -50,7 +50,7 @@ class BaseModel:
         if self.header:  # Before the configs, which may need the Hub.
             self.header.check_is_sdxl(needs_vae=not opts.pretrained_vae_model_name_or_path)
             self._check_channels(self.header.channels, input_latents)
-        self.folder = (self.repository_for("model_config") if self.file else self.repository).configs()
+        self.folder = self._configs_for_file() if self.file else self.repository.configs()
         self.index = read_config(self.folder / "model_index.json")
         self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
         self.configs["unet"] |= self.header.channels if self.header else {}
@@ -70,6 +70,14 @@ class BaseModel:
         self.scheduler_config, self.prediction_source = self._scheduler_config()
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
+
+    def _configs_for_file(self) -> Path:
+        try:
+            return self.repository_for("model_config").configs()
+        except TrainingError as error:
+            raise TrainingError(
+                f"{error}. A single file has no configs or tokenizers: go online once, or name a folder that has them"
+            ) from error
 
     def _check_channels(self, config: Mapping[str, Any], input_latents: int | None) -> None:
         inputs, outputs = (config.get(f"{side}_channels", 4) for side in ("in", "out"))
@@ -107,7 +115,7 @@ class BaseModel:
             return stated
         if configured == "epsilon" and re.search(r"v[-_ ]?pred", self.header.path.name, re.IGNORECASE):
             warn("the file is named as a v-prediction model, but has no marker; it may need --prediction_type")
-        return configured, "--model_config, since the file does not say"
+        return configured, "the scheduler config, since the file does not say"
 
     def _scheduler_config(self) -> tuple[dict[str, Any], str]:
         config = read_config(self.folder / "scheduler" / "scheduler_config.json")
@@ -117,8 +125,9 @@ class BaseModel:
         config["prediction_type"], source = self._prediction(config)
         if self.opts.zero_terminal_snr or config.get("rescale_betas_zero_snr"):
             if config.get("prediction_type") != "v_prediction":
+                asker = "" if self.opts.zero_terminal_snr else ", which the model asks for,"
                 raise TrainingError(
-                    "zero terminal SNR needs --prediction_type v_prediction: noise cannot be the target"
+                    f"zero terminal SNR{asker} needs --prediction_type v_prediction: noise cannot be the target"
                 )
             config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
         return config, source

@@ -146,20 +146,28 @@ class MemoryBudget:
             f"Try: {_applicable(advice)}; or raise --max_memory if you know better"
         )
 
-    def _weight_advice(self, trains_much: bool) -> list[tuple[object, str]]:
-        opts, is_fp32 = self.opts, self.precision.weight_dtype == torch.float32
+    def _weight_advice(self, trains_much: bool, is_resuming: bool = False) -> list[tuple[object, str]]:
+        """Only flags that this run would accept. A checkpoint ties it to its optimizer."""
+        opts, device, is_fp32 = self.opts, self.precision.device, self.precision.weight_dtype == torch.float32
+        is_plain = getattr(opts, "adapter_type", "lora") == "lora" and not getattr(opts, "use_dora", False)
+        has_bf16 = device.type != "mps" and devices.has_bf16(device)
+        steps_alone = trains_much and opts.optimizer != "prodigy"
+        leaves_fp16 = " --mixed_precision bf16" * self.precision.scaler.is_enabled()
         return [
-            (is_fp32 and self.precision.device.type != "cpu", "--mixed_precision fp16"),
+            (is_fp32 and device.type != "cpu", "--mixed_precision fp16"),
             (not trains_much and is_fp32 and not opts.frozen_dtype, "--frozen_dtype fp16"),
             (
-                not trains_much and opts.frozen_dtype != "fp8" and self.precision.device.type != "mps",
+                not trains_much and is_plain and opts.frozen_dtype != "fp8" and device.type != "mps",
                 "--frozen_dtype fp8",
             ),
-            (opts.optimizer in ("adamw", "prodigy") and self.precision.device.type == "cuda", "--optimizer adamw8bit"),
-            (trains_much and STATE_BYTES[opts.optimizer], "--optimizer adafactor"),
-            (trains_much and not opts.fused_backward, "--fused_backward --max_grad_norm 0"),
-            (trains_much and not opts.full_bf16, "--full_bf16 --mixed_precision bf16"),
-            (opts.use_ema, "no --use_ema"),
+            (not is_resuming and STATE_BYTES[opts.optimizer] > 2 and device.type == "cuda", "--optimizer adamw8bit"),
+            (not is_resuming and trains_much and STATE_BYTES[opts.optimizer], "--optimizer adafactor"),
+            (
+                steps_alone and not opts.fused_backward and (has_bf16 or not leaves_fp16),
+                f"--fused_backward --max_grad_norm 0{leaves_fp16}",
+            ),
+            (steps_alone and not opts.full_bf16 and has_bf16, "--full_bf16 --mixed_precision bf16"),
+            (opts.use_ema, "--use_ema false"),
             (True, "a device with more memory"),
         ]
 
@@ -230,17 +238,17 @@ class MemoryBudget:
             activation_gaps=HEAP_GAPS * (precision.device.type == "cpu"), trains_much=trained * 4 > frozen,
         )  # fmt: skip
 
-    def advice(self, demand: Demand) -> str:
+    def advice(self, demand: Demand, *, is_resuming: bool) -> str:
         """What would help a run that already recomputes every block."""
-        return _applicable(self._step_advice(demand))
+        return _applicable(self._step_advice(demand, is_resuming))
 
-    def _step_advice(self, demand: Demand) -> list[tuple[object, str]]:
+    def _step_advice(self, demand: Demand, is_resuming: bool = False) -> list[tuple[object, str]]:
         opts, is_between = self.opts, demand.steady + demand.between_steps > self.limit
         return [
             ((is_between or opts.random_crop) and not opts.vae_tiling and not demand.vae_tile, "--vae_tiling"),
             (opts.train_batch_size > 1, "a lower --train_batch_size with more --gradient_accumulation_steps"),
             (True, "a lower --resolution"),
-            *self._weight_advice(trains_much=demand.trains_much),
+            *self._weight_advice(demand.trains_much, is_resuming),
         ]
 
     def choose(self, demand: Demand, recomputed: Sequence[str] | None = None) -> MemoryPlan:

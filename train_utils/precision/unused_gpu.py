@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import torch
 
@@ -15,8 +16,11 @@ WAY_OUT = "To train on the CPU all the same, pass --device cpu"
 
 
 def _install_command(card: nvidia.Card) -> str:
+    python = sys.executable  # Relative if it can be: PowerShell does not run a path that needs quotes.
+    if Path(python).is_relative_to(Path.cwd()):
+        python = os.path.join(".", os.path.relpath(python))
     # Reinstalled, because to pip every build of one version is the same.
-    pip = [sys.executable, "-m", "pip", "install", "--force-reinstall", f"torch=={torch.__version__.split('+')[0]}"]
+    pip = [python, "-m", "pip", "install", "--force-reinstall", f"torch=={torch.__version__.split('+')[0]}"]
     return shell_command([*pip, "--index-url", card.torch_index])
 
 

@@ -239,6 +239,6 @@ def prune(output_dir: Path, run_id: str, limit: int | None, best: Mapping[str, A
     for step, folder in own[:-limit]:
         if not best or step != best["step"]:
             try:
-                remove(folder)
+                remove(folder, tries=3)
             except PermissionError:  # On Windows, whenever ComfyUI has its LoRA loaded.
                 warn(f"{folder} is in use, so it stays until a later checkpoint is saved")

@@ -41,5 +41,8 @@ def programs_for(title: str, files: Sequence[str], folder: Path) -> list[str]:
     elif SINGLE_FILE in files:
         comfyui = f"For ComfyUI, A1111 and Forge: `{SINGLE_FILE}`, in their checkpoint folder."
     else:
-        comfyui = f"For ComfyUI: `unet/{MODEL_FILE}`, in `models/diffusion_models`; it holds only the UNet."
+        comfyui = (
+            f"For ComfyUI: `unet/{MODEL_FILE}`, in `models/diffusion_models`. It holds only the UNet and no "
+            "v-prediction marker; in a fine-tune, `--output_single_file` writes a whole checkpoint."
+        )
     return [comfyui, "For diffusers: the whole folder, by the code in `README.md`."]

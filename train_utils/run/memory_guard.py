@@ -18,6 +18,8 @@ from ..precision.devices import release_memory
 from .checkpoint_files import Checkpoint
 
 FIRST_STEP_PASSES = 4  # Until a step has shown how often the loss calls the model, leave room for this many calls.
+# Changing one of these on resuming makes a new plan.
+PLAN_OPTIONS = ("max_memory", "resolution", "train_batch_size", "frozen_dtype", "full_bf16", "fused_backward")
 TRIES = 3  # Each recomputes another third of the blocks.
 
 
@@ -31,7 +33,7 @@ class MemoryGuard:
         self._planned_passes = 0
         self._pixels_seen: Counter[nn.Module] = Counter()
         chosen = None
-        if resumed and resumed.state["options"].get("max_memory") == budget.opts.max_memory:
+        if resumed and all(resumed.state["options"].get(name) == getattr(budget.opts, name) for name in PLAN_OPTIONS):
             try:
                 chosen = budget.choose(self.demand, resumed.state["recomputed_blocks"])
             except TrainingError:
@@ -85,9 +87,9 @@ class MemoryGuard:
         self.speedups.recompute(self.plan.recomputed)
         return True
 
-    def advice(self) -> str:
+    def advice(self, *, is_resuming: bool) -> str:
         can_recompute = len(self.speedups.recomputed_blocks) < self.plan.block_count
-        return "--gradient_checkpointing; " * can_recompute + self.budget.advice(self.demand)
+        return "--gradient_checkpointing; " * can_recompute + self.budget.advice(self.demand, is_resuming=is_resuming)
 
 
 def _pixels(latents: torch.Tensor) -> int:

@@ -58,7 +58,7 @@ class Updater:
         self._losses: list[tuple[Batch, Tensor]] = []
         self._fused_norms: list[Tensor] = []
         self.save_before_stopping: Callable[[], str] = lambda: "Nothing was saved."  # Checkpoints replaces it.
-        self._can_repeat = False
+        self._can_repeat = self._is_updating = False
         self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
         self._abandoned: Tensor | None = None
         if opts.fused_backward:
@@ -121,15 +121,15 @@ class Updater:
         counts = f"{len(self.plan.recomputed)} of {self.plan.block_count}"
         warn(f"step {step} ran out of memory; repeating it{twice}, and from now on recomputing {counts} blocks")
 
-    def _stop_for_memory(self, shortage: str, *, in_update: bool = False) -> NoReturn:
+    def _stop_for_memory(self, shortage: str) -> NoReturn:
         problem = f"step {self.steps_done + 1} ran out of memory ({shortage})"
         if ranks.count() > 1:
             outcome = "One process cannot save alone; --resume_from_checkpoint latest goes back to the last save."
         else:
-            is_partial = self.steps_done and (in_update or self._fused_norms)
+            is_partial = self.steps_done and (self._is_updating or self._fused_norms)
             self._discard_step()
             outcome = self.save_before_stopping() + " Some weights may have this step's update too." * bool(is_partial)
-        raise TrainingError(f"{problem}. {outcome} Try: {self.memory.advice()}")
+        raise TrainingError(f"{problem}. {outcome} Try: {self.memory.advice(is_resuming=self.steps_done > 0)}")
 
     @contextmanager
     def accumulate(self, batch: Batch) -> Iterator[None]:
@@ -166,6 +166,18 @@ class Updater:
 
     def step(self) -> StepResult:
         """Clip and update, unless the loss or a gradient is not finite. This is the step's one wait for the device."""
+        had_state = bool(self.optimizer.state)
+        try:
+            return self._step()
+        except Exception as error:  # The activations are gone by now, so recomputing more would not help.
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if self._is_updating and not had_state:
+                self.optimizer.state.clear()  # It was only half made.
+            self._stop_for_memory(summary(error))
+
+    def _step(self) -> StepResult:
         opts, engine = self.opts, self.engine
         norm = torch.stack(self._fused_norms).norm() if opts.fused_backward else engine.gradient_norm()
         scale = engine.loss_scale()
@@ -180,7 +192,9 @@ class Updater:
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and not opts.fused_backward:
             engine.clip(grad_norm)
-            self._update_or_stop()
+            self._is_updating = True
+            self._update()
+            self._is_updating = False
         engine.end_step()
         self.memory.settle(max(report[2] for report in reports))
         rate = self.optimizer.param_groups[0]["lr"]
@@ -196,19 +210,6 @@ class Updater:
             warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
         shown_scale = loss_scale if self.run.precision.scaler.is_enabled() else None
         return StepResult(loss, rate, grad_norm, shown_scale, is_finite, samples, time.perf_counter())
-
-    def _update_or_stop(self) -> None:
-        """The activations are gone by now, so recomputing more would not help."""
-        had_state = bool(self.optimizer.state)
-        try:
-            self._update()
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            traceback.clear_frames(error.__traceback__)
-            if not had_state:
-                self.optimizer.state.clear()  # It was only half made.
-            self._stop_for_memory(summary(error), in_update=True)
 
     def _update(self) -> None:
         if not self.opts.full_bf16:
