@@ -41,6 +41,7 @@ GRID = [
     *(Case("lora", "--rank 16 --mixed_precision fp16", card) for card in (8, 12, 16)),
     Case("lora", "--rank 16 --frozen_dtype fp8 --max_memory 4.5GiB"),
     Case("lora", "--rank 16 --train_batch_size 2", 12),
+    Case("lora", "--rank 16 --train_batch_size 4 --frozen_dtype fp8", 12),
     *(Case("lora", "--rank 16 --train_batch_size 4", card) for card in (12, 24)),
     *(Case("lora", "--rank 16 --train_batch_size 8", card) for card in (16, None)),
     Case("lora", "--rank 16 --mixed_precision no", 24),

@@ -14,6 +14,7 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from .compact import CompactConv2d
 from .fused import can_fuse
 
 BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is recomputed, or exchanged between ranks, as one.
@@ -43,6 +44,12 @@ class Arithmetic:
 
 def _trained(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if p.requires_grad)
+
+
+def _keeps_input(layer: Any) -> bool:
+    """torch's convolution does even when it is frozen; a compact one does not."""
+    plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
+    return isinstance(plain, nn.Conv2d) and not isinstance(plain, CompactConv2d)
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -89,7 +96,7 @@ class Footprint:
             weight = (layer.get_base_layer() if has_adapter else layer).weight
             rows = 1 if name == "time_emb_proj" else self.text_tokens if name in TEXT_INPUTS else pixels
             inputs, outputs = rows * weight.shape[1], rows * len(weight)
-            is_kept_anyway = name.endswith("to_out.0") or weight.ndim == 4
+            is_kept_anyway = name.endswith("to_out.0") or _keeps_input(layer)
             if has_adapter and not shares_inputs:  # peft casts the input to fp32, so each adapter has its own copy.
                 total += inputs * (self.item if self.arithmetic.uses_autocast else 4)
             elif not (is_kept_anyway or (shares_inputs and name.endswith(("to_k", "to_v")))):
@@ -120,8 +127,9 @@ class Footprint:
         else:
             # For each convolution: the inputs of its norm, of its activation and of itself.
             entering, is_fused = block.in_channels, False
-            kept = pixels * (entering + block.out_channels) * (2 * self.norm + self.item)
-            kept += pixels * entering * self.item * (block.conv_shortcut is not None)
+            own = self.item * _keeps_input(block.conv1)
+            kept = pixels * (entering + block.out_channels) * (2 * self.norm + own)
+            kept += pixels * entering * own * (block.conv_shortcut is not None)
             scratch = pixels * entering * 6 * self.norm
         kept += self._kept_by_layers(block, pixels, is_fused=is_fused)
         casts, work = 0 if is_fused else self._casts(block), pixels * sum(p.numel() for p in block.parameters())
@@ -146,7 +154,8 @@ class Footprint:
                 elif isinstance(part, Transformer2DModel):
                     yield Stage(name, pixels * part.in_channels * self.norm + self._kept_by_layers(part, pixels))
                 elif isinstance(part, Upsample2D):
-                    yield Stage(name, 4 * pixels * part.channels * self.item + self._kept_by_layers(part, 4 * pixels))
+                    own = 4 * pixels * part.channels * self.item * _keeps_input(part.conv)
+                    yield Stage(name, own + self._kept_by_layers(part, 4 * pixels))
 
     @property
     def scratch(self) -> int:
