@@ -39,13 +39,7 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     """As on CUDA, it keeps only its inputs and output for backward."""
     import torch
 
-    if not query.dtype == key.dtype == value.dtype:
-        raise RuntimeError(
-            f"Expected query, key, and value to have the same dtype, but got query.dtype: {query.dtype} "
-            f"key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
-        )
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
+    attn_mask = standin.check_attention(query, key, value, attn_mask)
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     query, key, value = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
     return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]

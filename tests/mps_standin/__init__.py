@@ -21,13 +21,7 @@ def install():
     native.standin_register()
 
     def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-        if not query.dtype == key.dtype == value.dtype:
-            raise RuntimeError(
-                f"Expected query, key, and value to have the same dtype, but got query.dtype: {query.dtype} "
-                f"key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
-            )
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
+        attn_mask = standin.check_attention(query, key, value, attn_mask)
         math = torch.ops.aten._scaled_dot_product_attention_math
         return math(query, key, value, attn_mask, dropout_p, is_causal, None, **options)[0]
 

@@ -47,6 +47,20 @@ def load(device):
     return ctypes.CDLL(str(build(device)))
 
 
+def check_attention(query, key, value, mask):
+    """Refuses mixed dtypes in torch's own words, and returns the mask as the CPU's kernels take it."""
+    import torch
+
+    if not query.dtype == key.dtype == value.dtype:
+        raise RuntimeError(
+            f"Expected query, key, and value to have the same dtype, but got query.dtype: {query.dtype} "
+            f"key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
+        )
+    if mask is not None and mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, float("-inf"))
+    return mask
+
+
 def run_arguments():
     """Run the script or `-m` module that the command line names."""
     if sys.argv[1] == "-m":

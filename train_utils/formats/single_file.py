@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..diffusion import is_edm
 from ..errors import TrainingError
 from .quantized import read_weight
 from .sgm import single_file_key
@@ -24,7 +25,7 @@ def open_tensors(path: Path) -> Any:
 
 def markers_for(scheduler_config: Mapping[str, Any], vae_config: Mapping[str, Any]) -> dict[str, Tensor]:
     """The tensors by which ComfyUI and A1111 choose a schedule."""
-    if "EDM" in scheduler_config.get("_class_name", ""):
+    if is_edm(scheduler_config):
         statistics = {"edm_mean": vae_config.get("latents_mean"), "edm_std": vae_config.get("latents_std")}
         return {name: torch.tensor(values).view(1, -1, 1, 1) for name, values in statistics.items() if values}
     present = {

@@ -18,10 +18,10 @@ from ..models.adapters import LORA_FILE, adapter_layers, collect_adapter, embedd
 from ..models.saving import write_model, write_pipeline, write_single_file
 from ..models.text import TextEncoders
 from . import card
-from .guide import KOHYA_FILE, SINGLE_FILE, programs_for
+from .guide import KOHYA_FILE, MODEL_FILE, SINGLE_FILE, programs_for
 from .updater import Updater
 
-EXPORTS = (LORA_FILE, KOHYA_FILE, "embeddings/*", "diffusion_pytorch_model.safetensors", "unet", SINGLE_FILE)
+EXPORTS = (LORA_FILE, KOHYA_FILE, "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE)
 
 
 def _first(module: nn.Module, kind: type) -> Any:
