@@ -13,17 +13,19 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, TrainingData
 from train_utils.diffusion import NoiseSchedule, squared_error
-from train_utils.models.base import BaseModel
+from train_utils.evaluation import Validation
+from train_utils.export import PipelineExport
+from train_utils.models import (
+    BaseModel,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class Options(TrainOptions):
     """Full fine-tune."""
 
     timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = option(
-        "none", "Which timesteps to draw more often. Earlier ones have less noise."
+        "none", "Which timesteps to sample more often. Earlier ones have less noise."
     )
     timestep_bias_multiplier: float = option(1.0, "How much more often.", above=0, needs="timestep_bias_strategy")
     timestep_bias_portion: float = option(0.25, "The share that counts as earlier or later.", at_least=0, at_most=1)
@@ -83,15 +85,27 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=1)
-    schedule = base.noise_schedule()
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
     schedule.bias_towards(timestep_weights(schedule.length, opts))
-    data = TrainingData(base)
+    data = TrainingData(opts, base, transform=None)
     data.encode()  # Fills the cache and releases the encoders.
 
-    updater = Updater(run, data, Denoiser(base.load_unet(trainable=True)))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+    unet = base.load_unet(trainable=True)
+    model = Denoiser(unet).train()
+
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export = PipelineExport(run, updater, base, data, unet=unet, single_file=opts.output_single_file)
+    checkpoints = Checkpoints(run, updater, data)
+    validation = Validation(run, updater, base, data, loss)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -99,14 +113,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    export.save_pipeline(updater, single_file=opts.output_single_file)
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

@@ -1,4 +1,4 @@
-"""Train a ControlNet (arXiv:2302.05543): a copy of the UNet's first half that steers the frozen UNet by a picture.
+"""Train a ControlNet (arXiv:2302.05543): a copy of the UNet's first half that steers the frozen UNet by an image.
 
     accelerate launch train_sdxl_controlnet.py --train_data_dir photos --conditioning_data_dir edges
 
@@ -11,17 +11,19 @@ from functools import partial
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, Companion, TrainingData
 from train_utils.diffusion import NoiseSchedule, squared_error
-from train_utils.models.base import BaseModel
+from train_utils.evaluation import Validation
+from train_utils.export import ModelExport
+from train_utils.models import (
+    BaseModel,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ControlOptions, option, parse_options
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +49,7 @@ class Denoiser(nn.Module):
         text = batch.encoded_text()
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
         down, middle = self.controlnet(
-            noisy_latents, timesteps, text.states, batch.pictures["control"], added_cond_kwargs=added, return_dict=False
+            noisy_latents, timesteps, text.states, batch.pixels["control"], added_cond_kwargs=added, return_dict=False
         )
         residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
         return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added, **residuals).sample
@@ -65,30 +67,40 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 def copy_of_unet(base: BaseModel) -> ControlNetModel:
     """From the unrounded weights. Its outputs start at zero, so that at first it changes nothing."""
     unet = base.load_unet_encoder()
-    halvings = base.latent_stride.bit_length() - 1  # The control picture must come down to the latents' size.
+    halvings = base.latent_stride.bit_length() - 1  # The control image must come down to the latents' size.
     return ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(16, 32, 96, 256)[: halvings + 1])
 
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=1)
-    schedule = base.noise_schedule()
-    start = base.find_side_model("controlnet_model_name_or_path", ControlNetModel)
-    control = Companion(
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    start = base.find_model(opts.controlnet_model_name_or_path, ControlNetModel, "controlnet_model_name_or_path")
+    control = PairedImage(
         "control",
         column=opts.conditioning_image_column,
         folder=opts.conditioning_data_dir,
         folder_flag="--conditioning_data_dir",
         for_validation=opts.validation_image,
     )
-    data = TrainingData(base, [control])
+    data = TrainingData(opts, base, [control], transform=None)
     data.encode()  # Fills the cache and releases the encoders.
 
     controlnet = ControlNetModel.from_pretrained(start) if start else copy_of_unet(base)
+    model = Denoiser(base.load_unet(), controlnet).train()
 
-    updater = Updater(run, data, Denoiser(base.load_unet(), controlnet))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export = ModelExport(run, updater, base, data, model=controlnet)
+    checkpoints = Checkpoints(run, updater, data)
+    validation = Validation(run, updater, base, data, loss)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -96,14 +108,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    export.save_side_model(updater, controlnet)
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

@@ -1,4 +1,4 @@
-"""DreamBooth (arXiv:2208.12242): teach SDXL a subject from a few pictures, as a LoRA or in the whole UNet.
+"""DreamBooth (arXiv:2208.12242): teach SDXL a subject from a few images, as a LoRA or in the whole UNet.
 
     accelerate launch train_sdxl_dreambooth.py --instance_data_dir photos --instance_prompt "a sks dog"
 
@@ -11,22 +11,28 @@ from typing import Literal
 
 import torch
 from diffusers import UNet2DConditionModel
+from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, TrainingData
 from train_utils.diffusion import NoiseSchedule, is_edm, squared_error
-from train_utils.models.adapters import TEXT_TARGETS, UNET_TARGETS, Adapters
-from train_utils.models.base import BaseModel
-from train_utils.models.text import TextEncoders
+from train_utils.evaluation import Validation, add_class_images
+from train_utils.export import LoraExport, PipelineExport
+from train_utils.models import (
+    TEXT_TARGETS,
+    UNET_TARGETS,
+    BaseModel,
+    InitialLora,
+    TextEncoders,
+    add_adapter,
+    add_text_adapters,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import AdapterOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.class_pictures import add_class_pictures
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +40,18 @@ class Options(AdapterOptions):
     """DreamBooth."""
 
     instance_data_dir: str | None = option(
-        None, "The subject's pictures; the same as --train_data_dir.", exact=False, instead_of="train_data_dir"
+        None, "The subject's images; the same as --train_data_dir.", exact=False, instead_of="train_data_dir"
     )
-    with_prior_preservation: bool = option(False, "Also train on pictures of the class, so that it does not drift.")
+    with_prior_preservation: bool = option(False, "Also train on images of the class, so that it does not drift.")
     class_prompt: str | None = option(
-        None, "The caption of the class pictures, such as `a dog`.", needs="with_prior_preservation"
+        None, "The caption of the class images, such as `a dog`.", needs="with_prior_preservation"
     )
-    class_data_dir: str | None = option(None, "The class pictures. Missing ones are drawn into it.", exact=False)
-    num_class_images: int = option(100, "How many class pictures to use.", at_least=1)
+    class_data_dir: str | None = option(None, "The class images. Missing ones are generated into it.", exact=False)
+    num_class_images: int = option(100, "How many class images to use.", at_least=1)
     prior_loss_weight: float = option(1.0, "The weight of their loss.", at_least=0)
-    sample_batch_size: int = option(4, "Class pictures drawn at once.", at_least=1, exact=False)
+    sample_batch_size: int = option(4, "Class images generated at once.", at_least=1, exact=False)
     prior_generation_precision: Literal["no", "fp32", "fp16", "bf16"] | None = option(
-        None, "The precision for drawing them; by default that of training.", exact=False
+        None, "The precision for generating them; by default that of training.", exact=False
     )
     do_edm_style_training: bool = option(False, "Measure the error of the denoised latents. On for EDM models.")
     train_full_unet: bool = option(False, "Train all weights instead of an adapter. Use a rate near 5e-6.")
@@ -86,7 +92,7 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample. A step has a class picture for each instance picture, and adds the two losses."""
+    """One loss for each sample. A step has a class image for each instance image, and adds the two losses."""
     noise = batch.noise(opts.noise_offset)
     timesteps = schedule.timesteps(batch.uniform("timestep"))
     prediction = model(schedule.add_noise(batch.latents, noise, timesteps), schedule.model_time(timesteps), batch)
@@ -95,36 +101,58 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
     return torch.where(batch.is_class, opts.prior_loss_weight * losses, losses)
 
 
+def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
+    """Any peft config works here. `targets` are the endings of module names."""
+    alpha = opts.lora_alpha or opts.rank
+    if opts.adapter_type != "lora":
+        lycoris = {"loha": LoHaConfig, "lokr": LoKrConfig}[opts.adapter_type]
+        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    return LoraConfig(
+        r=opts.rank,
+        lora_alpha=alpha,
+        lora_dropout=opts.lora_dropout,
+        use_dora=opts.use_dora,
+        init_lora_weights="gaussian",
+        target_modules=list(targets),
+    )
+
+
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=1)
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
     edm = opts.do_edm_style_training or is_edm(base.scheduler_config)
     refuse_if(edm and opts.snr_gamma, "EDM-style training has its own weighting; drop --snr_gamma")
-    schedule = base.noise_schedule(edm=edm)
-    adapters = Adapters(opts, base)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep, edm=edm)
+    initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
+    base.add_tokens(opts.new_tokens, opts.new_token_init)
     # As in diffusers' script, a dataset's own captions are read only if --caption_column names them.
-    data = TrainingData(base, trains_text=opts.trains_text, prefers_instance_prompt=True)
-    if opts.with_prior_preservation and opts.class_data_dir and opts.class_prompt:
-        add_class_pictures(
-            data,
-            opts.class_data_dir,
-            opts.class_prompt,
-            opts.num_class_images,
-            opts.sample_batch_size,
-            opts.prior_generation_precision,
-        )
+    data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text, prefers_instance_prompt=True)
+    if opts.with_prior_preservation:
+        add_class_images(opts, base, data)
     data.encode()  # Fills the cache and releases the encoders.
 
     unet = base.load_unet(trainable=opts.train_full_unet)
     text_encoders = base.load_text_encoders(trainable=opts.train_full_unet) if opts.trains_text else None
     if not opts.train_full_unet:
-        adapters.add_to_unet(unet, UNET_TARGETS[opts.lora_targets])
-        if text_encoders:
-            adapters.add_to_text_encoders(text_encoders, TEXT_TARGETS[opts.lora_targets])
+        add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial)
+        if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
+            config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+            add_text_adapters(text_encoders, config, initial)
+    model = Denoiser(unet, text_encoders).train()
 
-    updater = Updater(run, data, Denoiser(unet, text_encoders))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export_as = partial(PipelineExport, single_file=opts.output_single_file) if opts.train_full_unet else LoraExport
+    export = export_as(run, updater, base, data, unet=unet, text_encoders=text_encoders)
+    checkpoints = Checkpoints(run, updater, data, also_write=None if opts.train_full_unet else export.write)
+    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -132,17 +160,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    if opts.train_full_unet:
-        export.save_pipeline(updater, single_file=opts.output_single_file)
-    else:
-        export.save_lora(updater)
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

@@ -1,4 +1,4 @@
-"""InstructPix2Pix (arXiv:2211.09800): teach SDXL to edit a picture as an instruction says.
+"""InstructPix2Pix (arXiv:2211.09800): teach SDXL to edit an image as an instruction says.
 
     accelerate launch train_sdxl_instruct_pix2pix.py --train_data_dir edits --mixed_precision fp16
 
@@ -12,31 +12,33 @@ import torch
 from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, Companion, TrainingData
 from train_utils.diffusion import NoiseSchedule, squared_error
-from train_utils.models.base import BaseModel
+from train_utils.evaluation import Validation
+from train_utils.export import PipelineExport
+from train_utils.models import (
+    BaseModel,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(TrainOptions):
     """InstructPix2Pix."""
 
-    original_image_column: str = option("input_image", "The column of source pictures.", exact=False)
+    original_image_column: str = option("input_image", "The column of source images.", exact=False)
     edited_image_column: str = option(
-        "edited_image", "The column of edited pictures.", exact=False, instead_of="image_column"
+        "edited_image", "The column of edited images.", exact=False, instead_of="image_column"
     )
     edit_prompt_column: str = option(
         "edit_prompt", "The column of instructions.", exact=False, instead_of="caption_column"
     )
-    original_image_data_dir: str | None = option(None, "A folder of source pictures, matched by stem.", exact=False)
+    original_image_data_dir: str | None = option(None, "A folder of source images, matched by stem.", exact=False)
     conditioning_dropout_prob: float = option(
         0.0,
         "The chance each of dropping the instruction, the source, and both; 0.05 is usual.",
@@ -68,16 +70,16 @@ class Denoiser(nn.Module):
         text = batch.encoded_text()
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
         # The source is the VAE's mode without the scaling factor, because that is what the pipeline passes.
-        both = torch.cat([noisy_latents, batch.pictures["source"]], dim=1)
+        both = torch.cat([noisy_latents, batch.vae_modes["source"]], dim=1)
         return self.unet(both, timesteps, text.states, added_cond_kwargs=added).sample
 
 
 def drop_conditioning(batch: Batch, chance: float) -> Batch:
     """Guidance needs a model that also works without the instruction or the source. The pipeline zeroes each."""
-    draw = batch.uniform("conditioning dropout")
-    keeps_text, keeps_source = draw >= 2 * chance, (draw < chance) | (draw >= 3 * chance)
-    source = batch.pictures["source"] * keeps_source.view(-1, 1, 1, 1)
-    return replace(batch, text=batch.encoded_text().kept(keeps_text), pictures={**batch.pictures, "source": source})
+    roll = batch.uniform("conditioning dropout")
+    keeps_text, keeps_source = roll >= 2 * chance, (roll < chance) | (roll >= 3 * chance)
+    source = batch.vae_modes["source"] * keeps_source.view(-1, 1, 1, 1)
+    return replace(batch, text=batch.encoded_text().kept(keeps_text), vae_modes={"source": source})
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
@@ -101,28 +103,38 @@ def widen_input(unet: UNet2DConditionModel) -> None:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=2)
-    schedule = base.noise_schedule()
-    source = Companion(
+    base = BaseModel(opts, run.precision, run.memory, input_latents=2)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    source = PairedImage(
         "source",
-        kind="latents",
+        forms=("vae_mode",),
         column=opts.original_image_column,
         folder=opts.original_image_data_dir,
         folder_flag="--original_image_data_dir",
         for_validation=opts.val_image_url_or_path,
         validation_flag="--val_image_url_or_path",
     )
-    data = TrainingData(base, [source])
+    data = TrainingData(opts, base, [source], transform=None)
     data.encode()  # Fills the cache and releases the encoders.
 
     unet = base.load_unet(trainable=True)
     widen_input(unet)
+    model = Denoiser(unet).train()
 
-    updater = Updater(run, data, Denoiser(unet))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(
-        updater, partial(compute_loss, schedule=schedule, opts=opts), {"source": opts.validation_image_guidance_scale}
-    )
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    pipeline_class = "StableDiffusionXLInstructPix2PixPipeline"
+    export = PipelineExport(run, updater, base, data, unet=unet, pipeline_class=pipeline_class)
+    checkpoints = Checkpoints(run, updater, data)
+    guidance = {"source": opts.validation_image_guidance_scale}
+    validation = Validation(run, updater, base, data, loss, image_guidance=guidance)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -130,14 +142,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    export.save_pipeline(updater, "StableDiffusionXLInstructPix2PixPipeline")
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

@@ -9,21 +9,28 @@ from dataclasses import dataclass
 from functools import partial
 
 from diffusers import UNet2DConditionModel
+from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, TrainingData
 from train_utils.diffusion import NoiseSchedule, squared_error
-from train_utils.models.adapters import TEXT_TARGETS, UNET_TARGETS, Adapters
-from train_utils.models.base import BaseModel
-from train_utils.models.text import TextEncoders
+from train_utils.evaluation import Validation
+from train_utils.export import LoraExport
+from train_utils.models import (
+    TEXT_TARGETS,
+    UNET_TARGETS,
+    BaseModel,
+    InitialLora,
+    TextEncoders,
+    add_adapter,
+    add_text_adapters,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import AdapterOptions, parse_options
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,23 +62,51 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
     return (errors * batch.mask).mean(dim=(1, 2, 3)) * schedule.loss_weights(timesteps, opts.snr_gamma)
 
 
+def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
+    """Any peft config works here. `targets` are the endings of module names."""
+    alpha = opts.lora_alpha or opts.rank
+    if opts.adapter_type != "lora":
+        lycoris = {"loha": LoHaConfig, "lokr": LoKrConfig}[opts.adapter_type]
+        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    return LoraConfig(
+        r=opts.rank,
+        lora_alpha=alpha,
+        lora_dropout=opts.lora_dropout,
+        use_dora=opts.use_dora,
+        init_lora_weights="gaussian",
+        target_modules=list(targets),
+    )
+
+
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=1)
-    schedule = base.noise_schedule()
-    adapters = Adapters(opts, base)
-    data = TrainingData(base, trains_text=opts.trains_text)
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
+    base.add_tokens(opts.new_tokens, opts.new_token_init)
+    data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text)
     data.encode()  # Fills the cache and releases the encoders.
 
     unet = base.load_unet()
-    adapters.add_to_unet(unet, UNET_TARGETS[opts.lora_targets])
+    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial)
     text_encoders = base.load_text_encoders() if opts.trains_text else None
-    if text_encoders:
-        adapters.add_to_text_encoders(text_encoders, TEXT_TARGETS[opts.lora_targets])
+    if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
+        config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+        add_text_adapters(text_encoders, config, initial)
+    model = Denoiser(unet, text_encoders).train()
 
-    updater = Updater(run, data, Denoiser(unet, text_encoders))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export = LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)
+    checkpoints = Checkpoints(run, updater, data, also_write=export.write)
+    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -79,14 +114,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    export.save_lora(updater)
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

@@ -1,4 +1,4 @@
-"""Train a T2I-Adapter (arXiv:2302.08453): a small network whose features steer the frozen UNet by a picture.
+"""Train a T2I-Adapter (arXiv:2302.08453): a small network whose features steer the frozen UNet by an image.
 
     accelerate launch train_sdxl_t2i_adapter.py --train_data_dir photos --conditioning_data_dir edges
 
@@ -11,17 +11,19 @@ from functools import partial
 from diffusers import T2IAdapter, UNet2DConditionModel
 from torch import Tensor, nn
 
+from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.data import Batch, Companion, TrainingData
 from train_utils.diffusion import NoiseSchedule, squared_error
-from train_utils.models.base import BaseModel
+from train_utils.evaluation import Validation
+from train_utils.export import ModelExport
+from train_utils.models import (
+    BaseModel,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ControlOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
-from train_utils.run import export
-from train_utils.run.checkpoints import Checkpoints
-from train_utils.run.session import Run
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +31,7 @@ class Options(ControlOptions):
     """T2I-Adapter."""
 
     adapter_model_name_or_path: str | None = option(None, "Continue this adapter instead of starting a new one.")
-    detection_resolution: int | None = option(None, "Control pictures are used as they are.", obsolete=True)
+    detection_resolution: int | None = option(None, "Control images are used as they are.", obsolete=True)
 
     output_dir: str = "t2iadapter-model"
     learning_rate: float = 5e-6
@@ -46,7 +48,7 @@ class Denoiser(nn.Module):
         self.unet, self.adapter = unet, adapter
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        text, control = batch.encoded_text(), batch.pictures["control"]
+        text, control = batch.encoded_text(), batch.pixels["control"]
         if self.adapter.config.in_channels == 1:  # As in the published sketch and edge adapters.
             control = control.mean(dim=1, keepdim=True)
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
@@ -57,7 +59,7 @@ class Denoiser(nn.Module):
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each sample."""
     noise = batch.noise(opts.noise_offset)
-    # Layout is settled while there is still much noise, so those timesteps are drawn more often.
+    # Layout is settled while there is still much noise, so those timesteps are sampled more often.
     timesteps = schedule.timesteps(1 - batch.uniform("timestep") ** 3)
     prediction = model(schedule.add_noise(batch.latents, noise, timesteps), timesteps, batch)
     errors = squared_error(prediction, schedule.target(batch.latents, noise, timesteps), opts.huber_delta)
@@ -75,24 +77,35 @@ def new_adapter(base: BaseModel) -> T2IAdapter:
 
 def main(opts: Options) -> None:
     run = Run(opts)
-    base = BaseModel(opts, run.precision, input_latents=1)
-    schedule = base.noise_schedule()
-    start = base.find_side_model("adapter_model_name_or_path", T2IAdapter)
-    control = Companion(
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    start = base.find_model(opts.adapter_model_name_or_path, T2IAdapter, "adapter_model_name_or_path")
+    control = PairedImage(
         "control",
         column=opts.conditioning_image_column,
         folder=opts.conditioning_data_dir,
         folder_flag="--conditioning_data_dir",
         for_validation=opts.validation_image,
     )
-    data = TrainingData(base, [control], size_multiple=4 * base.latent_stride)  # The adapter halves the latents twice.
+    # The adapter halves the latents twice.
+    data = TrainingData(opts, base, [control], transform=None, size_multiple=4 * base.latent_stride)
     data.encode()  # Fills the cache and releases the encoders.
 
     adapter = T2IAdapter.from_pretrained(start) if start else new_adapter(base)
+    model = Denoiser(base.load_unet(), adapter).train()
 
-    updater = Updater(run, data, Denoiser(base.load_unet(), adapter))
-    checkpoints = Checkpoints(updater)  # Resumes, if asked to.
-    validation = Validation(updater, partial(compute_loss, schedule=schedule, opts=opts))
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export = ModelExport(run, updater, base, data, model=adapter)
+    checkpoints = Checkpoints(run, updater, data)
+    validation = Validation(run, updater, base, data, loss)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
 
     for step in run.steps(data.total_steps):
         for batch in updater.batches(step):  # They come again if memory runs out.
@@ -100,14 +113,16 @@ def main(opts: Options) -> None:
                 with run.precision.autocast():
                     losses = compute_loss(updater.model, batch, schedule, opts)
                 updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip and update.
-        run.log(step, result, validation.held_out_loss(step))
-        checkpoints.save_if_due(step)
-        validation.draw_if_due(step)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        validation.sample_if_due(step)
 
-    export.save_side_model(updater, adapter)
-    validation.finish()
-    run.finish()
+    saved = export.save()
+    validation.finish(saved)
+    run.finish(saved)
 
 
 def cli() -> None:

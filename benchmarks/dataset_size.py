@@ -1,4 +1,4 @@
-"""Time and peak memory up to the first step, against the number of pictures. Every picture and caption is distinct."""
+"""Time and peak memory up to the first step, against the number of images. Every image and caption is distinct."""
 
 import argparse
 import json
@@ -24,7 +24,7 @@ def measure(folder: Path) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[2000, 20000])
-    print("| pictures | first run, s | peak MiB | second run, s | peak MiB |\n" + "|---" * 5 + "|")
+    print("| images | first run, s | peak MiB | second run, s | peak MiB |\n" + "|---" * 5 + "|")
     for count in parser.parse_args().counts:
         with tempfile.TemporaryDirectory() as scratch:
             (data := Path(scratch, "data")).mkdir()

@@ -27,7 +27,7 @@ from train_utils.precision.unused_gpu import check_gpu_is_used
 from . import step
 from .memory import RECIPE, SMALLEST_FINE_TUNE
 from .table import CACHED, does_not_fit
-from .workload import square_pictures
+from .workload import square_images
 
 TESTS = ["tests/test_cuda.py", "tests/test_accelerator.py"]
 TESTS_SHARE = 0.4  # Of the time; the benchmark rows get the rest.
@@ -138,7 +138,7 @@ def main() -> None:
             raise SystemExit("the random model could not be written; it takes 7 GB of disk")
         with tempfile.TemporaryDirectory() as work_dir:
             args.work_dir = Path(work_dir)
-            data = square_pictures(args.pictures, args.resolution, args.work_dir / "data")
+            data = square_images(args.images, args.resolution, args.work_dir / "data")
             for row in ROWS:
                 run_row(row, args, Path(printed.decode().splitlines()[-1]), data, results)
     raise SystemExit(results.has_failed)

@@ -99,7 +99,7 @@ def _script(name: str, folder: Path) -> Path:
 
 def _data_flags(script: str, folder: Path) -> list[Any]:
     """Three buckets, since changing shapes fragment memory. Repeats fill any batch from one of them."""
-    data = folder / "pictures"
+    data = folder / "images"
     data.mkdir()
     for index, size in enumerate([(1024, 1024), (1216, 832), (896, 1152)]):
         scenes(3, seed=0)[index].paint().resize(size).save(data / f"{index}.jpg")
@@ -151,14 +151,14 @@ def main() -> None:
     args = parser.parse_args()
     cases, faults = [case for case in (SMALLEST_CARDS if args.cards else GRID) if re.search(args.only, str(case))], 0
     columns = ("encoding", "validation", "step", "needed", "planned")
-    print(f"RECIPE is {RECIPE}. Sizes are in GiB.\n\n| Run | recomputed | {' | '.join(columns)} | ratio | |")
+    print(f"RECIPE is {RECIPE}. Sizes are in GiB.\n\n| Run | checkpointed | {' | '.join(columns)} | ratio | |")
     print("|---" * 9 + "|")
     with ThreadPoolExecutor(args.jobs) as pool:
         for case, figures in pool.map(on_smallest_card if args.cards else lambda case: (case, trace(case)), cases):
             cells = [""] * 7
             if "failed" not in figures:
                 sizes = (f"{figures[column] / 2**30:.2f}" for column in columns)
-                cells = [str(figures["recomputed"]), *sizes, f"{figures['planned'] / figures['needed']:.3f}"]
+                cells = [str(figures["checkpointed"]), *sizes, f"{figures['planned'] / figures['needed']:.3f}"]
             print(f"| {case} | {' | '.join(cells)} | {fault(figures) or 'ok'} |", flush=True)
             faults += bool(fault(figures))
     raise SystemExit(f"{faults} of {len(cases)} plans do not hold" if faults else 0)

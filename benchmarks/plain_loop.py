@@ -26,8 +26,8 @@ class Encoders:
         )
 
     @torch.no_grad()
-    def __call__(self, picture: Image.Image, caption: str, with_source: bool) -> dict[str, Any]:
-        pixels = torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None].contiguous().to(self.device) / 255
+    def __call__(self, image: Image.Image, caption: str, with_source: bool) -> dict[str, Any]:
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None].contiguous().to(self.device) / 255
         ids = self.tokenizer(caption, padding="max_length", return_tensors="pt").input_ids.to(self.device)
         first, second = self.first(ids, output_hidden_states=True), self.second(ids, output_hidden_states=True)
         return {
@@ -63,14 +63,14 @@ def build(method: str, model: str, dtype: torch.dtype, rank: int) -> tuple[Any, 
 def main(args: argparse.Namespace) -> None:
     device, side = args.device, args.resolution
     dtype = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[args.mixed_precision]
-    pictures = [ImageOps.fit(Image.open(p).convert("RGB"), (side, side)) for p in sorted(args.data.glob("*.jpg"))]
+    images = [ImageOps.fit(Image.open(p).convert("RGB"), (side, side)) for p in sorted(args.data.glob("*.jpg"))]
     encode, with_source = Encoders(args.model, device, dtype), args.method == "instruct_pix2pix"
     if args.cached:
-        batches: Any = cycle([encode(picture, args.caption, with_source) for picture in pictures])
+        batches: Any = cycle([encode(image, args.caption, with_source) for image in images])
         del encode
         gc.collect()
     else:
-        batches = (encode(picture, args.caption, with_source) for picture in cycle(pictures))  # noqa: F821
+        batches = (encode(image, args.caption, with_source) for image in cycle(images))  # noqa: F821
     unet, trained = (model.to(device) for model in build(args.method, args.model, dtype, args.rank))
     parameters = [parameter for parameter in trained.parameters() if parameter.requires_grad]
     optimizer, schedule = (

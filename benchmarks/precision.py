@@ -37,7 +37,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     script = flags.pop(0) if flags and not flags[0].startswith("-") else str(ROOT / "train_sdxl_lora.py")
     lines = ["| | s/step | x fp32 | memory, GiB | held-out loss | against fp32 | skipped steps |", "|---" * 7 + "|"]
-    pictures, first = {}, None
+    images, first = {}, None
     for name, value in PRECISIONS.items():
         folder = args.output_dir / name
         command = [sys.executable, script, "--validation_split", "0.2", "--checkpointing_steps", "0", *flags]
@@ -50,12 +50,12 @@ def main() -> None:
         speed, change = (f"{first[0] / seconds:.2f}", f"{loss / first[1] - 1:+.2%}") if first else ("", "")
         memory, skipped = max(row["memory_gib"] for row in rows), sum("skipped" in row for row in rows)
         lines.append(f"| {name} | {seconds:.3f} | {speed} | {memory:.2f} | {loss:.5f} | {change} | {skipped} |")
-        pictures[name] = sorted((folder / "validation").glob(f"step-{rows[-1]['step']:06d}-*.png"))
+        images[name] = sorted((folder / "validation").glob(f"step-{rows[-1]['step']:06d}-*.png"))
     print("\n" + "\n".join(lines))
-    if any(pictures.values()):
-        side_by_side(pictures).save(args.output_dir / "side_by_side.png")
-        print(f"\nThe pictures are in {args.output_dir / 'side_by_side.png'}")
-    if not pictures:
+    if any(images.values()):
+        side_by_side(images).save(args.output_dir / "side_by_side.png")
+        print(f"\nThe images are in {args.output_dir / 'side_by_side.png'}")
+    if not images:
         raise SystemExit(1)
 
 

@@ -76,12 +76,12 @@ def main(result_path: str, counted_step: int, command: list[str]) -> None:
 
     sys.argv, sys.path[0] = command, str(Path(command[0]).parent)
     if "--fused_backward" in command:  # It steps the optimizer once for each weight.
-        from train_utils.run.session import Run
+        from train_utils.run import Run
 
         log = Run.log
 
-        def log_and_measure(*args: Any) -> None:
-            log(*args)
+        def log_and_measure(*args: Any, **values: Any) -> None:
+            log(*args, **values)
             step_ended()
 
         Run.log = log_and_measure  # type: ignore[assignment]

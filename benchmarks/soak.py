@@ -89,7 +89,7 @@ def soak(folder: Path, kills: int, seed: int) -> None:
     for number, target in enumerate(targets):
         broken = Training(folder, "broken", steps)
         leftovers = list(broken.output.glob(f"{PARTIAL}*"))
-        broken.wait_until(partial(broken.has_reached, target) if target else partial(broken.has_said, b" pictures ("))
+        broken.wait_until(partial(broken.has_reached, target) if target else partial(broken.has_said, b" images ("))
         time.sleep(rng.uniform(0, step_seconds))
         if number % 3 == 1:  # Writes are short, and they are where a kill can do harm.
             broken.wait_until(partial(broken.is_writing, leftovers))

@@ -23,7 +23,7 @@ from train_utils.precision import devices
 from train_utils.precision.manager import DTYPES
 
 from .table import CACHED, ENCODING, faults, table
-from .workload import CAPTION, random_model, square_pictures
+from .workload import CAPTION, random_model, square_images
 
 ROOT = Path(__file__).resolve().parent.parent
 # A process that runs on the stand-in device starts its children on it.
@@ -132,7 +132,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=4, help="Timed steps in each round.")
     parser.add_argument("--warmup", type=int, default=0, help="Untimed steps after the first.")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--pictures", type=Path, help="A folder of photos; by default, drawn shapes.")
+    parser.add_argument("--images", "--pictures", type=Path, help="A folder of photos; by default, drawn shapes.")
     parser.add_argument("--variant", action="append", default=[], help="Also time ours with these flags: --variant=...")
     parser.add_argument("--only", help="Time only the contenders whose names match this pattern.")
     parser.add_argument(
@@ -164,7 +164,7 @@ def main() -> None:
     print(f"{args.size} size, {args.resolution} px, precision {args.mixed_precision}, matmul {rate / 1e9:,.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as work_dir:
         args.work_dir = Path(work_dir)
-        data = square_pictures(args.pictures, args.resolution, args.work_dir / "data")
+        data = square_images(args.images, args.resolution, args.work_dir / "data")
         for method in args.scripts:
             commands = contenders(method, args, model, data)
             results: dict[str, list[dict[str, Any]]] = {name: [] for name in commands}

@@ -23,9 +23,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from train_utils.console import clear_errors
-from train_utils.models.base import BaseModel
-from train_utils.run.updater import Updater
-from train_utils.run.validation import Validation
+from train_utils.evaluation import Validation
+from train_utils.memory.guard import MemoryGuard
+from train_utils.models import BaseModel
+from train_utils.optimization import Updater
 
 from .allocator import EMPTY_CACHE, Event, fits, smallest_limit
 from .workload import SIZES, write_configs
@@ -121,7 +122,7 @@ def main(result: str, script: str, *flags: str) -> None:
             peaks[phase] = max(peaks.get(phase, 0), trace.take_peak())
             if isinstance(instance, Updater):
                 updaters.append(instance)
-                if getattr(instance, "steps_done", 0) == STEPS:
+                if instance.steps_done == STEPS:
                     raise Finished
             return original(instance, *args, **kwargs) if before else outcome
 
@@ -131,10 +132,10 @@ def main(result: str, script: str, *flags: str) -> None:
         tempfile.TemporaryDirectory() as folder,
         patch.object(BaseModel, "_reader", _weightless_reader),
         patch.object(torch.cuda, "empty_cache", lambda: trace.events.append(EMPTY_CACHE)),
-        ends_phase("encoding", Updater, "__init__", before=True),
+        ends_phase("encoding", MemoryGuard, "__init__", before=True),
         ends_phase("step", Updater, "step"),
-        ends_phase("validation", Validation, "__init__"),
-        ends_phase("validation", Validation, "draw_if_due"),
+        ends_phase("validation", Validation, "sample_baseline"),
+        ends_phase("validation", Validation, "sample_if_due"),
         no_init_weights(),
     ):
         model = write_configs(SIZES["real"], Path(folder, "model"))
@@ -149,7 +150,7 @@ def main(result: str, script: str, *flags: str) -> None:
                 runpy.run_path(script, run_name="__main__")
         except Finished:
             plan, events = updaters[-1].plan, trace.events[:]
-    figures = {"planned": plan.estimate, "recomputed": len(plan.recomputed), "blocks": plan.block_count, **peaks}
+    figures = {"planned": plan.estimate, "checkpointed": len(plan.checkpointed), "blocks": plan.block_count, **peaks}
     figures |= {"needed": smallest_limit(events, max(peaks.values())), "fits": fits(events, plan.estimate)}
     Path(result).write_text(json.dumps(figures))
 

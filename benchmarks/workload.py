@@ -1,4 +1,4 @@
-"""Random models and a few pictures to time on. A step's time does not depend on the weights' values."""
+"""Random models and a few images to time on. A step's time does not depend on the weights' values."""
 
 import json
 import sys
@@ -11,11 +11,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import nn
 
-from train_utils.data.decoding import decode, on_background
-from train_utils.data.folders import Listing
+from train_utils.dataset.decoding import decode, on_background
+from train_utils.dataset.folders import Listing
+from train_utils.export.whole_models import write_model
 from train_utils.files import atomic
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.saving import write_model
 from train_utils.pocket import architecture
 from train_utils.pocket.demos import scenes
 from train_utils.precision.manager import dtype_name
@@ -72,18 +72,18 @@ def random_model(size_name: str, mixed_precision: str, folder: Path) -> Path:
     return path
 
 
-def square_pictures(source: Path | None, side: int, folder: Path) -> Path:
+def square_images(source: Path | None, side: int, folder: Path) -> Path:
     """Every contender gets the same square JPEGs, in `folder/1_toy` with metadata that every script can read."""
     if source:
         listing = Listing(source)
-        pictures = [on_background(decode(listing.files[name].read_bytes(), name)) for name in listing.pictures[:8]]
+        images = [on_background(decode(listing.files[name].read_bytes(), name)) for name in listing.images[:8]]
     else:
-        pictures = [scene.paint() for scene in scenes(4, seed=0)]
+        images = [scene.paint() for scene in scenes(4, seed=0)]
     target, rows = folder / "1_toy", []
     target.mkdir(parents=True)
-    for index, picture in enumerate(pictures):
+    for index, image in enumerate(images):
         name = f"{index}.jpg"
-        ImageOps.fit(picture, (side, side), Image.Resampling.LANCZOS).save(target / name, quality=95)
+        ImageOps.fit(image, (side, side), Image.Resampling.LANCZOS).save(target / name, quality=95)
         (target / f"{index}.txt").write_text(CAPTION)
         rows.append({"file_name": name, "text": CAPTION})
     (target / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -24,10 +24,10 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
-    """Five captioned pictures in three shapes, with paired ones beside them. Tests must not change it."""
+    """Five captioned images in three shapes, with paired ones beside them. Tests must not change it."""
     from .support import make_dataset
 
-    return make_dataset(tmp_path_factory.mktemp("data") / "pictures")
+    return make_dataset(tmp_path_factory.mktemp("data") / "images")
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Runs several jobs in one process group, since starting a process takes longer than a job."""
 
+import importlib
 import json
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 from pathlib import Path
 
 from train_utils import TrainingError, ranks
-from train_utils.data.encodings import Encodings
+from train_utils.batches.encodings import Encodings
 from train_utils.options import parse_options
 
 from .support import script, spare_the_collector
@@ -32,7 +33,7 @@ def sabotage(module, what):
 
 
 def run_job(name, flags, trouble):
-    module, rank = script(name), os.environ["RANK"]
+    module, rank = importlib.import_module(name) if name.startswith("my_") else script(name), os.environ["RANK"]
     originals = module.compute_loss, Encodings.read
     if trouble and rank == "1":
         sabotage(module, trouble)

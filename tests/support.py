@@ -6,6 +6,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import runpy
 import shlex
 import socket
@@ -15,20 +16,24 @@ from pathlib import Path
 from unittest.mock import patch
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from PIL import ImageOps
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.step import SCRIPTS as SCRIPT_FILES
 from train_utils import AutocastManager
-from train_utils.data import TrainingData
-from train_utils.models.base import BaseModel
+from train_utils.batches import TrainingData
+from train_utils.memory.budget import MemoryBudget
+from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
+from train_utils.optimization import prepare
 from train_utils.options import parse_options
 from train_utils.pocket.demos import scenes
-from train_utils.run.session import Run
+from train_utils.run import Run
 
 from . import standin
 
@@ -103,25 +108,38 @@ def train(name, data, out, extra="", *, validate=False):
     return run_main(name, flags_for(name, data, out, extra, validate=validate))
 
 
-def run_copy(name, edits, data, out, extra=""):
-    """Trains with a copy of the script in which each (old, new) pair of `edits` is replaced."""
-    code = (ROOT / SCRIPT_FILES[name]).read_text()
+def edited(name, edits, folder=ROOT):
+    """The path of a copy of the script in which each (old, new) pair of `edits` is replaced."""
+    code = (folder / SCRIPT_FILES[name]).read_text()
     for old, new in edits:
-        assert code.count(old) == 1
+        assert code.count(old) == 1, old
         code = code.replace(old, new)
-    Path("my_script.py").write_text(code)
+    path = Path(f"my_script_{len(list(Path().glob('my_script_*')))}.py")
+    path.write_text(code)
+    return path.resolve()
+
+
+def run_copy(name, edits, data, out, extra="", *, validate=False, folder=ROOT, **names):
+    """Trains with an edited copy. `names` become its globals, through which an edit can hand things to the test."""
+    path = edited(name, edits, folder)
+    spare_the_collector()
     AcceleratorState._reset_state(reset_partial_state=True)
     with (
-        patch.object(sys, "argv", ["my_script.py", *flags_for(name, data, out, extra)]),
+        patch.object(sys, "argv", [path.name, *flags_for(name, data, out, extra, validate=validate)]),
         patch("train_utils.console.clear_errors", contextlib.nullcontext),
     ):
-        runpy.run_path("my_script.py", run_name="__main__")
+        runpy.run_path(str(path), names, run_name="__main__")
     return Path(out)
+
+
+def base_model(opts, precision=None):
+    precision = precision or AutocastManager(opts.mixed_precision, "cpu")
+    return BaseModel(opts, precision, MemoryBudget(opts, precision))
 
 
 def load_data(data, extra="", name="lora", **arguments):
     opts = parse_options(script(name).Options, flags_for(name, data, "out", extra))
-    return TrainingData(BaseModel(opts, AutocastManager(opts.mixed_precision, "cpu")), **arguments)
+    return TrainingData(opts, base_model(opts), **arguments)
 
 
 def encoded(folder, extra="", **arguments):
@@ -154,15 +172,14 @@ def both_passes(unet, batch=2, height=8, width=12, **arguments):
 def spy_on_updater(monkeypatch, name, before=None):
     """Returns a list that gets each run's Updater. `before` sees the model just ahead of that."""
     module, seen = script(name), []
-    real = importlib.import_module("train_utils.run.updater").Updater
 
-    def make(run, data, model):
+    def spy(run, data, model, *others):
         if before:
             before(model)
-        seen.append(real(run, data, model))
+        seen.append(prepare(run, data, model, *others))
         return seen[-1]
 
-    monkeypatch.setattr(module, "Updater", make)
+    monkeypatch.setattr(module, "prepare", spy)
     return seen
 
 
@@ -232,3 +249,59 @@ def free_port():
 
 
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+
+
+def recipe(title):
+    """The edits under that heading in the docs."""
+    section = (ROOT / "docs" / "customizing.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    return [
+        tuple("".join(line[1:] for line in block.splitlines(True) if line[0] != skip) for skip in "+-")
+        for block in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)
+    ]
+
+
+@contextlib.contextmanager
+def recorded_updates():
+    """Yields a list that gets each update's weights from before it, and its gradients."""
+    updates = []
+
+    def record(optimizer, *_):
+        own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        updates.append(([p.detach().clone() for p in own], [p.grad.clone() for p in own]))
+
+    with register_optimizer_step_pre_hook(record):
+        yield updates
+
+
+def replayed(updates, make_optimizer, make_scheduler=None):
+    """The weights that a plain loop gives with the same gradients."""
+    parameters = [torch.nn.Parameter(weight.clone()) for weight in updates[0][0]]
+    optimizer = make_optimizer(parameters)
+    scheduler = make_scheduler and make_scheduler(optimizer)
+    for _, gradients in updates:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.clone()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+    return joined(parameters)
+
+
+def joined(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def trained(updater):
+    return joined(parameter for parameter in updater.module.parameters() if parameter.requires_grad)
+
+
+def image_by_the_card(out):
+    """With validation's settings in these tests."""
+    code = re.search(r"```python\n(.*?)```", Path(out, "README.md").read_text(), re.DOTALL)[1]
+    settings = "num_inference_steps=2, guidance_scale=5, generator=torch.Generator().manual_seed(0)"
+    exec(code.replace(").images[0]", f", {settings}).images[0]"), scope := {"torch": torch})
+    return np.array(scope["image"], int)
+
+
+def validation_image(out, step, prompt=0):
+    return np.array(Image.open(Path(out, "validation", f"step-{step:06d}-p{prompt}-0.png")), int)

@@ -11,12 +11,12 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from train_utils import AutocastManager, TrainingError, log_validation, unify_attention_dtypes
-from train_utils.data import training_data
+from train_utils.batches import training_data
 from train_utils.doctor.__main__ import main as doctor
-from train_utils.models import fused
-from train_utils.models.base import BaseModel
+from train_utils.models import BaseModel
 from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
+from train_utils.speed import fused
 
 from .support import SCRIPTS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
 from .test_public_functions import ORIGINAL_ERROR, lora_pipeline, make_queries_fp32, plain_loss, trainable
@@ -56,9 +56,9 @@ def test_dropout_is_replayed_in_checkpointing_and_on_resume(mode, data):
     flags = f"--device {DEVICE} {MODES[mode]} --lora_dropout 0.5 --learning_rate 1e-2 --max_train_steps 4"
     kept = train("lora", data, "kept", flags)
     flags += " --gradient_checkpointing --checkpointing_steps 2 --resume_from_checkpoint latest"
-    train("lora", data, "recomputed", f"{flags} --max_train_steps 2")
-    recomputed = train("lora", data, "recomputed", flags)
-    assert metrics(recomputed, "grad_norm") == pytest.approx(
+    train("lora", data, "checkpointed", f"{flags} --max_train_steps 2")
+    checkpointed = train("lora", data, "checkpointed", flags)
+    assert metrics(checkpointed, "grad_norm") == pytest.approx(
         metrics(kept, "grad_norm"), rel=1e-4 if mode == "fp32" else 1e-2
     )
 
@@ -72,7 +72,7 @@ def test_dropout_is_replayed_in_checkpointing_and_on_resume(mode, data):
         "--train_full_unet --train_text_encoder",
     ],
 )
-def test_class_pictures_and_other_adapters(extra, mode, data, capsys):
+def test_class_images_and_other_adapters(extra, mode, data, capsys):
     flags = f"--device {DEVICE} {MODES[mode]} {prior(data)} --class_data_dir drawn --validation_split 0.2"
     out = train(
         "dreambooth",
@@ -132,8 +132,8 @@ def test_validation_alone_leaves_the_vae_in_fp32(tmp_path):
     pipe, precision = lora_pipeline(), AutocastManager("fp16", DEVICE)
     for model in (pipe.unet, pipe.vae, pipe.text_encoder, pipe.text_encoder_2):
         precision.prepare(model)
-    pictures = log_validation(pipe, "a toy", step=0, output_dir=tmp_path, precision=precision, num_inference_steps=2)
-    assert np.array(pictures[0][0]).std() > 0
+    images = log_validation(pipe, "a toy", step=0, output_dir=tmp_path, precision=precision, num_inference_steps=2)
+    assert np.array(images[0][0]).std() > 0
     assert {p.dtype for p in [*pipe.vae.parameters(), *trainable(pipe)]} == {torch.float32}
 
 

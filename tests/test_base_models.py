@@ -10,8 +10,7 @@ from diffusers import EDMDPMSolverMultistepScheduler
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
-from train_utils.models import weight_files
-from train_utils.models.base import BaseModel
+from train_utils.models import BaseModel, weight_files
 from train_utils.models.locate import POCKET_MODEL
 
 from .support import assert_same_bits, metrics, train

@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from benchmarks import plain_loop
 from benchmarks import step as benchmark
 from benchmarks.table import faults
-from benchmarks.workload import square_pictures
+from benchmarks.workload import square_images
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import TrainOptions, parse_options
 
@@ -41,7 +41,7 @@ def test_the_encoding_baseline_reaches_an_update(name, tmp_path):
         raise StopIteration(flat(dict(enumerate(p.grad for p in optimizer.param_groups[0]["params"]))).norm())
 
     args = Namespace(method=name, model=POCKET_MODEL, caption="a", device="cpu", mixed_precision="no", cached=False)
-    vars(args).update(resolution=64, rank=2, data=square_pictures(None, 64, tmp_path))
+    vars(args).update(resolution=64, rank=2, data=square_images(None, 64, tmp_path))
     with register_optimizer_step_post_hook(stop), pytest.raises(StopIteration) as stopped:
         plain_loop.main(args)
     assert stopped.value.value > 0

@@ -11,12 +11,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from train_utils import AutocastManager, TrainingError
-from train_utils.data import loader
+from train_utils.batches import loader
 from train_utils.doctor.__main__ import main as doctor
-from train_utils.models import compact, fused
-from train_utils.models.base import BaseModel
+from train_utils.models import BaseModel
+from train_utils.optimization.engine import Engine
 from train_utils.precision import devices
-from train_utils.run.engine import Engine
+from train_utils.speed import fused, quantization
 
 from . import cuda_standin
 from .support import SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
@@ -100,7 +100,13 @@ PLANTED = {  # What is replaced, with what, under which flags, and the failure.
     "a tensor left on the host": (loader, "send", lambda tensor, _: tensor, "", "same device"),
     "fp32 reaching a half product": (fused.Norm, "__call__", _fp32_norm, "", "mixed dtypes"),
     "gradients left scaled": (Engine, "gradient_norm", _norm_of_scaled_gradients, "", "approx"),
-    "arithmetic in fp8": (compact, "widen", _scaled_before_widening, "--frozen_dtype fp8", "not implemented for fp8"),
+    "arithmetic in fp8": (
+        quantization,
+        "widen",
+        _scaled_before_widening,
+        "--frozen_dtype fp8",
+        "not implemented for fp8",
+    ),
     "8-bit state resumed on the host": (
         Engine,
         "_place",

@@ -18,9 +18,9 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
-from train_utils.data import Companion
-from train_utils.data.encodings import Encodings
-from train_utils.models.base import BaseModel
+from train_utils.batches import PairedImage
+from train_utils.batches.encodings import Encodings
+from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.demos import scenes
 
@@ -30,16 +30,16 @@ pytestmark = pytest.mark.quick
 
 NAMES = ["café", "b", "c"]
 CAPTIONS = ['a "red" circle, on white', "a blue; square é", "123"]
-PICTURES = [
+IMAGES = [
     scene.paint().resize(size) for scene, size in zip(scenes(3, seed=0), [(90, 70), (64, 64), (40, 130)], strict=True)
 ]
 ROWS = [{"file_name": f"{name}.png", "text": text} for name, text in zip(NAMES, CAPTIONS, strict=True)]
 
 
-def pictures_in(folder, suffix=".png", form="NFC", **options):
+def images_in(folder, suffix=".png", form="NFC", **options):
     folder.mkdir(parents=True, exist_ok=True)
-    for name, picture in zip(NAMES, PICTURES, strict=True):
-        picture.save(folder / unicodedata.normalize(form, name + suffix), **options)
+    for name, image in zip(NAMES, IMAGES, strict=True):
+        image.save(folder / unicodedata.normalize(form, name + suffix), **options)
     return folder
 
 
@@ -59,7 +59,7 @@ def jsonl(folder, rows=ROWS, before="", ending="\n"):
 
 
 def litter(folder):
-    sidecars(pictures_in(folder))
+    sidecars(images_in(folder))
     for name in (".DS_Store", "._b.png", "Thumbs.db", "b.npz", ".cache/x.png", "__MACOSX/b.png", "notes/readme.md"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(b"\0\1")
@@ -67,7 +67,7 @@ def litter(folder):
 
 
 def arrow_dataset(folder):
-    paths = sorted(pictures_in(folder.with_name("source")).iterdir(), key=lambda path: NAMES.index(path.stem))
+    paths = sorted(images_in(folder.with_name("source")).iterdir(), key=lambda path: NAMES.index(path.stem))
     cells = [{"bytes": path.read_bytes(), "path": path.name} for path in paths]
     return datasets.Dataset.from_dict({"photo": cells, "words": CAPTIONS}).cast_column("photo", datasets.Image())
 
@@ -75,37 +75,37 @@ def arrow_dataset(folder):
 COLUMNS = "--image_column photo --caption_column words"
 AS_DATASET = f"--train_data_dir '' --dataset_name set {COLUMNS}"
 LAYOUTS = {
-    "caption files": (lambda f: sidecars(pictures_in(f), ".caption"), ""),
-    "notepad": (lambda f: sidecars(pictures_in(f), ".TXT", lambda text: f"\ufeff {text}\r\n\r\n"), ""),
+    "caption files": (lambda f: sidecars(images_in(f), ".caption"), ""),
+    "notepad": (lambda f: sidecars(images_in(f), ".TXT", lambda text: f"\ufeff {text}\r\n\r\n"), ""),
     "macos accents": (
-        lambda f: sidecars(pictures_in(f, form="NFD"), dress=lambda t: unicodedata.normalize("NFD", t)),
+        lambda f: sidecars(images_in(f, form="NFD"), dress=lambda t: unicodedata.normalize("NFD", t)),
         "",
     ),
     "stray files": (litter, ""),
-    "subfolder": (lambda f: sidecars(pictures_in(f / "2024_holiday")), ""),
-    "kohya": (lambda f: sidecars(pictures_in(f / "1_sks dog")), ""),
-    "bmp": (lambda f: sidecars(pictures_in(f, ".BMP")), ""),
-    "tiff": (lambda f: sidecars(pictures_in(f, ".tiff")), ""),
-    "webp": (lambda f: sidecars(pictures_in(f, ".WebP", lossless=True)), ""),
-    "jsonl": (lambda f: jsonl(pictures_in(f)), ""),
-    "jsonl from windows": (lambda f: jsonl(pictures_in(f, form="NFD"), ROWS[::-1], "\ufeff", "\r\n\r\n"), ""),
+    "subfolder": (lambda f: sidecars(images_in(f / "2024_holiday")), ""),
+    "kohya": (lambda f: sidecars(images_in(f / "1_sks dog")), ""),
+    "bmp": (lambda f: sidecars(images_in(f, ".BMP")), ""),
+    "tiff": (lambda f: sidecars(images_in(f, ".tiff")), ""),
+    "webp": (lambda f: sidecars(images_in(f, ".WebP", lossless=True)), ""),
+    "jsonl": (lambda f: jsonl(images_in(f)), ""),
+    "jsonl from windows": (lambda f: jsonl(images_in(f, form="NFD"), ROWS[::-1], "\ufeff", "\r\n\r\n"), ""),
     "backslashes": (
-        lambda f: jsonl(pictures_in(f / "in").parent, [{**r, "file_name": f".\\in\\{r['file_name']}"} for r in ROWS]),
+        lambda f: jsonl(images_in(f / "in").parent, [{**r, "file_name": f".\\in\\{r['file_name']}"} for r in ROWS]),
         "",
     ),
-    "train split": (lambda f: (jsonl(pictures_in(f / "train")), jsonl(pictures_in(f / "test"))), ""),
-    "csv": (lambda f: table(pictures_in(f)), ""),
+    "train split": (lambda f: (jsonl(images_in(f / "train")), jsonl(images_in(f / "test"))), ""),
+    "csv": (lambda f: table(images_in(f)), ""),
     "excel": (
-        lambda f: table(pictures_in(f), "\ufeffMy pictures;\r\n;\r\n", (" File Name", "TEXT "), delimiter=";"),
+        lambda f: table(images_in(f), "\ufeffMy images;\r\n;\r\n", (" File Name", "TEXT "), delimiter=";"),
         "",
     ),
     "tabs and empty rows": (
-        lambda f: table(pictures_in(f), rows=[ROWS[0], {1: "", 2: ""}, {}, *ROWS[1:]], delimiter="\t"),
+        lambda f: table(images_in(f), rows=[ROWS[0], {1: "", 2: ""}, {}, *ROWS[1:]], delimiter="\t"),
         "",
     ),
-    "named column": (lambda f: table(pictures_in(f), header=("file_name", "caption")), "--caption_column caption"),
-    "parquet": (lambda f: pd.DataFrame(ROWS).to_parquet(pictures_in(f) / "metadata.parquet"), ""),
-    "folder as dataset": (lambda f: jsonl(pictures_in(f)), "--train_data_dir '' --dataset_name set"),
+    "named column": (lambda f: table(images_in(f), header=("file_name", "caption")), "--caption_column caption"),
+    "parquet": (lambda f: pd.DataFrame(ROWS).to_parquet(images_in(f) / "metadata.parquet"), ""),
+    "folder as dataset": (lambda f: jsonl(images_in(f)), "--train_data_dir '' --dataset_name set"),
     "saved dataset": (lambda f: arrow_dataset(f).save_to_disk(f), AS_DATASET),
     "parquet dataset": (lambda f: (f.mkdir(), arrow_dataset(f).to_parquet(f / "train.parquet")), AS_DATASET),
     "parquet files as a folder": (lambda f: (f.mkdir(), arrow_dataset(f).to_parquet(f / "train.parquet")), COLUMNS),
@@ -116,12 +116,12 @@ LAYOUTS = {
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory):
     root = tmp_path_factory.mktemp("clean")
-    sidecars(pictures_in(root / "pictures"))
-    return train("lora", root / "pictures", root / "out")
+    sidecars(images_in(root / "images"))
+    return train("lora", root / "images", root / "out")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_same_pictures_and_captions_give_the_same_weights(layout, clean, tmp_path):
+def test_the_same_images_and_captions_give_the_same_weights(layout, clean, tmp_path):
     write, extra = LAYOUTS[layout]
     write(folder := tmp_path / "set")
     before = {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
@@ -129,14 +129,14 @@ def test_the_same_pictures_and_captions_give_the_same_weights(layout, clean, tmp
     assert {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]} == before
 
 
-def test_tables_beside_loose_pictures_are_not_passed_over_silently(tmp_path, capsys):
-    sidecars(folder := pictures_in(tmp_path / "set"))
+def test_tables_beside_loose_images_are_not_passed_over_silently(tmp_path, capsys):
+    sidecars(folder := images_in(tmp_path / "set"))
     arrow_dataset(folder).to_parquet(folder / "train.parquet")
     assert len(load_data(folder).examples) == 3 and "--dataset_name would read those" in capsys.readouterr().err
 
 
 def test_kohya_folders_give_repeats_and_a_fallback_caption(tmp_path):
-    pictures_in(tmp_path / "set" / "10_sks dog")
+    images_in(tmp_path / "set" / "10_sks dog")
     (tmp_path / "set" / "10_sks dog" / "b.txt").write_text("its own")
     found = load_data(tmp_path / "set")
     assert [(e.captions, e.repeats) for e in found.examples] == [
@@ -166,14 +166,14 @@ def test_dreambooth_reads_a_datasets_captions_only_when_the_column_is_named(tmp_
 )
 def test_columns_and_paired_folders_give_the_same_weights(name, columns, data, tmp_path):
     folder = shutil.copytree(data.parent, tmp_path / "set", ignore=shutil.ignore_patterns("*.txt", "class"))
-    cells = [(f"pictures/p{i}.png", f"paired/p{i}.png", (data / f"p{i}.txt").read_text()) for i in range(5)]
+    cells = [(f"images/p{i}.png", f"paired/p{i}.png", (data / f"p{i}.txt").read_text()) for i in range(5)]
     jsonl(folder, [dict(zip(columns, row, strict=True)) for row in cells])
     no_folder = "--conditioning_data_dir ''" if name == "controlnet" else "--original_image_data_dir ''"
     assert_same_bits(train(name, data, "folders"), train(name, folder, "columns", no_folder))
 
 
 def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, monkeypatch, capsys):
-    sidecars(folder := pictures_in(tmp_path / "set"))
+    sidecars(folder := images_in(tmp_path / "set"))
     noise = Image.effect_noise((200, 200), 60).convert("RGB")
     for name in ("cut.jpg", "uncaptioned.png", "b.webp", "ansi.png", "wide.png", "long.png"):
         noise.save(folder / name)
@@ -197,13 +197,13 @@ def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, 
         "b.webp: has the same stem",
         "ansi.txt is not UTF-8",
         "wide.txt is not UTF-8",
-        "empty.png: not a picture",
+        "empty.png: not an image",
         "raw.dng: this file type",
         "long.txt: the caption is longer",
     ):
         assert cause in str(error.value)
     assert_same_bits(clean, train("lora", folder, "out", "--skip_bad_images"))
-    assert "skipping 8 of 11 pictures" in capsys.readouterr().err
+    assert "skipping 8 of 11 images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -220,45 +220,45 @@ def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, 
     ],
 )
 def test_bad_metadata_is_named_with_its_line(file, text, cause, tmp_path):
-    (pictures_in(tmp_path / "set") / file).write_text(text)
+    (images_in(tmp_path / "set") / file).write_text(text)
     with pytest.raises(TrainingError, match=f"{file}.*{cause}"):
         load_data(tmp_path / "set")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_path):
-    folder = pictures_in(tmp_path / "set" / os.fsdecode(b"1_caf\xe9")).parent
+    folder = images_in(tmp_path / "set" / os.fsdecode(b"1_caf\xe9")).parent
     assert r"1_caf\xe9/b.png" in (train("lora", folder, "out", "--instance_prompt a") / "report.html").read_text()
     with pytest.raises(TrainingError, match="b.png: the caption has a broken character"):
         load_data(folder)
 
 
 @pytest.mark.parametrize("bad_rows", [[], [{"file_name": "gone.png", "text": "a"}]])
-def test_pictures_that_the_metadata_omits_are_counted(bad_rows, tmp_path, capsys):
-    jsonl(pictures_in(tmp_path / "set"), ROWS[:1] + bad_rows)
+def test_images_that_the_metadata_omits_are_counted(bad_rows, tmp_path, capsys):
+    jsonl(images_in(tmp_path / "set"), ROWS[:1] + bad_rows)
     assert len(load_data(tmp_path / "set", "--skip_bad_images").examples) == 1
-    assert "2 pictures are not in the metadata" in capsys.readouterr().err
+    assert "2 images are not in the metadata" in capsys.readouterr().err
 
 
 def test_missing_and_misshapen_pairs_are_named(tmp_path):
     folder = make_dataset(tmp_path / "set")
     (tmp_path / "paired" / "p0.png").unlink()
     Image.new("L", (64, 64)).save(tmp_path / "paired" / "p1.png")
-    with pytest.raises(TrainingError, match=r"(?s)no picture with the stem p0.*p1.png: its shape 64x64"):
+    with pytest.raises(TrainingError, match=r"(?s)no image with the stem p0.*p1.png: its shape 64x64"):
         train("controlnet", folder, "out")
 
 
-def test_a_pair_that_two_pictures_could_claim_goes_to_neither(tmp_path):
+def test_a_pair_that_two_images_could_claim_goes_to_neither(tmp_path):
     for folder in ("set/cats", "masks"):
-        pictures_in(tmp_path / folder)
+        images_in(tmp_path / folder)
     extra = "--instance_prompt a --mask_data_dir masks"
     assert len(load_data(tmp_path / "set", extra).examples) == 3
-    pictures_in(tmp_path / "set" / "dogs")
+    images_in(tmp_path / "set" / "dogs")
     with pytest.raises(TrainingError, match="(?s)6 problems.*cats/b.png: b.png in masks could belong to dogs/b.png"):
         load_data(tmp_path / "set", extra)
     for folder in ("masks/cats", "masks/dogs"):
-        pictures_in(tmp_path / folder)
-    assert all(e.companions["mask"].label == f"masks/{e.name}" for e in load_data(tmp_path / "set", extra).examples)
+        images_in(tmp_path / folder)
+    assert all(e.paired["mask"].label == f"masks/{e.name}" for e in load_data(tmp_path / "set", extra).examples)
 
 
 def stream(found, steps):
@@ -268,28 +268,28 @@ def stream(found, steps):
 @pytest.mark.parametrize("crop", ["", "--random_crop"])
 def test_latents_control_mask_and_conditioning_share_one_crop_and_flip(crop, tmp_path):
     x, y = np.meshgrid(np.arange(85), np.arange(64))
-    picture = Image.fromarray(np.dstack([3 * x, 3 * y, 0 * x]).astype(np.uint8))
+    photo = Image.fromarray(np.dstack([3 * x, 3 * y, 0 * x]).astype(np.uint8))
     for folder, image in (
-        ("set", picture),
-        ("controls", picture.resize((170, 128), 0)),
-        ("masks", picture.getchannel("R")),
+        ("set", photo),
+        ("controls", photo.resize((170, 128), 0)),
+        ("masks", photo.getchannel("R")),
     ):
         (tmp_path / folder).mkdir()
         image.save(tmp_path / folder / "a.png")
     extra = f"--instance_prompt a --random_flip --mask_data_dir masks --image_interpolation_mode nearest {crop}"
-    companions = [Companion("control", "", "controls"), Companion("source", "", "controls", "latents")]
-    found, vae, seen = encoded(tmp_path / "set", extra, companions=companions), pipeline().vae, set()
+    paired = [PairedImage("control", "", "controls"), PairedImage("source", "", "controls", ("vae_mode",))]
+    found, vae, seen = encoded(tmp_path / "set", extra, paired=paired), pipeline().vae, set()
     for batch in stream(found, 10):
         height, width, top, left, *target = batch.time_ids[0].tolist()
-        control = batch.pictures["control"]
+        control = batch.pixels["control"]
         flipped = bool(control[0, 0, 0, 0] > control[0, 0, 0, -1])
-        expected = np.array(picture)[:, ::-1] if flipped else np.array(picture)
+        expected = np.array(photo)[:, ::-1] if flipped else np.array(photo)
         assert (height, width, top, target, batch.time_ids.dtype) == (64, 85, 0, [64, 64], torch.int64)
         assert np.array_equal((255 * control[0]).round().permute(1, 2, 0), expected[:, left : left + 64])
         posterior = vae.encode(2 * control - 1).latent_dist
         sample = posterior.mean + posterior.std * batch.normal("latents", 4, 8, 8)
         torch.testing.assert_close(batch.latents, sample * vae.config.scaling_factor)
-        torch.testing.assert_close(batch.pictures["source"], posterior.mean)
+        torch.testing.assert_close(batch.vae_modes["source"], posterior.mean)
         torch.testing.assert_close(batch.mask, torch.nn.functional.avg_pool2d(control[:, :1], 8), atol=0.01, rtol=0)
         seen.add((flipped, left))
     assert len({flipped for flipped, _ in seen}) == 2
@@ -298,13 +298,13 @@ def test_latents_control_mask_and_conditioning_share_one_crop_and_flip(crop, tmp
 
 def test_masked_loss_uses_the_alpha_channel(tmp_path):
     (folder := tmp_path / "set").mkdir()
-    picture = PICTURES[1].convert("RGBA")
-    picture.paste((0, 0, 0, 0), (0, 0, 32, 64))
-    picture.save(folder / "a.png")
+    image = IMAGES[1].convert("RGBA")
+    image.paste((0, 0, 0, 0), (0, 0, 32, 64))
+    image.save(folder / "a.png")
     (batch,) = stream(encoded(folder, "--instance_prompt a --masked_loss"), 1)
     assert batch.mask[0, 0].tolist() == [[0] * 4 + [1] * 4] * 8
-    picture.putalpha(0)
-    picture.save(folder / "a.png")
+    image.putalpha(0)
+    image.save(folder / "a.png")
     assert metrics(train("lora", folder, "out", "--instance_prompt a --masked_loss"), "loss") == [0, 0, 0]
 
 
@@ -378,10 +378,10 @@ def test_a_vae_that_overflows_in_fp16_trains_and_validates(data, tmp_path):
         train("lora", data, "out", extra)
 
 
-def test_encoding_holds_few_pictures_at_once(tmp_path, monkeypatch):
+def test_encoding_holds_few_images_at_once(tmp_path, monkeypatch):
     folder, waiting = make_dataset(tmp_path / "set", [(64, 64)] * 40), [0]
-    real_load, real_encode = Encodings.pixels, Encodings.encode_pixels
-    monkeypatch.setattr(Encodings, "pixels", lambda *a: waiting.append(1) or real_load(*a))
+    real_load, real_encode = Encodings.cropped, Encodings.encode_pixels
+    monkeypatch.setattr(Encodings, "cropped", lambda *a: waiting.append(1) or real_load(*a))
     monkeypatch.setattr(Encodings, "encode_pixels", lambda *a: waiting.append(-1) or real_encode(*a))
     encoded(folder, "--dataloader_num_workers 2 --encoding_cache_dir cache")
     assert waiting.count(1) == 40
@@ -401,11 +401,11 @@ def test_long_captions_are_counted_or_read_whole(tmp_path, capsys):
     assert "cut" not in capsys.readouterr().err
 
 
-def test_dropout_and_shuffling_are_drawn_at_each_visit(tmp_path):
+def test_dropout_and_shuffling_differ_for_each_sample(tmp_path):
     folder = make_dataset(tmp_path / "set", [(64, 64)])
     (folder / "p0.txt").write_text("first, x, y, z")
     found = load_data(folder, "--shuffle_caption --keep_tokens 1 --trigger_word sks --proportion_empty_prompts 0.25")
-    captions = [found.loader.caption_for(found.visits(step)[0]) for step in range(1, 401)]
+    captions = [found.loader.caption_for(found.samples(step)[0]) for step in range(1, 401)]
     assert 70 < captions.count("") < 130
     assert {caption[:12] for caption in captions} == {"", "sks, first, "}
     assert len(set(captions)) == 7
@@ -415,7 +415,7 @@ def test_dropout_and_shuffling_are_drawn_at_each_visit(tmp_path):
 
 def test_extra_columns_pass_through(tmp_path):
     table(
-        pictures_in(tmp_path / "set"),
+        images_in(tmp_path / "set"),
         header=("file_name", "text", "Score"),
         rows=[{**r, "s": i / 2} for i, r in enumerate(ROWS)],
     )
@@ -435,7 +435,7 @@ def test_a_dry_run_loads_no_weights(name, data, monkeypatch, capsys):
         train(name, data, "out", f"--dry_run --resolution 96 --max_train_steps 7 {extra}", validate=True)
     printed = capsys.readouterr().out
     assert stop.value.code == 0
-    for fact in ("pictures: 5", "96x96: 3", "steps: 7", "cut captions: 0", "upscaled: 4 p0.png", "cache: 0.1 MB"):
+    for fact in ("images: 5", "96x96: 3", "steps: 7", "cut captions: 0", "upscaled: 4 p0.png", "cache: 0.1 MB"):
         assert fact in printed
     assert sorted(path.name for path in Path("out").iterdir()) == ["dry_run.html", "dry_run.png"]
     assert not Path("undrawn").exists()

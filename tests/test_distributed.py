@@ -12,18 +12,22 @@ import pytest
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
 from PIL import Image
+from safetensors.torch import load_file
 
 from .support import (
     ROOT,
     SCRIPTS,
     assert_same_bits,
     command,
+    edited,
     flags_for,
     free_port,
     make_dataset,
     metrics,
     only_posix,
     prior,
+    recipe,
+    run_copy,
     succeed,
     train,
     weights,
@@ -79,6 +83,33 @@ def assert_same_run(actual, expected):
         assert np.abs(np.array(Image.open(actual / path), int) - Image.open(expected / path)).max() <= 2
 
 
+OWN_METHOD = [
+    *recipe("Another optimizer and scheduler"),
+    *recipe("Another kind of adapter"),
+    *recipe("A reference pass, and a metric"),
+    *recipe("More trained weights, and state of your own")[2:],  # Not BatchNorm, which depends on the batch.
+]
+OWN_FLAGS = "--learning_rate 0.1 --checkpointing_steps 3"
+
+
+def own_method_jobs(data, edits=()):
+    name = edited("lora", [*OWN_METHOD, *edits]).stem
+    resume = "--resume_from_checkpoint own/checkpoint-3"
+    return [job(name, data, "own", OWN_FLAGS), job(name, data, "own-resumed", f"{OWN_FLAGS} {resume}")]
+
+
+def assert_own_method_ran_as_in_one_process(data):
+    one = run_copy("lora", OWN_METHOD, data, "own-alone", f"{COMMON} {OWN_FLAGS} --gradient_accumulation_steps 2")
+    assert metrics("own", "lr") == [0.1, 0.1, 0.05, 0.05] and metrics("own", "drift")[-1] > 0
+    for key in ("loss", "drift", "mean_loss"):
+        assert metrics("own", key) == pytest.approx(metrics(one, key), rel=1e-3, abs=1e-10)
+        assert metrics("own-resumed", key) == metrics("own", key)[3:]
+    for file in ("peft/unet/adapter_model.safetensors", "extra_weights.safetensors"):
+        whole, resumed, alone = (load_file(Path(out, file)) for out in ("own", "own-resumed", one))
+        torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+        torch.testing.assert_close(whole, alone, atol=1e-6, rtol=0)
+
+
 def test_ddp_equals_one_process_with_accumulation_for_all_six(data):
     shown = "--num_validation_images 3 --validation_split 0.2"
     extras = dict.fromkeys(SCRIPTS, "") | {"lora": f"--train_text_encoder {shown}", "fine_tune": "--use_ema"}
@@ -88,7 +119,9 @@ def test_ddp_equals_one_process_with_accumulation_for_all_six(data):
         job("lora", data, f"cache{i}", f"--encoding_cache_dir {where}")
         for i, where in enumerate(["shared", "node{rank}"])
     ]
-    result = in_two_processes("ddp", jobs)
+    reaches_the_unet = ("    drift = ", "    model.unet.disable_adapters(), model.unet.enable_adapters()\n    drift = ")
+    result = in_two_processes("ddp", own_method_jobs(data, [reaches_the_unet]) + jobs)
+    assert_own_method_ran_as_in_one_process(data)
     assert re.findall(r"Latents: (\d+) encoded", result.stdout)[-2:] == ["10", "20"]
     assert_same_bits("cache0", "cache1")
     assert len(list(Path("drawn").iterdir())) == 3
@@ -123,6 +156,20 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
         job("fine_tune", data, "bf16", f"{extra} --mixed_precision bf16", validate=True),
         job("fine_tune", data, "nan", "--max_train_steps 20", "nan"),
         *(job(name, data, f"two-{name}", flags, validate=True) for name, flags in OTHERS.items()),
+        *own_method_jobs(data),
+        job(
+            edited(
+                "lora",
+                [
+                    (
+                        "optimizer = make_optimizer(",
+                        "import torch; optimizer = torch.optim.Adafactor(model.parameters()); (",
+                    )
+                ],
+            ).stem,
+            data,
+            "factored",
+        ),
     ]
     assert "failed" not in in_two_processes(engine, jobs).stderr.replace("Failed to load", "")
     assert_same_run("two", one)
@@ -133,6 +180,8 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
     for out in ("one-then-two", "two-then-one"):
         torch.testing.assert_close(weights(out), weights(one), atol=2e-5, rtol=0)
     assert metrics("bf16", "loss") == pytest.approx(metrics(one, "loss"), rel=0.1)
+    assert_own_method_ran_as_in_one_process(data)
+    assert "Adafactor cannot update sharded weights" in Path("factored-error-0.txt").read_text()
     assert "not finite" in Path("nan-error-0.txt").read_text()
     for name in OTHERS:
         assert_same_run(f"two-{name}", in_one_process[name])
@@ -140,7 +189,10 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
 
 def test_trouble_on_one_rank_stops_both_with_one_message(data):
     causes = {"SIGTERM": "stopped by SIGTERM after saving", "nan": "not finite for p", "file": "p9.png cannot be read"}
-    in_two_processes("ddp", [job("lora", data, trouble, "--max_train_steps 20", trouble) for trouble in causes])
+    jobs = [job("lora", data, trouble, "--max_train_steps 20", trouble) for trouble in causes]
+    jobs.append(job(edited("lora", [("compute_loss(updater.model", "compute_loss(model")]).stem, data, "unwrapped"))
+    causes["unwrapped"] = "the loss must call updater.model"
+    in_two_processes("ddp", jobs)
     for trouble, cause in causes.items():
         messages = [Path(f"{trouble}-error-{rank}.txt").read_text() for rank in (0, 1)]
         assert messages[0] == messages[1] and cause in messages[0]
@@ -152,7 +204,7 @@ def test_a_bad_file_is_reported_once(tmp_path):
     (folder / "p1.png").write_bytes(b"")
     result = command(*torchrun(ROOT / "train_sdxl_lora.py", *flags_for("lora", folder, "out")))
     assert result.returncode != 0 and "2 processes" in result.stdout
-    assert result.stderr.count("p1.png: not a picture") == 1
+    assert result.stderr.count("p1.png: not an image") == 1
 
 
 def test_a_killed_rank_ends_the_job_and_one_process_can_finish_it(data):

@@ -17,7 +17,7 @@ from peft import LoraConfig
 import tasks
 from docs import make_options
 from train_utils import AutocastManager
-from train_utils.models.memory import Decoder, MemoryBudget, Workload
+from train_utils.memory.budget import Decoder, MemoryBudget, Workload
 from train_utils.options import parse_options
 from train_utils.options.parser import specs_of
 from train_utils.pocket.architecture import sdxl_skeletons
@@ -27,10 +27,12 @@ from .support import (
     ROOT,
     SCRIPTS,
     diffusers_flags,
+    edited,
     encoded,
     flags_for,
     metrics,
     pipeline,
+    recipe,
     script,
     succeed,
     train,
@@ -57,12 +59,12 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
     if words[:2] == ["python", "tasks.py"]:
         assert words[2] in tasks.TASKS
         return
-    if words[0] in ("pip", "cp", "source") or "~/my_lora.py" in words:  # Other tests run these.
+    words = ["train_sdxl_lora.py" if word == "~/my_lora.py" else word for word in words]
+    if words[0] in ("pip", "cp", "source"):  # Other tests run these.
         assert words[:2] in (
             ["pip", "install"],
             ["cp", "train_sdxl_lora.py"],
             ["source", ".venv/bin/activate"],
-            ["accelerate", "launch"],
         )
         return
     if words[:2] == ["accelerate", "launch"]:
@@ -169,17 +171,10 @@ def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
 def test_a_git_url_installs_the_commands_and_the_walkthrough_works_outside_the_repo(source, data, monkeypatch):
     env = install(f"git+{source.as_uri()}")
     assert "Buckets and crops:" in succeed("site/bin/train_sdxl_controlnet", "--help", env=env).stdout
-    code = (ROOT / "train_sdxl_lora.py").read_text()
-    for edit in blocks(ROOT / "docs" / "customizing.md", "diff"):
-        old, new = ("".join(line[1:] for line in edit.splitlines(True) if line[0] != skip) for skip in "+-")
-        assert code.count(old) == 1
-        code = code.replace(old, new)
-    Path("my_lora.py").write_text(code)
+    copy = edited("lora", recipe("A column, and validation inputs"))
     folder = shutil.copytree(data, Path("photos").resolve())
     (folder / "metadata.csv").write_text("file_name,quality\np0.png,0.5\n")
-    succeed(
-        sys.executable, "my_lora.py", *flags_for("lora", folder, "out", "--quality_power 2", validate=True), env=env
-    )
+    succeed(sys.executable, copy, *flags_for("lora", folder, "out", "--quality_power 2", validate=True), env=env)
 
     (batch,), pipe = encoded(folder).batches(1), pipeline()
     noise, timesteps = batch.noise(), (1000 * batch.uniform("timestep")).long()

@@ -4,7 +4,7 @@ import copy
 import re
 import shutil
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -15,13 +15,15 @@ from diffusers.models.autoencoders.vae import Encoder
 from peft import LoraConfig
 
 from benchmarks.probe import OperatorCount
-from train_utils.models import compact
-from train_utils.models.adapters import UNET_TARGETS
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.optimizers import round_stochastically
-from train_utils.models.speedups import Speedups
+from train_utils.models.peft_adapters import UNET_TARGETS
+from train_utils.optimization.per_parameter import round_stochastically
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, build_unet
+from train_utils.speed import quantization
+from train_utils.speed.quantization import QuantizedLinear
+from train_utils.speed.speedups import Speedups
+from train_utils.speed.stock_blocks import METHODS
 
 from .support import (
     SCRIPTS,
@@ -61,7 +63,7 @@ def block_names(unet):
 def sped_up(stock, recompute=False, **options):
     unet = copy.deepcopy(stock)
     speedups = Speedups(unet, TrainOptions(**options))
-    speedups.recompute(block_names(unet) if recompute else [])
+    speedups.set_checkpointing(block_names(unet) if recompute else [])
     report = str(speedups)
     return unet, report
 
@@ -86,6 +88,10 @@ def attention_of(unet):
     return unet.mid_block.attentions[0].transformer_blocks[0].attn2
 
 
+def feedforward_of(unet):
+    return unet.mid_block.attentions[0].transformer_blocks[0].ff.net
+
+
 CHANGES = {
     "hook": lambda unet: attention_of(unet).to_q.register_forward_hook(lambda _m, _i, output: 3 * output),
     "block hook": lambda unet: (
@@ -99,6 +105,12 @@ CHANGES = {
     "weight": lambda unet: setattr(
         attention_of(unet).to_k.base_layer.weight, "data", torch.full((96, 64), 0.01).tril()
     ),
+    "one disabled": lambda unet: attention_of(unet).to_q.enable_adapters(False),
+    "gelu": lambda unet: setattr(feedforward_of(unet)[0], "gelu", torch.tanh),
+    "appended layer": lambda unet: feedforward_of(unet).append(torch.nn.LayerNorm(96).requires_grad_(False)),
+    "query norm": lambda unet: setattr(attention_of(unet), "norm_q", torch.nn.LayerNorm(32).requires_grad_(False)),
+    "residual": lambda unet: setattr(attention_of(unet), "residual_connection", True),
+    "output factor": lambda unet: setattr(attention_of(unet), "rescale_output_factor", 2.0),
     "stock checkpointing": lambda unet: unet.enable_gradient_checkpointing(),
 }
 
@@ -113,6 +125,15 @@ def test_fusion_steps_aside_for_a_changed_module(change, when):
     if when == "after":
         CHANGES[change](stock), CHANGES[change](fused)
     assert_close(both_passes(fused), both_passes(stock))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, name in METHODS if kind is not QuantizedLinear])
+def test_fusion_steps_aside_for_a_patched_class(kind, name, when, monkeypatch):
+    stock, original = lora_unet(size=POCKET), getattr(kind, name)
+    fused = sped_up(stock)[0] if when == "after" else None
+    monkeypatch.setattr(kind, name, wraps(original)(lambda *args, **kwargs: 1.1 * original(*args, **kwargs)))
+    assert_close(both_passes(fused or sped_up(stock)[0]), both_passes(stock))
 
 
 def test_fusion_steps_aside_for_a_mask():
@@ -185,14 +206,14 @@ def test_cuda_graphs_equal_eager_with_accumulation_and_validation(name, data):
 
 
 @pytest.mark.parametrize("no_fusion", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, compact.FP8])
-def test_compact_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide_copy(dtype, no_fusion, monkeypatch):
-    monkeypatch.setattr(compact, "CHUNK", 3000)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, quantization.FP8])
+def test_quantized_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wide_copy(dtype, no_fusion, monkeypatch):
+    monkeypatch.setattr(quantization, "CHUNK", 3000)
     stock = lora_unet(())
     small = copy.deepcopy(stock)
     for (name, module), twin in zip(stock.named_modules(), small.modules(), strict=True):
-        if compact.can_be_compact(name, module):
-            compact.make_compact(twin, module.weight.data, dtype, torch.float32, torch.device("cpu"))
+        if quantization.can_quantize(name, module):
+            quantization.quantize(twin, module.weight.data, dtype, torch.float32, torch.device("cpu"))
             rounded = twin.weight.float() * (1 if twin.weight_scale is None else twin.weight_scale)
             assert relative(rounded, module.weight) < 0.04
             module.weight.data = rounded
@@ -218,7 +239,7 @@ def test_lossy_measures_stay_close(extra, data):
 
 
 def test_a_tiled_vae_sees_only_tiles_and_stays_close(data, monkeypatch):
-    monkeypatch.setattr("train_utils.models.base.VAE_TILE", 128)
+    monkeypatch.setattr("train_utils.models.pretrained.VAE_TILE", 128)
     sides, real = [], Encoder.forward
     monkeypatch.setattr(Encoder, "forward", lambda self, x: sides.append(max(x.shape[2:])) or real(self, x))
     flags = "--resolution 192 --no_buckets --train_batch_size 5 --encoding_cache_dir cache"
@@ -229,12 +250,15 @@ def test_a_tiled_vae_sees_only_tiles_and_stays_close(data, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_recomputing_changes_no_bits(name, data, capsys):
+def test_gradient_checkpointing_changes_no_bits(name, data, capsys):
     extra = "--lora_dropout 0.3" if name == "dreambooth" else ""
     assert_same_bits(
-        train(name, data, "kept", extra), train(name, data, "recomputed", f"{extra} --gradient_checkpointing")
+        train(name, data, "kept", extra), train(name, data, "checkpointed", f"{extra} --gradient_checkpointing")
     )
-    assert [int(count) > 0 for count in re.findall(r"recomputing (\d+)", capsys.readouterr().out)] == [False, True]
+    assert [int(count) > 0 for count in re.findall(r"gradient checkpointing in (\d+)", capsys.readouterr().out)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])

@@ -12,13 +12,14 @@ import pytest
 import torch
 from diffusers.loaders import single_file_utils
 from diffusers.utils import convert_state_dict_to_diffusers
-from peft import get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError, lora_tool
 from train_utils.formats.adapter_files import kohya_tensors
-from train_utils.models.adapters import TEXT_TARGETS, UNET_TARGETS, _inject, collect_adapter
+from train_utils.models import TEXT_TARGETS, UNET_TARGETS, add_adapter
+from train_utils.models.adapter_weights import collect_layers
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.architecture import sdxl_skeletons
 
@@ -50,13 +51,13 @@ def test_names_and_shapes_at_real_size_are_kohyas():
     with torch.device("meta"):
         for name, model in models.items():
             targets = (UNET_TARGETS if name == "unet" else TEXT_TARGETS)["convolutions"]
-            _inject(model, "lora", {"r": 4, "lora_alpha": 4, "use_dora": False, "target_modules": list(targets)})
+            add_adapter(model, LoraConfig(r=4, lora_alpha=4, target_modules=list(targets)))
     expected = {}
     with (ROOT / "tests" / "data" / "kohya_sdxl_modules.tsv").open() as file:
         for row in csv.DictReader(file, delimiter="\t"):
             expected |= {f"{row['module']}.{part}.weight": row[part] for part in ("lora_down", "lora_up")}
             expected[f"{row['module']}.alpha"] = ""
-    tensors = kohya_tensors(collect_adapter(models), models["unet"].config)
+    tensors = kohya_tensors({name: collect_layers(m, "default") for name, m in models.items()}, models["unet"].config)
     assert len(expected) == 3 * 1052
     assert {key: "x".join(map(str, tensor.shape)) for key, tensor in tensors.items()} == expected
 

@@ -25,8 +25,8 @@ def run_demo(name, seed, extra="", out="out"):
 
 def draw(pipe, prompts, **arguments):
     arguments = {"num_inference_steps": 15, "guidance_scale": 3, "height": 64, "width": 64, **arguments}
-    pictures = pipe(prompts, generator=torch.Generator().manual_seed(100), **arguments).images
-    return np.stack(pictures).astype(float)
+    images = pipe(prompts, generator=torch.Generator().manual_seed(100), **arguments).images
+    return np.stack(images).astype(float)
 
 
 def nearest(pixels, palette):
@@ -35,31 +35,31 @@ def nearest(pixels, palette):
     return np.array(list(palette))[distances.argmin(axis=-1)]
 
 
-def ground_of(picture):
-    return np.median(np.concatenate([picture[0], picture[-1], picture[:, 0], picture[:, -1]]), axis=0)
+def ground_of(image):
+    return np.median(np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]]), axis=0)
 
 
-def shape_of(picture):
-    return np.linalg.norm(picture - ground_of(picture), axis=-1) > 60
+def shape_of(image):
+    return np.linalg.norm(image - ground_of(image), axis=-1) > 60
 
 
-def colour_of(picture):
-    return nearest(np.median(picture[shape_of(picture)], axis=0), COLOURS) if shape_of(picture).any() else None
+def colour_of(image):
+    return nearest(np.median(image[shape_of(image)], axis=0), COLOURS) if shape_of(image).any() else None
 
 
-def overlap(pictures, wanted):
-    masks = [(shape_of(picture), np.array(scene.mask()) > 127) for picture, scene in zip(pictures, wanted, strict=True)]
+def overlap(images, wanted):
+    masks = [(shape_of(image), np.array(scene.mask()) > 127) for image, scene in zip(images, wanted, strict=True)]
     return np.mean([(a & b).sum() / (a | b).sum() for a, b in masks])
 
 
-def is_subject(picture):
+def is_subject(image):
     """Cyan around pink, on a plain ground."""
-    names = nearest(picture, {**COLOURS, **BACKGROUNDS, "fill": demos.SUBJECT_FILL, "core": demos.SUBJECT_CORE})
-    return (names == "fill").sum() > 100 and (names == "core").sum() > 15 and shape_of(picture).mean() < 0.5
+    names = nearest(image, {**COLOURS, **BACKGROUNDS, "fill": demos.SUBJECT_FILL, "core": demos.SUBJECT_CORE})
+    return (names == "fill").sum() > 100 and (names == "core").sum() > 15 and shape_of(image).mean() < 0.5
 
 
 def subject_share(pipe, words="a sks toy"):
-    return np.mean([is_subject(picture) for picture in draw(pipe, [f"{words} on {name}" for name in BACKGROUNDS] * 8)])
+    return np.mean([is_subject(image) for image in draw(pipe, [f"{words} on {name}" for name in BACKGROUNDS] * 8)])
 
 
 def with_lora(out):
@@ -70,9 +70,9 @@ def with_lora(out):
 
 def test_the_pocket_model_follows_prompts():
     wanted = demos.scenes(24, seed=77)
-    pictures = draw(pipeline(), [scene.caption for scene in wanted])
-    assert [colour_of(picture) for picture in pictures] == [scene.colour for scene in wanted]
-    assert [nearest(ground_of(picture), BACKGROUNDS) for picture in pictures] == [scene.background for scene in wanted]
+    images = draw(pipeline(), [scene.caption for scene in wanted])
+    assert [colour_of(image) for image in images] == [scene.colour for scene in wanted]
+    assert [nearest(ground_of(image), BACKGROUNDS) for image in images] == [scene.background for scene in wanted]
 
 
 def test_the_readmes_demo_teaches_a_new_subject():
@@ -103,8 +103,8 @@ def test_a_fine_tune_learns_a_style(seed):
     prompts = [f"a {scene.colour} {scene.shape}" for scene in wanted]
     before, after = draw(pipeline(), prompts), draw(pipeline(source=run_demo("fine_tune", seed)), prompts)
     palette = {**BACKGROUNDS, "style": demos.STYLE_GROUND}
-    styled = [np.mean([nearest(ground_of(picture), palette) == "style" for picture in p]) for p in (before, after)]
-    coloured = np.mean([colour_of(picture) == scene.colour for picture, scene in zip(after, wanted, strict=True)])
+    styled = [np.mean([nearest(ground_of(image), palette) == "style" for image in p]) for p in (before, after)]
+    coloured = np.mean([colour_of(image) == scene.colour for image, scene in zip(after, wanted, strict=True)])
     print("style", styled, coloured)
     assert styled[0] <= 0.25 and styled[1] >= 0.75 and coloured >= 0.75
 
@@ -117,7 +117,7 @@ def test_a_fine_tune_learns_a_style(seed):
         ("t2i_adapter", T2IAdapter, "StableDiffusionXLAdapterPipeline", "adapter"),
     ],
 )
-def test_pictures_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
+def test_images_follow_unseen_controls(name, kind, pipeline_kind, part, seed):
     pipe, wanted = (
         pipeline(pipeline_kind, **{part: kind.from_pretrained(run_demo(name, seed))}),
         demos.scenes(24, seed=77),
@@ -139,14 +139,12 @@ PREDICTING_NOISE = (  # As SDXL itself does. It learns to read the source more s
 @pytest.mark.parametrize(
     ("seed", "extra", "margin"), [*((seed, "", 0.3) for seed in SEEDS), (0, PREDICTING_NOISE, 0.15)]
 )
-def test_an_unseen_picture_gets_the_edit_and_keeps_the_rest(seed, extra, margin):
+def test_an_unseen_image_gets_the_edit_and_keeps_the_rest(seed, extra, margin):
     pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", run_demo("instruct_pix2pix", seed, extra))
     sources, wanted = zip(*demos.edits(24, seed=77), strict=True)
-    pictures = draw(pipe, [f"make it {scene.colour}" for scene in wanted], image=[scene.paint() for scene in sources])
-    edited = np.mean([colour_of(p) == w.colour for p, w in zip(pictures, wanted, strict=True)])
-    ground = np.mean(
-        [nearest(ground_of(p), BACKGROUNDS) == w.background for p, w in zip(pictures, wanted, strict=True)]
-    )
-    in_place, by_chance = overlap(pictures, wanted), overlap(pictures[::-1], wanted)
+    images = draw(pipe, [f"make it {scene.colour}" for scene in wanted], image=[scene.paint() for scene in sources])
+    edited = np.mean([colour_of(p) == w.colour for p, w in zip(images, wanted, strict=True)])
+    ground = np.mean([nearest(ground_of(p), BACKGROUNDS) == w.background for p, w in zip(images, wanted, strict=True)])
+    in_place, by_chance = overlap(images, wanted), overlap(images[::-1], wanted)
     print("edit", edited, ground, in_place, by_chance)
     assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + margin

@@ -32,7 +32,7 @@ def first_step(name, data, extra, monkeypatch):
     def keep_gradients(engine):
         taken["gradients"] = {key: p.grad.clone() for key, p in engine.parameters.items()}
 
-    monkeypatch.setattr("train_utils.run.engine.Engine.update", keep_gradients)
+    monkeypatch.setattr("train_utils.optimization.engine.Engine.update", keep_gradients)
     updaters = spy_on_updater(monkeypatch, name, wake_and_copy)
     out = train(name, data, "out", f"--max_train_steps 1 --train_batch_size 4 --max_grad_norm 0 {extra}")
     return list(updaters[0].data.batches(1)), taken["model"], taken["gradients"], metrics(out)[0]
@@ -85,7 +85,7 @@ def test_loss_and_gradients_equal_a_plain_step(name, extra, data, monkeypatch):
         timesteps = (1000 * (1 - draw**3 if name == "t2i_adapter" else draw)).long()
         noisy, (states, pooled) = scheduler.add_noise(batch.latents, noise, timesteps), stock_text(model, batch, data)
         if name == "instruct_pix2pix":
-            states, pooled, source = states.clone(), pooled.clone(), batch.pictures["source"].clone()
+            states, pooled, source = states.clone(), pooled.clone(), batch.vae_modes["source"].clone()
             for index, chance in enumerate(batch.uniform("conditioning dropout")):
                 if chance < 0.5:
                     states[index], pooled[index] = 0, 0
@@ -94,11 +94,11 @@ def test_loss_and_gradients_equal_a_plain_step(name, extra, data, monkeypatch):
             noisy = torch.cat([noisy, source], dim=1)
         inputs = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": batch.time_ids.float()}}
         if name == "controlnet":
-            control = model.controlnet(noisy, timesteps, states, batch.pictures["control"], **inputs)
+            control = model.controlnet(noisy, timesteps, states, batch.pixels["control"], **inputs)
             inputs["down_block_additional_residuals"] = control.down_block_res_samples
             inputs["mid_block_additional_residual"] = control.mid_block_res_sample
         if name == "t2i_adapter":
-            inputs["down_intrablock_additional_residuals"] = model.adapter(batch.pictures["control"])
+            inputs["down_intrablock_additional_residuals"] = model.adapter(batch.pixels["control"])
         target = scheduler.get_velocity(batch.latents, noise, timesteps) if is_v else noise
         loss = F.mse_loss(model.unet(noisy, timesteps, states, **inputs).sample, target, reduction="none").mean(
             (1, 2, 3)

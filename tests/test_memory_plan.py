@@ -11,11 +11,11 @@ from peft import LoHaConfig, LoKrConfig, LoraConfig, inject_adapter_in_model
 from benchmarks import allocator
 from benchmarks import memory as grid
 from train_utils import AutocastManager, TrainingError
-from train_utils.models.adapters import UNET_TARGETS
-from train_utils.models.base import BaseModel
-from train_utils.models.footprint import Arithmetic, Footprint
-from train_utils.models.memory import MemoryBudget, Workload, factored_state
-from train_utils.models.optimizers import make_optimizer
+from train_utils.memory.budget import MemoryBudget, Workload, factored_state
+from train_utils.memory.footprint import Arithmetic, Footprint
+from train_utils.models import BaseModel
+from train_utils.models.peft_adapters import UNET_TARGETS
+from train_utils.optimization.optimizers import make_optimizer
 from train_utils.options import TrainOptions
 from train_utils.pocket.architecture import POCKET, Dimensions, build_unet
 from train_utils.precision import devices
@@ -35,10 +35,10 @@ def plan(max_memory, **options):
 
 def test_the_plan_recomputes_only_what_it_must_and_flags_win():
     plans = [plan(limit) for limit in ("24GiB", "10GiB", "8GiB", "6GiB")]
-    counts = [len(each.recomputed) for each in plans]
+    counts = [len(each.checkpointed) for each in plans]
     assert counts[0] == 0 < counts[1] < counts[2] < counts[3] <= 87
     assert all(each.estimate <= each.limit for each in plans)
-    assert len(plan("24GiB", gradient_checkpointing=True).recomputed) == 87
+    assert len(plan("24GiB", gradient_checkpointing=True).checkpointed) == 87
     with pytest.raises(TrainingError, match="Try: --gradient_checkpointing"):
         plan("8GiB", gradient_checkpointing=False)
     with pytest.raises(TrainingError, match="limit is 4.0 GiB.*--frozen_dtype fp8"):
@@ -49,7 +49,7 @@ def test_the_plan_recomputes_only_what_it_must_and_flags_win():
 
 def test_the_plan_counts_adafactors_state():
     unet = build_unet(POCKET)
-    optimizer = make_optimizer(unet, TrainOptions(optimizer="adafactor"), 1)
+    optimizer = make_optimizer(unet.parameters(), TrainOptions(optimizer="adafactor"), torch.device("cpu"))
     for parameter in unet.parameters():
         parameter.grad = torch.ones_like(parameter)
     optimizer.step()
@@ -62,7 +62,7 @@ def test_the_plan_counts_adafactors_state():
 def test_resuming_reuses_the_plan(data, capsys):
     train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
     train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
-    assert re.findall(r"recomputing (\d+)", capsys.readouterr().out) == ["18", "18"]
+    assert re.findall(r"gradient checkpointing in (\d+)", capsys.readouterr().out) == ["18", "18"]
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,10 @@ def test_the_estimate_follows_what_other_adapters_keep_for_backward(config):
     assert estimated == pytest.approx(kept, rel=0.15)
 
 
-def test_class_pictures_that_cannot_be_decoded_are_refused_beforehand(data, monkeypatch):
+def test_class_images_that_cannot_be_decoded_are_refused_beforehand(data, monkeypatch):
     monkeypatch.setattr(BaseModel, "_fill", lambda *_: pytest.fail("weights were loaded"))
     monkeypatch.setattr(devices, "memory_in_use", lambda _: 700 << 20)  # Not even a tile fits beside this.
-    with pytest.raises(TrainingError, match="Drawing class pictures needs.*--class_data_dir"):
+    with pytest.raises(TrainingError, match="Generating class images needs.*--class_data_dir"):
         train("dreambooth", data, "out", f"{prior(data)} --class_data_dir drawn --resolution 8192 --max_memory 1GiB")
 
 

@@ -14,26 +14,12 @@ from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from train_utils import TrainingError
-from train_utils.models import memory
-from train_utils.models.ema import MovingAverage
-from train_utils.run.engine import Engine
+from train_utils.optimization.ema import EMA
+from train_utils.optimization.engine import Engine
 
-from .support import SCRIPTS, assert_same_bits, metrics, prior, run_copy, script, spy_on_updater, train
+from .support import SCRIPTS, assert_same_bits, metrics, prior, script, train
 
 BUSY = "--gradient_accumulation_steps 2 --use_ema"
-RELEASED_LOOP = (
-    """        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-""",
-    """        for batch in data.batches(step):
-            with updater.accumulate(batch), run.precision.autocast():
-                losses = compute_loss(updater.model, batch, schedule, opts)
-            updater.backward(losses, batch)
-""",
-)
 
 
 def run_out(*_):
@@ -75,7 +61,9 @@ def test_a_step_is_repeated_to_the_same_weights(name, flags, call, where, data, 
     out = train(name, data, "out", flags)
     assert_same_bits(out, whole)
     assert metrics(out, "loss") == metrics(whole, "loss")
-    assert re.search(r"step \d ran out of memory; repeating it, .* recomputing [67] of", capsys.readouterr().err)
+    assert re.search(
+        r"step \d ran out of memory; repeating it, .* gradient checkpointing in [67] of", capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -114,33 +102,13 @@ def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where
     assert_same_bits(train("lora", data, "out", "--resume_from_checkpoint latest"), undisturbed("lora"))
 
 
-def test_a_copy_with_the_released_loop_trains_the_same_and_saves_when_it_runs_out(data, undisturbed):
-    assert_same_bits(run_copy("lora", [RELEASED_LOOP], data, "same"), undisturbed("lora"))
-    failing = ("    noise = batch", "    if batch.places[0][-1] == 2:\n        raise MemoryError\n    noise = batch")
-    with pytest.raises(TrainingError, match="checkpoint-2 is saved.*Try: --gradient_checkpointing"):
-        run_copy("lora", [RELEASED_LOOP, failing], data, "out")
-
-
 def test_another_error_is_not_taken_for_a_shortage(data, monkeypatch):
     monkeypatch.setattr(script("lora"), "compute_loss", lambda *_, **__: torch.ones(2) @ torch.ones(3))
     with pytest.raises(RuntimeError, match="size"):
         train("lora", data, "out")
 
 
-def test_the_plan_follows_a_loss_that_calls_the_model_twice(data, monkeypatch, capsys):
-    updaters = spy_on_updater(monkeypatch, "lora")
-    monkeypatch.setattr(memory.devices, "memory_in_use", lambda _: 0)
-    monkeypatch.setattr(memory, "HEADROOM", 1)
-    train("lora", data, "once", "--resolution 128")
-    limit = f"--resolution 128 --max_memory {1.001 * updaters[0].plan.estimate / 2**20:.3f}MiB"
-    capsys.readouterr()
-    edit = ("    errors = ", "    prediction = prediction + model(noise, timesteps, batch)\n    errors = ")
-    run_copy("lora", [edit], data, "twice", limit)
-    first, second = map(int, re.findall(r"recomputing (\d+)", printed := capsys.readouterr().out))
-    assert "calls the model 2 times" in printed and first == 0 < second
-
-
-def picture(out):
+def image(out):
     return np.array(Image.open(Path(out, "validation", "step-000003-p0-0.png")), dtype=float)
 
 
@@ -149,21 +117,21 @@ def fail_when(monkeypatch, kind, is_too_large):
     monkeypatch.setattr(kind, "forward", lambda m, x, *a, **k: run_out() if is_too_large(x) else real(m, x, *a, **k))
 
 
-def test_validation_shrinks_its_batch_to_the_same_picture_and_then_tiles(data, monkeypatch, capsys):
+def test_validation_shrinks_its_batch_to_the_same_image_and_then_tiles(data, monkeypatch, capsys):
     whole = train("instruct_pix2pix", data, "whole", validate=True)
     fail_when(monkeypatch, UNet2DConditionModel, lambda x: len(x) > 1)
-    assert np.abs(picture(train("instruct_pix2pix", data, "small", validate=True)) - picture(whole)).max() <= 1
+    assert np.abs(image(train("instruct_pix2pix", data, "small", validate=True)) - image(whole)).max() <= 1
     fail_when(monkeypatch, Decoder, lambda x: x.shape[-1] > 4)
     tiled = train("instruct_pix2pix", data, "tiled", "--random_crop", validate=True)
-    assert picture(tiled).shape == (64, 64, 3)
+    assert image(tiled).shape == (64, 64, 3)
     assert_same_bits(tiled, train("instruct_pix2pix", data, "unvalidated", "--random_crop"))  # Its VAE is shared.
     printed = capsys.readouterr().err
     assert (
-        "drawing with a batch of 1" in printed and "decoding in tiles of 32 px" in printed and "failed" not in printed
+        "sampling with a batch of 1" in printed and "decoding in tiles of 32 px" in printed and "failed" not in printed
     )
 
 
-def test_class_pictures_shrink_their_batch(data, monkeypatch):
+def test_class_images_shrink_their_batch(data, monkeypatch):
     flags = f"{prior(data)} --max_train_steps 1 --validation_inference_steps 2 --class_data_dir"
     train("dreambooth", data, "whole", f"{flags} a")
     fail_when(monkeypatch, UNet2DConditionModel, lambda x: len(x) > 2)
@@ -172,7 +140,7 @@ def test_class_pictures_shrink_their_batch(data, monkeypatch):
     assert len(first) == 3 and np.abs(first - second).max() <= 1
 
 
-@pytest.mark.parametrize(("owner", "method", "saved"), [(Engine, "gradient_norm", 2), (MovingAverage, "update", 3)])
+@pytest.mark.parametrize(("owner", "method", "saved"), [(Engine, "gradient_norm", 2), (EMA, "update", 3)])
 def test_running_out_anywhere_in_the_update_saves(owner, method, saved, data, monkeypatch):
     real, calls = getattr(owner, method), []
     monkeypatch.setattr(
@@ -192,4 +160,4 @@ def test_every_flag_that_is_advised_lets_the_run_resume(name, flags, data, monke
     for index, cure in enumerate(cures):
         capsys.readouterr()
         out = train(name, data, index, f"{flags} {cure} --resume_from_checkpoint out/checkpoint-2")
-        assert metrics(out, "step") == [3] and "recomputing 0 of" in capsys.readouterr().out
+        assert metrics(out, "step") == [3] and "gradient checkpointing in 0 of" in capsys.readouterr().out

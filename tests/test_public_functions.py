@@ -177,7 +177,7 @@ def test_the_refusal_judges_the_resolved_precision_and_device(monkeypatch):
     refuse_bf16_on_mps("no", "mps")
 
 
-def test_validation_in_a_plain_loop_logs_pictures_and_changes_nothing(tmp_path):
+def test_validation_in_a_plain_loop_logs_images_and_changes_nothing(tmp_path):
     def loop(validate):
         pipe = lora_pipeline()
         pipe.unet.train().mid_block.eval()
@@ -210,6 +210,6 @@ def test_validation_keeps_mixed_dtypes_and_decodes_a_half_vae_in_fp32(tmp_path):
     pipe.vae.decoder.conv_in.weight.data *= 4e4
     torch.nn.Module.half(pipe.vae)
     dtypes = [p.dtype for model in (pipe.unet, pipe.vae) for p in model.parameters()]
-    pictures = log_validation(pipe, "a toy", step=0, output_dir=tmp_path, precision=precision, num_inference_steps=2)
+    images = log_validation(pipe, "a toy", step=0, output_dir=tmp_path, precision=precision, num_inference_steps=2)
     assert [p.dtype for model in (pipe.unet, pipe.vae) for p in model.parameters()] == dtypes
-    assert np.array(pictures[0][0]).std() > 0
+    assert np.array(images[0][0]).std() > 0

@@ -13,10 +13,10 @@ from diffusers import AutoencoderKL
 from diffusers.image_processor import VaeImageProcessor
 from huggingface_hub import try_to_load_from_cache
 
-from train_utils.models import base
+from train_utils.evaluation.validation_images import decode_latents
+from train_utils.models import pretrained
 from train_utils.pocket.architecture import Dimensions, build_vae
 from train_utils.pocket.demos import scenes
-from train_utils.run.validation_images import decode_latents
 
 from .support import encoded, relative
 
@@ -46,15 +46,15 @@ def folder(request, tmp_path_factory):
     ],
 )
 @torch.no_grad()
-def test_latents_and_pictures_equal_stock_diffusers(flags, dtype, folder, monkeypatch, capsys):
+def test_latents_and_images_equal_stock_diffusers(flags, dtype, folder, monkeypatch, capsys):
     Path("photos").mkdir()
-    (picture := scenes(1, seed=0)[0].paint().resize((SIDE, SIDE))).save("photos/a.png")
+    (image := scenes(1, seed=0)[0].paint().resize((SIDE, SIDE))).save("photos/a.png")
     stock, processor = AutoencoderKL.from_pretrained(folder, torch_dtype=dtype), VaeImageProcessor()
-    monkeypatch.setattr(base, "VAE_TILE", TILE)
+    monkeypatch.setattr(pretrained, "VAE_TILE", TILE)
     if "tiling" in flags:
         stock.enable_tiling()
         stock.tile_sample_min_size, stock.tile_latent_min_size = TILE, TILE // 8
-    expected = stock.encode(processor.preprocess(picture).to(dtype)).latent_dist
+    expected = stock.encode(processor.preprocess(image).to(dtype)).latent_dist
     flags += f" --pretrained_vae_model_name_or_path {folder} --resolution {SIDE} --no_buckets --instance_prompt a"
 
     for extra in ("--random_crop", "", ""):  # Encoded live, then into the cache, then from it.
@@ -65,9 +65,9 @@ def test_latents_and_pictures_equal_stock_diffusers(flags, dtype, folder, monkey
         assert relative(batch.latents, sampled * stock.config.scaling_factor) < (1e-5 if dtype.itemsize == 4 else 1e-2)
     assert "Latents: 0 encoded, 1 from the cache" in capsys.readouterr().out
 
-    (stock_picture,) = processor.postprocess(
+    (stock_image,) = processor.postprocess(
         stock.decode((batch.latents / stock.config.scaling_factor).to(dtype)).sample.float()
     )
     with data.base.precision.autocast():
         ours = decode_latents(data.base.load_vae(), batch.latents)
-    assert np.abs(np.array(ours, dtype=int) - np.array(stock_picture)).max() <= 1 < np.array(ours).std()
+    assert np.abs(np.array(ours, dtype=int) - np.array(stock_image)).max() <= 1 < np.array(ours).std()

@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from train_utils.data.contact_sheet import GAP, TILE, Tile, as_picture
+from train_utils.batches.contact_sheet import GAP, TILE, Tile, as_image
 
 from .support import make_dataset, script, succeed, train
 
@@ -59,9 +59,16 @@ def test_the_report_in_a_browser(out, tmp_path):
     names = [tag for tag, _ in page.tags]
     assert "script" not in names and names.count("svg") == 4
     images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 2 * 4 + 4  # Two prompts at steps 0, 2, 4 and 5, and the four training pictures.
+    assert len(images) == 2 * 4 + 4  # Two prompts at steps 0, 2, 4 and 5, and the four training images.
     assert all(image.keys() == {"src", "alt"} and image["src"].startswith("data:image/jpeg") for image in images)
-    for text in (HOSTILE, "<b>&.png", "untrained", "Held-out loss", "recomputing 0 of 18", "load_lora_weights"):
+    for text in (
+        HOSTILE,
+        "<b>&.png",
+        "untrained",
+        "Held-out loss",
+        "gradient checkpointing in 0 of 18",
+        "load_lora_weights",
+    ):
         assert text in page.text
 
 
@@ -74,7 +81,7 @@ def test_the_card(out):
 
 def test_the_report_is_refreshed_during_the_run(data, monkeypatch):
     seen, real = [], script("lora").compute_loss
-    monkeypatch.setattr("train_utils.run.report.REFRESH_SECONDS", -1)
+    monkeypatch.setattr("train_utils.evaluation.report.REFRESH_SECONDS", -1)
     monkeypatch.setattr(
         script("lora"),
         "compute_loss",
@@ -96,8 +103,8 @@ def test_the_contact_sheet_shows_whole_captions_in_any_script(tmp_path, monkeypa
     assert [attributes.keys() for tag, attributes in page.tags if tag in ("img", "script")] == [{"src", "alt"}] * 5
 
 
-def test_a_label_stays_under_its_own_picture():
+def test_a_label_stays_under_its_own_image():
     tile = Tile(Image.new("RGB", (TILE, TILE)), "W" * 60 + ".png", "1024x1024", "MMM WWW " * 50)
-    sheet = np.array(as_picture([tile]))
+    sheet = np.array(as_image([tile]))
     assert sheet[GAP + TILE :].min() < 100
     assert (sheet[:, GAP + TILE + 1 :] == 225).all() and (sheet[-2:] == 225).all()

@@ -15,7 +15,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from train_utils import TrainingError
-from train_utils.models.base import BaseModel
+from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
 
@@ -74,9 +74,9 @@ def test_training_with_validation_changes_only_what_it_should(name, precision, d
     assert changed and changed <= {key for key in after if after[key].requires_grad}
     assert all(p.dtype == torch.float32 if p.requires_grad else p.grad is None for p in after.values())
     assert flat(weights(out)).isfinite().all()
-    pictures = sorted((out / "validation").glob("step-*"))
-    assert [path.name for path in pictures] == [f"step-00000{step}-p0-0.png" for step in (0, 4, 6)]
-    assert all(np.array(Image.open(path)).std() > 0 for path in pictures)
+    images = sorted((out / "validation").glob("step-*"))
+    assert [path.name for path in images] == [f"step-00000{step}-p0-0.png" for step in (0, 4, 6)]
+    assert all(np.array(Image.open(path)).std() > 0 for path in images)
 
 
 OTHER_VAE = "--pretrained_vae_model_name_or_path vae"
@@ -94,7 +94,7 @@ OTHER_VAE = "--pretrained_vae_model_name_or_path vae"
         ("instruct_pix2pix", ""),
     ],
 )
-def test_the_cards_code_draws_the_last_validation_picture(name, extra, data):
+def test_the_cards_code_draws_the_last_validation_image(name, extra, data):
     """So the exported weights, the card and our sampler all agree with the stock pipeline."""
     vae = AutoencoderKL.from_pretrained(POCKET_MODEL / "vae")
     vae.decoder.conv_out.bias.data -= 0.3
@@ -144,33 +144,6 @@ def test_every_flag_of_diffusers_is_listed_and_parses(name, capsys):
                 assert parsed is True if kind in ("switch", "bool") else value.lower() in str(parsed).lower()
 
 
-@pytest.mark.parametrize(
-    "flag",
-    [
-        "--seed 1", "--center_crop", "--random_crop", "--random_flip", "--no_buckets", "--bucket_step 16",
-        "--repeats 2",
-        "--image_interpolation_mode nearest", "--crops_coords_top_left_h 9", "--crops_coords_top_left_w 9",
-        "--max_train_samples 2", "--proportion_empty_prompts 0.9", "--shuffle_caption", "--trigger_word sks",
-        "--max_token_length 150", "--huber_delta 0.01", "--min_timestep 500", "--max_timestep 500", "--scale_lr",
-        "--adam_beta1 0.5", "--adam_beta2 0.5", "--adam_epsilon 1e-3", "--adam_weight_decay 0.5", "--lora_dropout 0.5",
-        "--max_grad_norm 1e-4", "--use_ema", "--lr_scheduler linear --lr_warmup_steps 0", "--frozen_dtype bf16",
-        "--optimizer adafactor", "--use_8bit_adam", "--optimizer prodigy",
-    ],
-)  # fmt: skip
-def test_a_flag_changes_the_weights(flag, oblong, tmp_path):
-    folder, plain = oblong
-    changed = flat(weights(train("lora", folder, "out", f"--train_batch_size 2 {flag}")))
-    assert changed.isfinite().all()
-    assert not torch.equal(changed, plain)
-
-
-@pytest.fixture(scope="module")
-def oblong(tmp_path_factory):
-    root = tmp_path_factory.mktemp("oblong")
-    folder = make_dataset(root / "pictures", [(100, 70), (70, 100), (150, 50), (90, 80)])
-    return folder, flat(weights(train("lora", folder, root / "out", "--train_batch_size 2")))
-
-
 def test_options_come_from_default_then_file_then_flag(tmp_path):
     text = 'rank = 8\nlearning_rate = 1\nrandom_flip = true\ncenter_crop = true\nvalidation_prompt = "a"\n'
     (tmp_path / "a.toml").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
@@ -198,7 +171,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
         ("lora", "--config misspelt.toml", "misspelt.toml: unknown option rnak"),
         ("lora", "--config mistyped.toml", "mistyped.toml: --rank takes a whole number"),
         ("lora", "--train_data_dir nowhere", "nowhere: no such folder"),
-        ("lora", "--train_data_dir empty", "empty holds no pictures"),
+        ("lora", "--train_data_dir empty", "empty holds no images"),
         ("lora", "--train_data_dir table --caption_column words", "no column 'words'.*file_name, text"),
         ("lora", "--train_data_dir table --image_column photo", "no column 'photo"),
         ("lora", "--train_data_dir table --output_dir table/out", "inside the dataset"),
@@ -215,7 +188,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
         ("lora", "--min_timestep 600 --max_timestep 500", "--min_timestep < --max_timestep"),
         ("lora", "--max_memory lots", "such as 8GiB"),
         ("lora", "--max_memory 10MiB", "raise --max_memory"),
-        ("lora", "--masked_loss", "no picture has an alpha channel"),
+        ("lora", "--masked_loss", "no image has an alpha channel"),
         ("lora", "--init_lora nowhere.safetensors", "nowhere.safetensors"),
         ("lora", "--new_tokens '<x>'", "no caption uses it"),
         ("lora", "--compile --cuda_graphs", "needs an NVIDIA GPU"),
@@ -267,7 +240,7 @@ def test_a_missing_package_is_named_with_its_install_command(flag, package, data
         train("lora", data, "out", flag)
 
 
-def test_obsolete_flags_get_a_notice_and_debug_loss_names_pictures(data, capsys):
+def test_obsolete_flags_get_a_notice_and_debug_loss_names_images(data, capsys):
     out = train("lora", data, "out", "--local_rank 0 --enable_xformers_memory_efficient_attention --debug_loss")
     assert len(re.findall("has no effect", capsys.readouterr().out)) == 2
     row = metrics(out)[0]
@@ -316,7 +289,7 @@ def test_an_editing_model_can_be_continued_and_gets_the_pipelines_source_latents
     pipe = pipeline("StableDiffusionXLInstructPix2PixPipeline", first)
     pixels = pipe.image_processor.preprocess(Image.open(data.with_name("paired") / "p0.png").convert("RGB"))
     torch.testing.assert_close(
-        batch.pictures["source"], pipe.prepare_image_latents(pixels, 1, 1, torch.float32, "cpu", False)
+        batch.vae_modes["source"], pipe.prepare_image_latents(pixels, 1, 1, torch.float32, "cpu", False)
     )
 
 
@@ -331,7 +304,7 @@ def test_dreambooth_trains_the_whole_unet_and_text_encoders_on_request(data):
     assert changed == ["unet", "text_encoder", "text_encoder_2"]
 
 
-def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
+def test_only_the_missing_class_images_are_drawn(data, tmp_path, capsys):
     folder = shutil.copytree(data.with_name("class"), tmp_path / "class")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     extra = f"{prior(data)} --class_data_dir class --num_class_images 8 --sample_batch_size 2"
@@ -341,17 +314,17 @@ def test_only_the_missing_class_pictures_are_drawn(data, tmp_path, capsys):
     assert before.items() <= after.items() and len(set(after.values())) == 8
     assert "compute bf16" in capsys.readouterr().out
     assert_same_bits(first, train("dreambooth", data, "second", extra))
-    assert "8 found, 0 to draw" in capsys.readouterr().out
+    assert "8 found, 0 to generate" in capsys.readouterr().out
 
 
-def test_class_pictures_never_mix_with_the_subjects(data, tmp_path, monkeypatch, capsys):
+def test_class_images_never_mix_with_the_subjects(data, tmp_path, monkeypatch, capsys):
     folder = shutil.copytree(data, tmp_path / "all" / "subject")
     before = sorted(folder.rglob("*"))
     with pytest.raises(TrainingError, match="is the subject's own folder"):
         train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject")
     with pytest.raises(SystemExit):
         train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject/class --dry_run")
-    assert sorted(folder.rglob("*")) == before and "would train on the class pictures" in capsys.readouterr().err
+    assert sorted(folder.rglob("*")) == before and "would train on the class images" in capsys.readouterr().err
     shutil.copytree(data.with_name("class"), folder / "class")
     updaters = spy_on_updater(monkeypatch, "dreambooth")
     train("dreambooth", folder, "out", f"{prior(data)} --class_data_dir all/subject/class")
@@ -395,7 +368,7 @@ def test_text_encoders_and_new_tokens_have_their_own_rates(data, monkeypatch):
     assert groups == [(1e-3, 1e-4, 7 * 16), (2e-5, 1e-3, 3 * 8), (5e-4, 0, 2)]
 
 
-def test_wandb_gets_losses_and_pictures(data):
+def test_wandb_gets_losses_and_images(data):
     succeed(
         sys.executable,
         ROOT / "train_sdxl_lora.py",

@@ -48,7 +48,7 @@ sys.addaudithook(_enforce)
 @pytest.fixture
 def windows(monkeypatch):
     """An open or mapped file cannot be renamed, replaced or deleted, nor can its folder; some names are forbidden."""
-    for module in (files, console, sys.modules["train_utils.models.adapters"], tasks):
+    for module in (files, console, sys.modules["train_utils.models.peft_adapters"], tasks):
         monkeypatch.setattr(module, "platform", SimpleNamespace(system=lambda: "Windows"))
     monkeypatch.setattr(files, "RETRY_PAUSES", (0, 0))
     monkeypatch.setattr(rules, "apply", platform.system() == "Linux")

@@ -44,12 +44,12 @@ class NoiseSchedule:
         }
 
     def bias_towards(self, weights: Tensor) -> None:
-        """From now on, draw each timestep in proportion to its weight."""
+        """From now on, sample each timestep in proportion to its weight."""
         totals = weights[self.first : self.end].double().cumsum(0)
         self.cumulative = (totals / totals[-1]).float().to(self.device)
 
     def timesteps(self, quantiles: Tensor) -> Tensor:
-        """Turn draws from [0, 1] into timesteps within the trained range."""
+        """Turn numbers from [0, 1] into timesteps within the trained range."""
         span = self.end - self.first
         offsets = (
             (quantiles * span).long() if self.cumulative is None else (quantiles[:, None] >= self.cumulative).sum(1)

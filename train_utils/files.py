@@ -100,9 +100,9 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_png(path: Path, picture: Image.Image) -> None:
+def write_png(path: Path, image: Image.Image) -> None:
     with atomic(path, durable=False) as scratch:
-        picture.save(scratch, format="PNG")
+        image.save(scratch, format="PNG")
 
 
 def write_tensors(

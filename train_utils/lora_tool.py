@@ -14,12 +14,15 @@ import torch
 
 from .console import clear_errors, say
 from .errors import TrainingError
+from .export.whole_models import write_pipeline, write_single_file
 from .files import read_text
 from .formats.adapter_files import write_diffusers, write_kohya
-from .models.adapters import ADAPTED_COMPONENTS, folder_of, merge_layers, read_for, warn_of_unused_embeddings
-from .models.base import BaseModel
-from .models.saving import write_pipeline, write_single_file
-from .options.groups import ModelOptions, TrainOptions
+from .memory.budget import MemoryBudget
+from .models.adapter_weights import merge_layers
+from .models.peft_adapters import ADAPTED_COMPONENTS, folder_of, read_for, warn_of_unused_embeddings
+from .models.pretrained import BaseModel
+from .options import TrainOptions
+from .options.groups import ModelOptions
 from .options.parser import specs_of
 from .pocket.architecture import sdxl_skeletons
 from .precision.manager import AutocastManager
@@ -48,7 +51,7 @@ def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
     path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / "config.toml"
     if not (path.exists() and path.with_name("metrics.jsonl").exists()):
         return {}
-    names = ("prediction_type", "zero_terminal_snr") if has_other_base else specs_of(ModelOptions)
+    names = ("prediction_type", "zero_terminal_snr") if has_other_base else [*specs_of(ModelOptions), "cache_dir"]
     return {name: value for name, value in tomllib.loads(read_text(path)).items() if name in names}
 
 
@@ -59,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.base or args.command == "merge":
         given = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
         opts = TrainOptions(**_as_trained(args.adapter, bool(args.base)) | {k: v for k, v in given.items() if v})
-        base = BaseModel(opts, AutocastManager("no", "cpu"))
+        precision = AutocastManager("no", "cpu")
+        base = BaseModel(opts, precision, MemoryBudget(opts, precision))
         skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
     else:
         skeletons = sdxl_skeletons()

@@ -4,8 +4,12 @@ No generator carries state from one draw to the next, so resuming is exact and n
 processes changes what is drawn.
 """
 
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from random import Random
 
+import numpy as np
 import torch
 
 from .files import hash_values
@@ -21,3 +25,18 @@ def random_at(*place: int | str) -> Random:
 
 def generator_at(*place: int | str) -> torch.Generator:
     return torch.Generator().manual_seed(seed_at(*place))
+
+
+@contextmanager
+def seeded_at(*place: int | str) -> Iterator[None]:
+    """For code that uses the host's global generators: Python's, NumPy's and torch's. They are put back afterwards."""
+    seed, before = seed_at(*place), (random.getstate(), np.random.get_state(), torch.get_rng_state())
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])

@@ -6,14 +6,15 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from torch import Tensor, nn
 
-from ..models.adapters import UNET_TARGETS, Adapters
-from ..models.base import BaseModel
-from ..models.optimizers import make_optimizer
-from ..models.speedups import Speedups
+from ..memory.budget import MemoryBudget
+from ..models import UNET_TARGETS, BaseModel, add_adapter
+from ..optimization.optimizers import make_optimizer
 from ..options import AdapterOptions
 from ..precision.manager import AutocastManager
+from ..speed.speedups import Speedups
 from .finding import TOLERANCE, Finding, judged, relative_error
 
 LOSS_SCALE = 1024.0  # Fixed, because the usual first scale may overflow on purpose.
@@ -29,9 +30,9 @@ class Trace:
 
 def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Trace:
     opts = AdapterOptions(pretrained_model_name_or_path="pocket", no_fusion=reference is None, max_memory="1024GiB")
-    base, device, trace = BaseModel(opts, precision), precision.device, Trace()
+    base, device, trace = BaseModel(opts, precision, MemoryBudget(opts, precision)), precision.device, Trace()
     unet = base.load_unet()
-    Adapters(opts, base).add_to_unet(unet, UNET_TARGETS["attention"])
+    add_adapter(unet, LoraConfig(r=4, lora_alpha=4, target_modules=list(UNET_TARGETS["attention"])))
     randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
     trained = {name: parameter for name, parameter in unet.named_parameters() if parameter.requires_grad}
     for parameter in trained.values():
@@ -64,7 +65,7 @@ def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Tr
     for name, gradient in (reference or trace).gradients.items():
         trained[name].grad = gradient.to(device, copy=True)
     before = nn.utils.parameters_to_vector(trained.values()).detach().cpu()
-    make_optimizer(unet, opts, 1).step()
+    make_optimizer(trained.values(), opts, device).step()
     trace.update = nn.utils.parameters_to_vector(trained.values()).detach().cpu() - before
     return trace
 

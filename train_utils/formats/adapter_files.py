@@ -169,7 +169,7 @@ def _check_magnitude(path: Path, module: str, parts: Mapping[str, Tensor]) -> No
             )  # peft's is over outputs.
 
 
-def _is_complete(parts: Mapping[str, Tensor]) -> bool:
+def is_complete(parts: Mapping[str, Tensor]) -> bool:
     return set(parts) in (
         {"lora_A", "lora_B"},
         {"lora_A", "lora_B", MAGNITUDE},
@@ -199,7 +199,7 @@ def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
         alpha, layer = parts.pop("alpha", None), AdapterLayer(parts, 0)
         if MAGNITUDE in parts:
             _check_magnitude(path, module, parts)
-        if not _is_complete(parts):
+        if not is_complete(parts):
             raise TrainingError(f"{path}: {module} has an unsupported set of tensors ({', '.join(parts)})")
         if MAGNITUDE in parts:
             parts[MAGNITUDE] = parts[MAGNITUDE].reshape((1, -1, 1, 1) if parts["lora_A"].ndim == 4 else -1)

@@ -1,1 +1,16 @@
-"""Loading SDXL and making it trainable."""
+"""Finding and loading SDXL's parts, and adding adapters and new tokens to them."""
+
+from .peft_adapters import TEXT_TARGETS, UNET_TARGETS, InitialLora, adapters_disabled, add_adapter, add_text_adapters
+from .pretrained import BaseModel
+from .text import TextEncoders
+
+__all__ = [
+    "TEXT_TARGETS",
+    "UNET_TARGETS",
+    "BaseModel",
+    "InitialLora",
+    "TextEncoders",
+    "adapters_disabled",
+    "add_adapter",
+    "add_text_adapters",
+]

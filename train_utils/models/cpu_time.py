@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..console import say, warn
 from ..precision.manager import dtype_name
-from .base import BaseModel
-from .compact import frozen_linear
+from ..speed.quantization import frozen_linear
+from .pretrained import BaseModel
 
 REAL_SIZE = 1_000_000_000  # Weights in the UNet.
 FORWARDS_IN_A_STEP = 2.15  # With a frozen UNet, backward costs about as much as forward.
@@ -46,17 +46,17 @@ def _duration(seconds: float) -> str:
     return f"{seconds / (size or 1):.0f} {unit}"
 
 
-def state_cpu_time(base: BaseModel, steps: int, pictures_per_step: int) -> None:
-    if base.precision.device.type != "cpu" or base.weight_count("unet") < REAL_SIZE:
+def state_cpu_time(base: BaseModel, resolution: int, steps: int, images_per_step: int, inference_steps: int) -> None:
+    if base.device.type != "cpu" or base.weight_count("unet") < REAL_SIZE:
         return
-    opts, dtype = base.opts, base.precision.compute_dtype
+    dtype = base.precision.compute_dtype
     rate = product_rate(dtype)
-    forward = forward_flops(base.skeleton("unet"), opts.resolution // base.latent_stride) / (SHARE_OF_RATE * rate)
-    step = FORWARDS_IN_A_STEP * forward * pictures_per_step
+    forward = forward_flops(base.skeleton("unet"), resolution // base.latent_stride) / (SHARE_OF_RATE * rate)
+    step = FORWARDS_IN_A_STEP * forward * images_per_step
     say(
         f"This model is training on the CPU. Expect roughly {_duration(step)} a step and {_duration(steps * step)} for "
         f"{steps} steps, or half as much again if all weights are trained, and "
-        f"{_duration(2 * opts.validation_inference_steps * forward)} for each validation or class picture."
+        f"{_duration(2 * inference_steps * forward)} for each validation or class image."
     )
     if dtype != torch.float32 and (slowdown := product_rate(torch.float32) / rate) > 1.5:
         warn(

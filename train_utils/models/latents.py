@@ -9,8 +9,6 @@ from torch import Tensor
 
 from ..precision.devices import send
 
-VAE_TILE = 512
-
 
 def use_tiles(vae: Any, side: int) -> None:
     stride = 2 ** (len(vae.config.block_out_channels) - 1)

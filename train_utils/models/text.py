@@ -37,6 +37,8 @@ class Tokenizers:
         # Both have one vocabulary, but the second's pad token is `!`, so it cuts that out of the text as padding.
         self.readers = self.pair[:1] * 2 if like_comfyui else self.pair
         self.new_words: dict[str, list[str]] = {}
+        self.start_ids: list[list[int]] = []  # For each tokenizer, the tokens from which the new ones start.
+        self.is_in_use = False  # Captions have been encoded, so the vocabulary is final.
 
     def _ids(self, tokenizer: Any, caption: str) -> list[int]:
         for word, tokens in self.new_words.items():
@@ -49,6 +51,9 @@ class Tokenizers:
     def length(self, caption: str) -> int:
         return max(map(len, self.ids(caption)))
 
+    def chunks(self, caption: str) -> int:
+        return chunks_for(self.length(caption))
+
     def __call__(self, caption: str, chunks: int) -> Tensor:
         """[2 tokenizers, chunks, 77]. What does not fit is cut."""
         rows = []
@@ -58,8 +63,13 @@ class Tokenizers:
                 rows.append(row + [tokenizer.pad_token_id] * (CHUNK + 2 - len(row)))
         return torch.tensor(rows).view(2, chunks, CHUNK + 2)
 
-    def add_words(self, words: Sequence[str], vectors: int) -> None:
-        """Each word becomes `vectors` new tokens, named as diffusers' `load_textual_inversion` names them."""
+    def add_words(self, words: Sequence[str], start_text: str) -> None:
+        """Each word becomes as many new tokens as `start_text` has, named as `load_textual_inversion` names them."""
+        if self.is_in_use:
+            raise TrainingError("call base.add_tokens before data.encode(), which checks and encodes the captions")
+        self.start_ids = self.ids(start_text)
+        if not (vectors := min(map(len, self.start_ids))):
+            raise TrainingError("--new_token_init must not be empty")
         for word in words:
             if word.split() != [word] or len(self._ids(self.pair[0], word)) == 1:
                 raise TrainingError(
@@ -111,22 +121,23 @@ class TextEncoders(nn.Module):
         transformer.encoder.layers[-1].requires_grad_(False)
         transformer.final_layer_norm.requires_grad_(False)
 
-    def add_new_rows(self, start_text: str) -> None:
-        """Trainable embeddings for the tokenizers' new words, each starting as the tokens of `start_text`."""
-        words = self.tokenizers.new_words
-        first_word = next(iter(words))
-        for encoder, tokenizer, ids in zip(
-            self.children(), self.tokenizers.pair, self.tokenizers.ids(start_text), strict=True
-        ):
+    def add_new_rows(self) -> None:
+        """Trainable embeddings for the tokenizers' new words."""
+        tokenizers = self.tokenizers
+        word, tokens = next(iter(tokenizers.new_words.items()))
+        for encoder, tokenizer, ids in zip(self.children(), tokenizers.pair, tokenizers.start_ids, strict=True):
             embeddings = _transformer(encoder).embeddings
-            start = embeddings.token_embedding.weight[ids[: len(words[first_word])]].detach().repeat(len(words), 1)
-            first_new_id = tokenizer.convert_tokens_to_ids(first_word)
-            embeddings.token_embedding = ExtendedEmbedding(embeddings.token_embedding, first_new_id, start)
+            table = embeddings.token_embedding
+            start = table.weight[ids[: len(tokens)]].detach().repeat(len(tokenizers.new_words), 1)
+            embeddings.token_embedding = ExtendedEmbedding(table, tokenizer.convert_tokens_to_ids(word), start)
+
+    def new_rows(self) -> list[nn.Parameter]:
+        """One table for each encoder, or none."""
+        return [module.new_rows for module in self.modules() if isinstance(module, ExtendedEmbedding)]
 
     def new_embeddings(self) -> dict[str, dict[str, Tensor]]:
         """For each new word, its vectors under the names that ComfyUI and A1111 expect."""
         words = self.tokenizers.new_words
-        if not words:
+        if not (rows := [table.chunk(len(words)) for table in self.new_rows()]):
             return {}
-        rows = [module.new_rows.chunk(len(words)) for module in self.modules() if isinstance(module, ExtendedEmbedding)]
         return {word: {"clip_l": rows[0][i], "clip_g": rows[1][i]} for i, word in enumerate(words)}

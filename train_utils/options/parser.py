@@ -206,6 +206,12 @@ def parse_options(
     return cls(**_overridden(defaults(given) if defaults else {}, given, specs))
 
 
+def select(kind: type[Options], opts: object) -> Options:
+    """Only the options that `kind` declares. One that the script does not have keeps `kind`'s default."""
+    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
+    return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
+
+
 def stored_values(opts: Any) -> dict[str, Any]:
     """The options as plain values, without secrets or one-off requests."""
     values = {name: getattr(opts, name) for name, spec in specs_of(type(opts)).items() if spec.rules.stored}

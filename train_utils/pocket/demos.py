@@ -26,11 +26,11 @@ def scenes(count: int, seed: int) -> list[Scene]:
     return [Scene.draw_from(rng) for _ in range(count)]
 
 
-def _write(path: Path, picture: Image.Image, caption: str | None = None) -> str:
+def _write(path: Path, image: Image.Image, caption: str | None = None) -> str:
     if not path.exists():
         if caption:
             write_text(path.with_suffix(".txt"), caption)
-        write_png(path, picture)
+        write_png(path, image)
     return str(path)
 
 
@@ -73,11 +73,11 @@ def control_caption(scene: Scene) -> str:
 def _control(folder: Path) -> dict[str, Any]:
     """A silhouette gives the shape and its place; the caption gives only the colours."""
     for index, scene in enumerate(scenes(256, seed=3)):
-        _write(folder / "pictures" / f"{index:03d}.png", scene.paint(), control_caption(scene))
+        _write(folder / "images" / f"{index:03d}.png", scene.paint(), control_caption(scene))
         _write(folder / "controls" / f"{index:03d}.png", scene.mask())
     unseen = scenes(6, seed=4)
     return {
-        "train_data_dir": str(folder / "pictures"),
+        "train_data_dir": str(folder / "images"),
         "conditioning_data_dir": str(folder / "controls"),
         "validation_prompt": list(map(control_caption, unseen)),
         "validation_image": [_write(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
@@ -108,7 +108,7 @@ def _edit(folder: Path) -> dict[str, Any]:
         "num_validation_images": 1,
         "conditioning_dropout_prob": 0.05,
         **NEW_INPUT_LESSON,
-        # At high noise the velocity is the picture itself, so reading the source pays far sooner than for the noise.
+        # At high noise the velocity is the image itself, so reading the source pays far sooner than for the noise.
         "prediction_type": "v_prediction",
         "train_batch_size": 16,
         "max_train_steps": 450,
@@ -121,7 +121,7 @@ LESSONS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
     "fine_tune": ("a new style", _style),
     "controlnet": ("to follow silhouettes", _control),
     "t2i_adapter": ("to follow silhouettes", _control),
-    "instruct_pix2pix": ("to recolour a picture", _edit),
+    "instruct_pix2pix": ("to recolour an image", _edit),
 }
 
 

@@ -20,8 +20,8 @@ from .shapes import BACKGROUNDS, COLOURS, SHAPES, SIZE, Colour, Scene
 WORDS = [*COLOURS, *BACKGROUNDS, *SHAPES, "a", "on", "photo", "of", "toy", "background", "sks", "make", "it", "painted"]
 
 
-def as_pixels(pictures: list[Image.Image]) -> Tensor:
-    return torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2) / 127.5 - 1
+def as_pixels(images: list[Image.Image]) -> Tensor:
+    return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def any_colour(rng: Random, chance: float) -> Colour | None:
@@ -65,21 +65,21 @@ def draw_example(rng: Random) -> tuple[Image.Image, str]:
     """Captions sometimes leave things out, so that short prompts work too.
 
     "Painted" shapes have any two colours. A UNet that knew only the named ones could not be taught a new subject
-    through its attention layers, because its convolutions would pull every picture back to those.
+    through its attention layers, because its convolutions would pull every image back to those.
     """
     scene, is_painted = Scene.draw_from(rng), rng.random() < 0.45
     colour = "painted " if is_painted else f"{scene.colour} " if rng.random() < 0.85 else ""
     shape = scene.shape if rng.random() < 0.85 else "toy"
     place = rng.choice([f" on {scene.background}"] * 3 + [f" on a {scene.background} background", ""])
-    picture = scene.paint(*(any_colour(rng, chance * is_painted) for chance in (1, not place, 0.7)))
-    return picture, f"{rng.choice(['a', 'a', 'a photo of a'])} {colour}{shape}{place}"
+    image = scene.paint(*(any_colour(rng, chance * is_painted) for chance in (1, not place, 0.7)))
+    return image, f"{rng.choice(['a', 'a', 'a photo of a'])} {colour}{shape}{place}"
 
 
 def train_unet(pipeline: StableDiffusionXLPipeline, rng: Random, steps: int) -> None:
     drawn, captions = map(list, zip(*(draw_example(rng) for _ in range(min(16_000, 32 * steps))), strict=True))
     with torch.no_grad():
-        pictures = (as_pixels(drawn[i : i + 32]) for i in range(0, len(drawn), 32))
-        latents = torch.cat([pipeline.vae.encode(pixels).latent_dist.mean for pixels in pictures])
+        images = (as_pixels(drawn[i : i + 32]) for i in range(0, len(drawn), 32))
+        latents = torch.cat([pipeline.vae.encode(pixels).latent_dist.mean for pixels in images])
         states, _, pooled, _ = pipeline.encode_prompt(captions, do_classifier_free_guidance=False)
     pipeline.vae.register_to_config(scaling_factor=round(1 / latents.std().item(), 4))
     latents *= pipeline.vae.config.scaling_factor

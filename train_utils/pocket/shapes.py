@@ -56,9 +56,9 @@ class Scene:
     def paint(
         self, fill: Colour | None = None, ground: Colour | None = None, core: Colour | None = None
     ) -> Image.Image:
-        """The picture. `fill` and `ground` replace the named colours; `core` adds a smaller shape inside."""
-        picture = Image.new("RGB", (SIZE, SIZE), ground or BACKGROUNDS[self.background])
-        picture.paste(fill or COLOURS[self.colour], mask=self.mask())
+        """The image. `fill` and `ground` replace the named colours; `core` adds a smaller shape inside."""
+        image = Image.new("RGB", (SIZE, SIZE), ground or BACKGROUNDS[self.background])
+        image.paste(fill or COLOURS[self.colour], mask=self.mask())
         if core:
-            picture.paste(core, mask=self.mask(scale=0.5))
-        return picture
+            image.paste(core, mask=self.mask(scale=0.5))
+        return image

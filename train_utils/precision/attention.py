@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .devices import longest_reduction
-from .recompute import recomputed
+from .gradient_checkpointing import checkpointed
 
 MAX_SCORES = 1 << 25  # Attention scores alive at once on MPS: 128 MiB in fp32.
 
@@ -61,7 +61,7 @@ def attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     for start in range(0, query.shape[-2], rows):
         part = query[..., start : start + rows, :].contiguous()
         part_mask = mask if mask is None or mask.shape[-2] == 1 else mask[..., start : start + rows, :].contiguous()
-        outputs.append(recomputed(function, part, key, value, part_mask, **options))
+        outputs.append(checkpointed(function, part, key, value, part_mask, **options))
     return torch.cat(outputs, dim=-2)
 
 

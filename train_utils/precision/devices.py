@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TrainingError
+from ..private import torch_private
 
 LIBRARY_BYTES = 1 << 28  # What a device's libraries take when they are first used.
 
@@ -93,7 +94,7 @@ def configure_allocator(device: torch.device) -> None:
         share = max(0, memory_available(device) - LIBRARY_BYTES) / total
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), device.index)
     elif not any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")  # Buckets fragment fixed segments.
+        torch_private.set_allocator("expandable_segments:True")  # Buckets fragment fixed segments.
 
 
 def reserve(device: torch.device, sizes: Iterable[int]) -> None:

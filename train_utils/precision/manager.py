@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..console import say
 from ..errors import TrainingError
+from ..private import torch_private
 from .attention import unify_attention_dtypes
 from .devices import has_bf16, resolve_device
 
@@ -103,6 +104,8 @@ class AutocastManager:
 
     def set_dtypes(self, model: nn.Module, trainable_dtype: torch.dtype = torch.float32) -> None:
         for module in model.modules():
+            if hasattr(module, "running_mean") and not any(p.requires_grad for p in module.parameters()):
+                continue  # BatchNorm's weights must have the dtype of its statistics.
             for parameter in () if getattr(module, "keeps_weight_dtype", False) else module.parameters(recurse=False):
                 if parameter.is_floating_point():
                     parameter.data = parameter.data.to(
@@ -146,7 +149,7 @@ def _outside_autocast(method: Callable[..., Any], dtype: torch.dtype, x: Tensor,
 
 
 def _hook_once(module: nn.Module, hook: Callable[..., Any]) -> None:
-    if hook not in module._forward_pre_hooks.values():
+    if hook not in torch_private.forward_hook_tables(module)[0].values():
         module.register_forward_pre_hook(hook)
 
 

@@ -18,6 +18,9 @@ class OutputLock:
         self._lock = FileLock(self.path, blocking=False, thread_local=False, is_singleton=True, fallback_to_soft=False)
         self._has_tried = False
 
+    def exists(self) -> bool:
+        return self.path.exists()
+
     def acquire(self) -> None:
         if self._has_tried:
             return

@@ -4,23 +4,25 @@ import importlib.util
 import json
 import math
 import statistics
+from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from accelerate.tracking import TensorBoardTracker, WandBTracker
+from accelerate.tracking import GeneralTracker, TensorBoardTracker, WandBTracker
+from PIL import Image
 
 from .. import ranks
 from ..console import say, warn
 from ..errors import summary
-from ..files import write_text
-from ..options import TrainOptions
-from ..options.parser import stored_values
+from ..files import atomic
+from ..options.groups import LoggingOptions
 from ..precision.devices import memory_in_use
-from .checkpoint_files import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class StepResult:
     updated: bool
     sample_losses: list[tuple[str, float]]
     finished_at: float
+    metrics: dict[str, float]  # The means of what `batch.log` was given.
 
 
 class SlowdownWatch:
@@ -57,34 +60,53 @@ class SlowdownWatch:
             )
 
 
+def _plain(value: Any) -> Any:
+    is_scalar = isinstance(value, torch.Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1
+    return value.item() if is_scalar else value
+
+
 class Metrics:
-    def __init__(self, opts: TrainOptions, folder: Path, device: torch.device, resumed: Checkpoint | None) -> None:
-        self.opts, self.folder, self.device = opts, folder, device
+    """One row for each step, whoever adds to it and whenever. Only the first process keeps them."""
+
+    def __init__(self, opts: LoggingOptions, folder: Path, device: torch.device, first_step: int) -> None:
+        self.opts, self.folder, self.device, self.first_step = opts, folder, device, first_step
         self.path = folder / "metrics.jsonl"
-        self.resumed_step = resumed.step if resumed else 0
-        self.best: dict[str, Any] | None = resumed.state["best"] if resumed else None  # Lowest held-out loss and step.
         self.rows: list[dict[str, Any]] = []
         self.trackers: list[Any] = []
-        self.by_picture: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # The sum of its losses, and visits.
+        self.by_image: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # The sum of its losses, and their count.
         self.slowdown = SlowdownWatch()
+        self._ends = [0]  # Where each row begins in the file, and where the last one ends.
+        self._early: list[tuple[int, Mapping[str, Any]]] | None = []  # Logged before the folder was opened.
 
-    def open(self, resolved: TrainOptions) -> None:
-        if self.resumed_step and self.path.exists():  # Later steps will be done again; a last line may be torn.
+    def open(self, config: Mapping[str, Any]) -> None:
+        if self.first_step and self.path.exists():  # Later steps will be done again; a last line may be torn.
             lines = self.path.read_text(encoding="utf-8").split("\n")[:-1]
-            self.rows = [
-                row for line in lines if line.endswith("}") and (row := json.loads(line))["step"] <= self.resumed_step
-            ]
-        write_text(self.path, "".join(json.dumps(row) + "\n" for row in self.rows))
+            rows = (json.loads(line) for line in lines if line.endswith("}"))
+            self.rows = [row for row in rows if row["step"] <= self.first_step]
+        with atomic(self.path) as scratch:
+            scratch.touch()
+            self._write_from(0, scratch)
         opts, name = self.opts, self.opts.tracker_project_name
         if opts.report_to in ("tensorboard", "all"):
             logs = self.folder / Path(opts.logging_dir).expanduser()
-            first_step = self.resumed_step + 1 if self.resumed_step else 0
-            self.trackers.append(TensorBoardTracker(name, logs, purge_step=first_step))
+            self.trackers.append(TensorBoardTracker(name, logs, purge_step=self.first_step + bool(self.first_step)))
         if opts.report_to == "all" and not importlib.util.find_spec("wandb"):
             say("--report_to all: wandb is not installed, so only TensorBoard is used.")
         elif opts.report_to in ("wandb", "all"):
-            self.trackers.append(WandBTracker(name, dir=self.folder, config=stored_values(resolved)))
+            self.trackers.append(WandBTracker(name, dir=self.folder, config=config))
         self.tell_trackers(lambda tracker: tracker.start())
+        early, self._early = self._early or [], None
+        for step, values in early:
+            self.add(step, values)
+
+    def _write_from(self, index: int, path: Path) -> None:
+        del self._ends[index + 1 :]
+        with path.open("r+b") as file:
+            file.seek(self._ends[index])
+            for row in self.rows[index:]:
+                file.write(json.dumps(row).encode() + b"\n")
+                self._ends.append(file.tell())
+            file.truncate()
 
     def tell_trackers(self, action: Callable[[Any], object]) -> None:
         for tracker in list(self.trackers):
@@ -94,32 +116,75 @@ class Metrics:
                 warn(f"{tracker.name} failed and is switched off; metrics.jsonl goes on ({summary(error)})")
                 self.trackers.remove(tracker)
 
-    def record(self, step: int, result: StepResult, seconds: float, held_out_loss: float | None) -> None:
-        if held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf):
-            self.best = {"step": step, "loss": held_out_loss}
-        if not ranks.is_main():
+    def add(self, step: int, values: Mapping[str, Any]) -> None:
+        """Numbers and text go into the file. The trackers also get anything else, such as a `wandb.Image`."""
+        values = {name: _plain(value) for name, value in values.items() if value is not None and name != "step"}
+        if not values or not ranks.is_main():
             return
+        if self._early is not None:
+            self._early.append((step, values))
+            return
+        not_finite = {name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)}
+        index = bisect_left(self.rows, step, key=lambda row: row["step"])
+        if index == len(self.rows) or self.rows[index]["step"] != step:
+            self.rows.insert(index, {"step": step})
+        for name, value in values.items():
+            if isinstance(value, int | float | str):
+                self.rows[index][name] = None if name in not_finite else value
+            elif isinstance(value, torch.Tensor | np.ndarray):
+                self.rows[index][name] = value.tolist()
+        self._write_from(index, self.path)
+        shown = {name: value for name, value in values.items() if name not in {*not_finite, "skipped"}}
+        self.tell_trackers(lambda tracker: tracker.log(shown, step=step))
+
+    def values_of(self, result: StepResult, seconds: float) -> dict[str, Any]:
+        """A step's row. It also notes the step's time and each image's loss."""
         self.slowdown.add(seconds)
         for name, loss in result.sample_losses:
             if math.isfinite(loss):
-                self.by_picture[name][0] += loss
-                self.by_picture[name][1] += 1
-        values = {
+                self.by_image[name][0] += loss
+                self.by_image[name][1] += 1
+        return {
             "loss": result.loss,
             "lr": result.lr,
             "grad_norm": result.grad_norm,
             "seconds": round(seconds, 4),
             "memory_gib": round(memory_in_use(self.device) / 2**30, 3),
-            **({} if result.loss_scale is None else {"loss_scale": result.loss_scale}),
-            **({} if held_out_loss is None else {"held_out_loss": held_out_loss}),
+            "loss_scale": result.loss_scale,
+            "skipped": None if result.updated else True,
+            **result.metrics,
             **({f"loss_for_{name}": loss for name, loss in result.sample_losses} if self.opts.debug_loss else {}),
         }
-        finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        row = {"step": step, **dict.fromkeys(values), **finite, **({} if result.updated else {"skipped": True})}
-        self.rows.append(row)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-        self.tell_trackers(lambda tracker: tracker.log(finite, step=step))
 
     def close(self) -> None:
         self.tell_trackers(lambda tracker: tracker.finish())
+        self.trackers.clear()
+
+
+class AcceleratorTracker(GeneralTracker):
+    """Makes `accelerator.log` reach metrics.jsonl and the run's trackers. By default it logs to the current step."""
+
+    name, requires_logging_directory, tracker = "metrics", False, None
+
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__()
+        self.metrics, self.step = metrics, metrics.first_step
+
+    def log(self, values: Mapping[str, Any], step: int | None = None, **_: Any) -> None:
+        self.metrics.add(self.step if step is None else step, values)
+
+    def log_images(self, values: Mapping[str, Sequence[Image.Image]], step: int | None = None, **_: Any) -> None:
+        for name, images in values.items():
+            self.metrics.tell_trackers(partial(send_images, name=name, images=images, step=step or self.step))
+
+
+def send_images(tracker: Any, name: str, images: Sequence[Image.Image], step: int, caption: str | None = None) -> None:
+    if tracker.name == "tensorboard":
+        title = name if caption is None else f"{name}: {caption}"
+        tracker.log_images({title: np.array(images)}, step=step, dataformats="NHWC")
+    elif tracker.name == "wandb":  # Its keys become file names, so the prompt goes into a caption.
+        import wandb
+
+        tracker.log({name: [wandb.Image(image, caption=caption) for image in images]}, step=step)
+    else:
+        tracker.log_images({name: images}, step=step)

@@ -1,0 +1,131 @@
+"""The layout that docs/architecture.md describes, and the public API that docs/api.md lists."""
+
+import ast
+import graphlib
+import importlib
+import inspect
+import re
+
+import pytest
+
+from .support import ROOT, SCRIPT_FILES
+
+pytestmark = pytest.mark.quick
+
+LIBRARY = {
+    ".".join(path.relative_to(ROOT / "train_utils").with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
+    for path in (ROOT / "train_utils").rglob("*.py")
+}
+API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+IMPORTS = ast.parse(re.search(r"```python\n(.*?)```", API, re.DOTALL)[1]).body
+PUBLIC = {(node.module, alias.name) for node in IMPORTS for alias in node.names}
+
+
+def imports_of(module):
+    for node in ast.walk(LIBRARY[module]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = module.split(".")[: -node.level] + (node.module.split(".") if node.module else [])
+            for alias in node.names:
+                candidates = (
+                    ".".join(base + tail) for tail in ([alias.name], [alias.name, "__init__"], [], ["__init__"])
+                )
+                yield next(name for name in candidates if name in LIBRARY)
+
+
+def test_imports_point_down_the_diagram():
+    diagram = re.search(r"```text\n(.*?)```", (ROOT / "docs" / "architecture.md").read_text(), re.DOTALL)[1]
+    rows = [re.split(r"\s{3,}", line)[0].split(", ") for line in diagram.splitlines()]
+    depth = {name: index for index, row in enumerate(rows) for name in row}
+    for module in LIBRARY.keys() - {"__init__"}:
+        own = module.split(".")[0]
+        for other in {name.split(".")[0] for name in imports_of(module)} - {own}:
+            assert depth[other] > depth[own] or depth[other] == depth[own] == len(rows) - 1, (module, other)
+
+
+def test_there_is_no_import_circle():
+    assert len(list(graphlib.TopologicalSorter({m: set(imports_of(m)) for m in LIBRARY}).static_order())) == len(
+        LIBRARY
+    )
+
+
+def attributes():
+    return [
+        (module, node) for module, tree in LIBRARY.items() for node in ast.walk(tree) if isinstance(node, ast.Attribute)
+    ]
+
+
+def test_other_libraries_private_names_are_used_only_in_their_places():
+    allowed = ("_replace", "_asdict", "_fields")  # A named tuple's, which are public.
+    users = {
+        module
+        for module, node in attributes()
+        if re.match("_[^_]", node.attr)
+        and node.attr not in allowed
+        and ast.unparse(node.value) not in ("self", "super()")
+    }
+    assert users == {"private.torch_private", "private.peft_private", "optimization.deepspeed_engine"}
+
+
+def test_each_private_api_has_a_test():
+    tests = (ROOT / "tests" / "test_private_apis.py").read_text()
+    for name in ("torch_private", "peft_private"):
+        functions = [node.name for node in LIBRARY[f"private.{name}"].body if isinstance(node, ast.FunctionDef)]
+        assert [function for function in functions if f"{name}.{function}(" not in tests] == []
+
+
+def test_no_part_reaches_through_two_others():
+    parts = "run|updater|data|base|engine|loader|encodings|memory|budget|precision|metrics|state|opts|tokenizers"
+    chains = {f"{module}: {ast.unparse(node)}" for module, node in attributes() if not module.startswith("compat")}
+    assert [chain for chain in chains if re.search(rf"\b(({parts})\.){{3}}\w+$", chain)] == []
+
+
+def test_only_the_run_and_the_commands_take_all_options():
+    takers = {module for module, tree in LIBRARY.items() if re.search(r"\b(Train|Adapter)Options\b", ast.unparse(tree))}
+    assert takers - {"options.__init__", "options.scripts"} == {
+        "run.lifecycle",
+        "run.checks",
+        "lora_tool",
+        "doctor.training_step",
+    }
+
+
+@pytest.mark.parametrize("file", SCRIPT_FILES.values())
+def test_a_script_is_short_and_imports_only_documented_names(file):
+    code = (ROOT / file).read_text()
+    nodes = [node for node in ast.parse(code).body if isinstance(node, ast.ImportFrom) and "train_utils" in node.module]
+    assert {(node.module, alias.name) for node in nodes for alias in node.names} <= PUBLIC
+    assert len(code.splitlines()) < 200
+
+
+def test_the_api_page_lists_what_the_packages_export():
+    packages = {name: importlib.import_module(name) for name in {module for module, _ in PUBLIC}}
+    for name, package in packages.items():
+        listed = {each for module, each in PUBLIC if module == name}
+        assert listed == set(getattr(package, "__all__", listed)) and all(hasattr(package, each) for each in listed)
+    exporting = {
+        m.removesuffix("__init__").rstrip(".") for m, tree in LIBRARY.items() if "__all__" in ast.unparse(tree)
+    }
+    assert {f"train_utils.{name}".rstrip(".") for name in exporting} <= packages.keys()
+
+
+def test_the_api_page_gives_the_real_parameters():
+    """They are a promise, so renaming or reordering one must be noticed."""
+    objects = {name: getattr(importlib.import_module(module), name) for module, name in PUBLIC}
+    shown = re.findall(r"^\| `([\w.]+)\((.*?)\)`", API, re.MULTILINE)
+    for path, listed in shown:
+        owner, _, member = path.partition(".")
+        function = getattr(objects[owner], member) if member else objects[owner]
+        real = [name for name in inspect.signature(function).parameters if name != "self"]
+        assert real == re.findall(r"(?:^|, )\**(\w+)", re.sub(r"=(\(.*?\)|[^,]*)", "", listed)), path
+    described = {path.split(".")[0] for path, _ in shown} | set(re.findall(r"`(\w+)[`.]", API))
+    assert objects.keys() <= described
+
+
+def test_the_fields_words_are_used():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
+    for word in ("VRAM", "gradient checkpointing", "quantization", "LyCORIS", "textual inversion", "sample images"):
+        assert word in text.replace("Quantization", "quantization")
+    for path in [*pages, *(ROOT / file for file in SCRIPT_FILES.values())]:
+        if path.name != "upgrading.md":
+            assert not re.findall(r"picture|companion|\bvisit|\bcompact|\bdraw", path.read_text("utf-8"), re.I), path

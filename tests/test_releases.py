@@ -1,0 +1,125 @@
+"""Scripts and checkpoints from earlier releases, against what those releases' own library computed.
+
+Nothing in tests/data that belongs to a release may be regenerated. `release-results.json` has each run's losses, and
+`projections` of its exported weights from before and after training. Other processors round differently, so those are
+compared within 1% of the change, and bit for bit only with today's script on the same machine.
+"""
+
+import ast
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+
+from train_utils import TrainingError
+
+from .support import (
+    ROOT,
+    SCRIPT_FILES,
+    assert_same_bits,
+    flat,
+    metrics,
+    pipeline,
+    prior,
+    run_copy,
+    succeed,
+    train,
+    validation_image,
+    weights,
+)
+
+DATA = ROOT / "tests" / "data"
+RELEASED = DATA / "scripts-080620e"
+RESULTS = json.loads((DATA / "release-results.json").read_text())
+# All that the scripts of 7841258 changed.
+REPEATING_LOOP = (
+    """        for batch in data.batches(step):
+            with updater.accumulate(batch), run.precision.autocast():
+                losses = compute_loss(updater.model, batch, schedule, opts)
+            updater.backward(losses, batch)
+""",
+    """        for batch in updater.batches(step):
+            with updater.accumulate(batch):
+                with run.precision.autocast():
+                    losses = compute_loss(updater.model, batch, schedule, opts)
+                updater.backward(losses, batch)
+""",
+)
+
+
+def projections(out):
+    numbers, rng = flat(weights(out)).double().numpy(), np.random.RandomState(0)
+    return np.array([numbers @ (rng.randint(2, size=len(numbers)) - 0.5) for _ in range(8)])
+
+
+def assert_as_released(out, expected):
+    before, after = np.array(expected["before"]), np.array(expected["after"])
+    assert np.linalg.norm(projections(out) - after) < 0.01 * np.linalg.norm(after - before)
+    assert metrics(out, "loss") == pytest.approx(expected["loss"], rel=1e-3)
+    assert metrics(out, "lr") == pytest.approx(expected["lr"], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", SCRIPT_FILES)
+def test_a_released_script_gives_the_released_weights_and_so_does_todays(name, data):
+    expected = RESULTS["scripts"][name]
+    flags = expected["flags"].replace("PRIOR", prior(data))
+    old, new = (
+        run_copy(name, [], data, "old", flags, validate=True, folder=RELEASED),
+        train(name, data, "new", flags, validate=True),
+    )
+    assert_as_released(old, expected)
+    assert_same_bits(old, new)
+    assert np.array_equal(validation_image(old, 4), validation_image(new, 4))
+    assert sorted(path.relative_to(old) for path in old.rglob("*")) == sorted(
+        p.relative_to(new) for p in new.rglob("*")
+    )
+    resume = f"{flags} --resume_from_checkpoint new/checkpoint-2"
+    assert_same_bits(run_copy(name, [REPEATING_LOOP], data, "resumed", resume, folder=RELEASED), new)
+
+
+@pytest.mark.parametrize("folder", RESULTS["checkpoints"])
+def test_a_stored_checkpoint_resumes_to_the_released_result(folder, data, capsys):
+    expected = RESULTS["checkpoints"][folder]
+    shutil.copytree(DATA / folder, "stored")
+    assert_as_released(train("lora", data, "out", f"{expected['flags']} --resume_from_checkpoint stored"), expected)
+    assert "the images in a step" not in capsys.readouterr().err
+
+
+def test_a_change_since_a_version_1_checkpoint_is_named(data, capsys):
+    train("lora", data, "out", f"--rank 1 --resume_from_checkpoint {DATA / 'checkpoint-v1'} --train_batch_size 2")
+    assert "the images in a step" in capsys.readouterr().err
+
+
+def test_a_released_loop_saves_when_it_runs_out_of_memory(data):
+    failing = ("    noise = batch", "    if batch.places[0][-1] == 2:\n        raise MemoryError\n    noise = batch")
+    with pytest.raises(TrainingError, match="checkpoint-2 is saved.*Try: --gradient_checkpointing"):
+        run_copy("lora", [failing], data, "out", folder=RELEASED)
+
+
+def test_an_edited_released_script_exports_what_it_trained_and_keeps_its_documented_calls(data):
+    teacher = ("        super().__init__()\n", "        super().__init__()\n        self.teacher = teacher\n")
+    own = "    with updater.evaluating():\n"
+    own += "        seen.append((updater.module.training, updater.opts.rank, base.opts.seed))\n"
+    edits, seen = [teacher, ("    validation.finish()\n", f"{own}    validation.finish()\n")], []
+    names = {"teacher": pipeline().unet.requires_grad_(False), "seen": seen}
+    assert_same_bits(run_copy("lora", edits, data, "out", folder=RELEASED, **names), train("lora", data, "plain"))
+    assert seen == [(False, 4, 0)]
+
+
+@pytest.mark.quick
+def test_every_name_that_a_released_script_imports_is_there():
+    nodes = [node for path in RELEASED.glob("*.py") for node in ast.parse(path.read_text()).body]
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("train_utils")]
+    names = {(node.module, alias.name) for node in imports for alias in node.names}
+    assert len(names) == 25
+    for module, name in names:
+        assert getattr(__import__(module, fromlist=[name]), name) is not None
+
+
+def test_an_old_path_works_as_the_first_import_beside_a_stale_folder(tmp_path):
+    shutil.copytree(ROOT / "train_utils", "train_utils", ignore=shutil.ignore_patterns("model"))
+    (tmp_path / "train_utils" / "data" / "__pycache__").mkdir(parents=True, exist_ok=True)
+    code = "import train_utils.data as data; print(data.Companion('a', 'b').kind)"
+    assert succeed(sys.executable, "-c", code, env={"PYTHONPATH": str(tmp_path)}).stdout.split() == ["pixels"]

@@ -1,0 +1,117 @@
+"""What a script's loss gets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import TrainingError
+from ..models.text import Text, TextEncoders
+from ..precision.devices import send
+from ..randomness import generator_at
+from .columns import as_numbers
+
+Place = tuple[int | str, ...]
+PER_SAMPLE = ("latents", "time_ids", "tokens", "mask", "is_class", "names", "places")
+IMAGE_FIELDS = {"pixels": "pixels", "latents": "paired_latents", "vae_mode": "vae_modes"}  # By form.
+
+
+class Images(dict[str, Tensor]):
+    """One form of a batch's images, by key."""
+
+    def __missing__(self, key: str) -> Tensor:
+        how = "TrainingData(pixels=True)" if key == "image" else "a PairedImage with that key, in its `forms`"
+        raise TrainingError(
+            f"the batch does not hold {key!r} in this form; ask for it with {how}. In validation, a batch holds only "
+            "the images of `for_validation` or of a ValidationInput"
+        )
+
+    @classmethod
+    def fields_for(cls, forms: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
+        """A batch's fields, from tensors by key and form."""
+        return {
+            name: cls({key: own[form] for key, own in forms.items() if form in own})
+            for form, name in IMAGE_FIELDS.items()
+        }
+
+
+@dataclass
+class Batch:
+    """The same fields whether the encodings were cached or not. Tensors are on the device, samples first."""
+
+    latents: Tensor  # Sampled and scaled, in fp32.
+    time_ids: Tensor  # Integers: original height and width, crop top and left, target height and width.
+    tokens: Tensor  # [batch, 2 tokenizers, chunks, 77]
+    text: Text | None  # None while the text encoders are being trained.
+    mask: Tensor  # Weights for the loss at each latent pixel; all ones without --masked_loss.
+    is_class: Tensor  # True for the class images of prior preservation.
+    pixels: dict[str, Tensor]  # RGB from 0 to 1, by the key of a `PairedImage`, or "image".
+    paired_latents: dict[str, Tensor]  # Sampled and scaled, as `latents`.
+    vae_modes: dict[str, Tensor]  # Neither sampled nor scaled.
+    columns: dict[str, list[Any]]  # The dataset's other columns.
+    names: list[str]
+    places: list[Place]  # Where in the stream each sample stands. Its randomness follows from this.
+    share: float = 1.0  # What each sample's loss counts in its optimizer step; 0 if the batch only keeps ranks in step.
+    is_last: bool = True  # The last batch of its optimizer step on this rank.
+    check_column: Callable[[str], None] = lambda _: None  # Over the whole dataset.
+    metrics: dict[str, Tensor] = field(default_factory=dict)  # What `log` was given.
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def part(self, rows: slice) -> "Batch":
+        sliced = {name: getattr(self, name)[rows] for name in PER_SAMPLE}
+        for name in IMAGE_FIELDS.values():
+            sliced[name] = Images({key: images[rows] for key, images in getattr(self, name).items()})
+        text = None if self.text is None else Text(*(part[rows] for part in self.text))
+        return replace(self, **sliced, text=text, columns={name: each[rows] for name, each in self.columns.items()})
+
+    def encoded_text(self, trained_encoders: TextEncoders | None = None) -> Text:
+        """From the cache, or from `trained_encoders` if the data was told that they are trained."""
+        if self.text is not None:
+            is_fixed = torch.is_grad_enabled() and not self.text.states.requires_grad
+            if is_fixed and trained_encoders and any(p.requires_grad for p in trained_encoders.parameters()):
+                raise TrainingError("the text encoders are trainable, so TrainingData needs trains_text=True")
+            return self.text
+        if trained_encoders is None:
+            raise TrainingError("TrainingData has trains_text=True, so pass the text encoders to batch.encoded_text")
+        return trained_encoders(self.tokens)
+
+    def uniform(self, purpose: str) -> Tensor:
+        """One number from [0, 1) for each sample. Another `purpose` gives independent numbers."""
+        draws = [torch.rand((), generator=generator_at(*place, purpose)) for place in self.places]
+        return send(torch.stack(draws), self.latents.device)
+
+    def normal(self, purpose: str, *shape: int) -> Tensor:
+        draws = [torch.randn(shape, generator=generator_at(*place, purpose)) for place in self.places]
+        return send(torch.stack(draws), self.latents.device)
+
+    def noise(self, offset: float = 0.0) -> Tensor:
+        """Shaped as the latents. `offset` adds noise that is constant over each channel, which frees the brightness."""
+        noise = self.normal("noise", *self.latents.shape[1:])
+        return noise + offset * self.normal("offset", self.latents.shape[1], 1, 1) if offset else noise
+
+    def numbers(self, column: str) -> Tensor:
+        """A column of numbers, or of equally long lists of them, in fp32. The first call checks every row of it."""
+        self.check_column(column)
+        values = [as_numbers(value) for value in self.columns[column]]
+        if any(value is None for value in values):
+            raise TrainingError(f"column {column!r} is not numeric for {', '.join(self.names)}: {self.columns[column]}")
+        return send(torch.from_numpy(np.array(values, dtype=np.float32)), self.latents.device)
+
+    def log(self, **values: Tensor | float) -> None:
+        """Extra metrics, each one value for every sample or their mean. The step's mean is logged beside its loss."""
+        for name, value in values.items():
+            tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+            self.metrics[name] = self.per_sample(send(tensor.float(), self.latents.device), f"the metric {name!r}")
+
+    def per_sample(self, values: Tensor, what: str) -> Tensor:
+        if values.shape not in ((), (1,), (len(self),)):
+            raise TrainingError(
+                f"{what} must have one value for each of the batch's {len(self)} samples, or be their mean; its shape "
+                f"is {list(values.shape)}"
+            )
+        return values.expand(len(self))

@@ -1,0 +1,35 @@
+"""A dataset's extra columns, read as numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dataset.examples import Example
+from ..errors import TrainingError
+
+MAX_LISTED = 8
+
+
+def as_numbers(value: Any) -> np.ndarray | None:
+    """A number or a list of them, also as a CSV file's text. None for anything else, such as an empty cell."""
+    try:
+        numbers = np.asarray(value, dtype=np.float64)
+    except (TypeError, ValueError):
+        return None
+    return numbers if np.isfinite(numbers).all() else None
+
+
+def check_numeric(column: str, examples: Sequence[Example]) -> None:
+    present = dict.fromkeys(name for example in examples for name in example.columns)
+    if column not in present:
+        others = f"its extra columns are: {', '.join(present)}" if present else "it has no extra columns"
+        raise TrainingError(f"the dataset has no column {column!r}; {others}", on_every_rank=True)
+    values = [as_numbers(example.columns.get(column)) for example in examples]
+    shape = next((value.shape for value in values if value is not None), ())
+    wrong = [example for example, value in zip(examples, values, strict=True) if value is None or value.shape != shape]
+    if wrong:
+        listed = ", ".join(f"{e.label} ({e.columns.get(column, '')!r:.40})" for e in wrong[:MAX_LISTED])
+        more = f" and {len(wrong) - MAX_LISTED} more" if len(wrong) > MAX_LISTED else ""
+        wanted = f"a list of {shape[0]} numbers" if shape else "numeric"
+        raise TrainingError(f"column {column!r} is not {wanted} for {listed}{more}", on_every_rank=True)

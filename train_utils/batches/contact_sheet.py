@@ -1,0 +1,76 @@
+"""Crops as they are trained, with their captions: as a page, and as one image."""
+
+import base64
+import io
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from .loader import Loader, Sample, transformed
+
+TILE, LABEL, COLUMNS, GAP = 224, 76, 6, 8
+FONT = ImageFont.load_default(12)  # It has no accents and no other scripts, so the page is the one to read.
+
+
+class Tile(NamedTuple):
+    image: Image.Image
+    name: str
+    bucket: str
+    caption: str
+
+
+def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
+    """The crop as trained, with any paired images beside it."""
+    crop, specs = loader.crop_for(sample), loader.specs_for(sample.example)
+    width, height = crop.bucket
+    strip = Image.new("RGB", (width * len(specs), height))
+    for index, spec in enumerate(specs):
+        strip.paste(transformed(loader.cropped(sample.example, spec, crop), spec, sample.place), (index * width, 0))
+    return ImageOps.contain(strip, (side, side))
+
+
+def tile_for(loader: Loader, sample: Sample) -> Tile:
+    bucket, caption = "{}x{}".format(*sample.bucket), loader.caption_for(sample) or "(empty caption)"
+    return Tile(sample_thumbnail(loader, sample, TILE), sample.example.name, bucket, caption)
+
+
+def data_url(image: Image.Image, side: int) -> str:
+    buffer = io.BytesIO()
+    ImageOps.contain(image.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def page_template(path: Path) -> jinja2.Template:
+    """Whatever is filled in stays text."""
+    source = path.read_text(encoding="utf-8")
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+
+
+def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:
+    template = page_template(Path(__file__).with_name("contact_sheet.html.jinja"))
+    return template.render(tiles=[(data_url(tile.image, TILE), tile) for tile in tiles], facts=facts)
+
+
+def _fits(line: str) -> bool:
+    return FONT.getlength(line) <= TILE
+
+
+def _label(tile: Tile) -> list[str]:
+    titles = (f"{tile.name[-length:]}  {tile.bucket}" for length in range(32, 0, -1))
+    wrappings = (textwrap.wrap(tile.caption, width, max_lines=4, placeholder="...") for width in range(44, 3, -1))
+    return [next(filter(_fits, titles)), *next(lines for lines in wrappings if all(map(_fits, lines)))]
+
+
+def as_image(tiles: Sequence[Tile]) -> Image.Image:
+    columns, across, down = min(COLUMNS, len(tiles)), TILE + GAP, TILE + LABEL + GAP
+    sheet = Image.new("RGB", (columns * across + GAP, -(-len(tiles) // columns) * down + GAP), (225, 225, 225))
+    pen = ImageDraw.Draw(sheet)
+    for index, tile in enumerate(tiles):
+        left, top = GAP + index % columns * across, GAP + index // columns * down
+        sheet.paste(tile.image, (left, top + TILE - tile.image.height))
+        pen.multiline_text((left, top + TILE + 3), "\n".join(_label(tile)), "black", FONT, spacing=2)
+    return sheet

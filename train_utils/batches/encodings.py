@@ -1,0 +1,172 @@
+"""Latents and text embeddings: computed once, kept in the cache, and read back for each sample."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .. import ranks
+from ..console import progress, say
+from ..dataset.cache import Cache
+from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
+from ..dataset.examples import Example
+from ..dataset.inspection import content_hash
+from ..dataset.threads import map_ahead
+from ..errors import TrainingError
+from ..files import hash_values
+from ..memory.budget import Decoder
+from ..models.latents import scale_latents
+from ..models.pretrained import COMPONENTS, BaseModel
+from ..models.text import Text, TextEncoders
+from ..precision.devices import release_memory, send
+from .buckets import Crop
+
+Job = TypeVar("Job")
+Entry = dict[str, Tensor]
+LatentJob = tuple[Example, str, Crop]  # The second names the image: "image" or a paired image's key.
+
+
+def open_image(example: Example, key: str, *, apply_profile: bool = True) -> Image.Image:
+    file = example.image if key == "image" else example.paired[key]
+    data = read_bytes(file)
+    if content_hash(data) != example.hashes[key]:
+        raise TrainingError(f"{file.label} changed during the run; start again with --resume_from_checkpoint latest")
+    return decode(data, file.label, apply_profile=apply_profile)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodingOptions:
+    image_interpolation_mode: str
+    vae_tiling: bool
+    allow_tf32: bool
+    dataloader_num_workers: int
+
+
+class Encodings:
+    """Everything is encoded alone, never in batches, so that an entry does not depend on its neighbours."""
+
+    def __init__(self, opts: EncodingOptions, base: BaseModel, cache: Cache) -> None:
+        self.opts, self.base, self.cache, self.precision, self.budget = opts, base, cache, base.precision, base.budget
+        self.device, self.tokenizers, self.latent_stride = base.device, base.tokenizers, base.latent_stride
+
+    @cached_property
+    def vae(self) -> Any:
+        return self.base.load_vae()
+
+    @cached_property
+    def text_encoders(self) -> TextEncoders:
+        return self.precision.prepare(self.base.load_text_encoders())
+
+    def release(self, name: str) -> None:
+        if vars(self).pop(name, None) is not None:
+            release_memory(self.device)
+
+    @cached_property
+    def _vae_identity(self) -> str:
+        return hash_values(self.base.fingerprint("vae"), self.base.vae_dtype, self.opts.vae_tiling, self._arithmetic)
+
+    @cached_property
+    def _text_identity(self) -> str:
+        weights = [self.base.fingerprint(name) for name in ("text_encoder", "text_encoder_2")]
+        return hash_values(weights, self.precision.weight_dtype, self.precision.uses_autocast, self._arithmetic)
+
+    @property
+    def _arithmetic(self) -> tuple[str, bool]:
+        return self.device.type, self.opts.allow_tf32
+
+    def latent_key(self, example: Example, key: str, crop: Crop) -> str:
+        return hash_values(self._vae_identity, example.hashes[key], crop, self.opts.image_interpolation_mode)
+
+    def text_key(self, tokens: Tensor) -> str:
+        return hash_values(self._text_identity, tokens.tolist())
+
+    def cropped(self, example: Example, key: str, crop: Crop, *, apply_profile: bool = True) -> Image.Image:
+        image = on_background(open_image(example, key, apply_profile=apply_profile))
+        return crop.apply(image, self.opts.image_interpolation_mode)
+
+    def scale(self, latents: Tensor) -> Tensor:
+        return scale_latents(latents, self.base.vae_config)
+
+    def memory(self, *, runs_vae: bool, runs_text: bool, decodes: bool) -> dict[str, Any]:
+        """The encoders' fields of a `Workload`."""
+        base = self.base
+        vae = base.weight_bytes("vae", base.vae_dtype)
+        text = sum(base.weight_bytes(name, self.precision.weight_dtype) for name in COMPONENTS[2:] if runs_text)
+        return {
+            "resident": vae * runs_vae + text,
+            "encoding": self.budget.encoding_peak(base.vae_config, base.vae_dtype) * runs_vae,
+            "decodes_with": Decoder(base.vae_config, base.vae_dtype, vae * (not runs_vae)) if decodes else None,
+        }
+
+    @torch.no_grad()
+    def encode_pixels(self, pixels: Tensor) -> Entry:
+        distribution = self.vae.encode(send(2 * pixels[None] - 1, self.device)).latent_dist
+        return {"mean": distribution.mean[0].float(), "deviation": distribution.std[0].float()}
+
+    @torch.no_grad()
+    def encode_tokens(self, tokens: Tensor) -> Entry:
+        with self.precision.autocast():
+            text: Text = self.text_encoders(send(tokens[None], self.device))
+        return {name: value[0].to(self.precision.compute_dtype) for name, value in text._asdict().items()}
+
+    def read(self, key: str, label: str) -> Entry:
+        if (entry := self.cache.read(key)) is None:
+            raise TrainingError(
+                f"the cached encoding of {label} was damaged or removed during the run; "
+                "--resume_from_checkpoint latest builds it again"
+            )
+        return entry
+
+    def _fill(
+        self,
+        what: str,
+        jobs: Mapping[str, Job],
+        load: Callable[[Job], Tensor],
+        encode: Callable[[Tensor], Entry],
+        label: Callable[[Job], str],
+    ) -> None:
+        """Ranks that see one cache folder divide the jobs among them."""
+        peers = self.cache.sharing_ranks()
+        mine = list(jobs)[peers.index(ranks.index()) :: len(peers)]
+
+        def load_if_missing(key: str) -> tuple[str, Tensor | None]:
+            return key, None if self.cache.read(key) else load(jobs[key])
+
+        encoded = 0
+        with ranks.together():
+            loaded = map_ahead(load_if_missing, mine, self.opts.dataloader_num_workers)
+            for key, source in progress(loaded, f"Encoding {what}", total=len(mine), delay=1):
+                if source is not None:
+                    entry = {name: tensor.cpu() for name, tensor in encode(source).items()}
+                    if not all(tensor.isfinite().all() for tensor in entry.values()):
+                        raise TrainingError(
+                            f"encoding {label(jobs[key])} gave NaN or infinity; the encoder is damaged or overflows "
+                            "in this precision (for a VAE, try --vae_precision fp32)"
+                        )
+                    self.cache.write(key, entry)
+                    encoded += 1
+        counts = ranks.gather((encoded, len(mine) - encoded))
+        say(f"{what.capitalize()}: {sum(c[0] for c in counts)} encoded, {sum(c[1] for c in counts)} from the cache")
+
+    def fill_latents(self, jobs: Iterable[LatentJob]) -> None:
+        self.budget.check_vae(self.base.vae_config, self.base.vae_dtype)
+        keyed = {self.latent_key(*job): job for job in jobs}
+        self._fill(
+            "latents",
+            keyed,
+            lambda job: to_tensor(self.cropped(*job)),
+            self.encode_pixels,
+            lambda job: job[0].image.label,
+        )
+        self.release("vae")
+
+    def fill_text(self, captions: Iterable[tuple[str, int]]) -> None:
+        """`captions` pairs each text with its number of chunks."""
+        tokenize = self.tokenizers
+        keyed = {self.text_key(tokenize(*job)): job for job in dict.fromkeys(captions)}
+        self._fill("captions", keyed, lambda job: tokenize(*job), self.encode_tokens, lambda job: repr(job[0]))
+        self.release("text_encoders")

@@ -1,0 +1,269 @@
+"""A script's dataset: found, checked, encoded, and served as an endless stream of steps."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import ranks
+from ..console import say, warn
+from ..dataset.cache import Cache
+from ..dataset.examples import Example, PairedImage, Transform, clean_captions
+from ..dataset.find import SourceOptions, find_class_examples, find_examples
+from ..dataset.threads import map_ahead
+from ..errors import TrainingError
+from ..files import hash_values
+from ..memory.budget import Workload
+from ..models import BaseModel
+from ..models.cpu_time import state_cpu_time
+from ..options.groups import StepOptions
+from ..options.parser import select
+from ..precision.devices import longest_reduction
+from .batch import Batch
+from .buckets import Size, buckets_for, nearest_bucket
+from .captions import has_word
+from .columns import check_numeric
+from .dry_run import cache_bytes, show_dry_run
+from .encodings import EncodingOptions, Encodings
+from .loader import LoadedSample, Loader, LoaderOptions, Sample, transformed
+from .order import Order, cut_into_batches
+from .summary import count_buckets, describe, find_flaws
+from .validation_inputs import ValidationInput, encode_images, inputs_from_flags, prepare_prompt
+
+HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamOptions(StepOptions):
+    fused_backward: bool
+    validation_prompt: tuple[str, ...]
+    num_validation_images: int
+    validation_inference_steps: int
+
+
+class TrainingData:
+    """Creating it reads and checks the data and loads no weights. `encode` then fills the cache.
+
+    `transform` gets each cropped PIL image and returns one of that size; the VAE then runs at each step. With
+    `pixels`, `batch.pixels["image"]` holds the training images. `numeric_columns` are checked at once, and any other
+    when `batch.numbers` first reads it. `validation_inputs` replace those that the flags give.
+    """
+
+    def __init__(
+        self,
+        options: object,
+        base: BaseModel,
+        paired: Sequence[PairedImage] = (),
+        *,
+        transform: Transform | None = None,
+        pixels: bool = False,
+        numeric_columns: Sequence[str] = (),
+        validation_inputs: Sequence[ValidationInput] | None = None,
+        trains_text: bool = False,
+        size_multiple: int = 1,
+        prefers_instance_prompt: bool = False,
+    ) -> None:
+        self.opts, self.source_opts = opts, source = select(StreamOptions, options), select(SourceOptions, options)
+        self.base, self.tokenizers, self.trains_text, self.is_encoded = base, base.tokenizers, trains_text, False
+        if source.mask_data_dir:
+            mask = PairedImage("mask", "mask", source.mask_data_dir, ("loss_mask",), folder_flag="--mask_data_dir")
+            paired = [*paired, mask]
+        own = PairedImage("image", "", forms=("latents", "pixels") if pixels else ("latents",), transform=transform)
+        if len(keys := [spec.key for spec in (own, *paired)]) != len(set(keys)):
+            raise TrainingError(f"each image of a sample needs its own key, and these are: {', '.join(keys)}")
+        self.cache = Cache(source)
+        self.encodings = Encodings(select(EncodingOptions, options), base, self.cache)
+        self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, [own, *paired], trains_text)
+        self.resolution, self.trigger_word = crops.resolution, crops.trigger_word
+        multiple = math.lcm(base.latent_stride, size_multiple)
+        self.buckets = buckets_for(crops, multiple)
+
+        if not opts.num_validation_images:
+            validation_inputs = []
+        elif validation_inputs is None:
+            validation_inputs = inputs_from_flags(opts.validation_prompt, paired)
+        self.prompts = [prepare_prompt(each, self.loader, self.buckets, multiple) for each in validation_inputs]
+
+        self.examples, self.held_out = find_examples(
+            source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt
+        )
+        self.class_examples: list[Example] = []
+        self.numeric_columns = numeric_columns
+        self.check_column = cache(lambda column: check_numeric(column, self.all_examples))
+        self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
+        self.streams = {"main": (self.examples, self._order(self.examples, opts.repeats, "main"))}
+        self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
+        self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
+        self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
+        per_rank = self.samples_per_step // ranks.count()
+        state_cpu_time(base, self.resolution, self.total_steps, per_rank, opts.validation_inference_steps)
+
+    def _order(self, examples: list[Example], repeats: int, stream: str) -> Order:
+        buckets, counts = [self.bucket_of(e) for e in examples], [e.repeats * repeats for e in examples]
+        return Order(buckets, counts, self.samples_per_step, self.opts.seed, stream, mix=not self.opts.fused_backward)
+
+    def bucket_of(self, example: Example) -> Size:
+        return nearest_bucket(example.size, self.buckets)
+
+    def add_class_images(self, folder: str, caption: str, limit: int) -> None:
+        """Prior preservation: each step then also holds one class image for each instance image."""
+        self.class_examples = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
+        self.streams["class"] = (self.class_examples, self._order(self.class_examples, 1, "class"))
+
+    @property
+    def all_examples(self) -> list[Example]:
+        return [*self.examples, *self.class_examples, *self.held_out]
+
+    @cached_property
+    def used_instance_prompt(self) -> str | None:
+        given = self.source_opts.instance_prompt
+        prompt = " ".join(clean_captions(given, "--instance_prompt"))
+        return given if any(prompt in text for example in self.examples for text in example.captions) else None
+
+    @property
+    def trigger(self) -> str | None:
+        """The words to prompt the result with, if the captions really have them."""
+        return self.trigger_word or self.used_instance_prompt
+
+    def captions(self) -> Iterator[str]:
+        """Those of the images that are trained on, with the trigger word."""
+        return (caption for example in self.examples for caption in self.loader.captions_of(example))
+
+    @property
+    def batch_size(self) -> int:
+        """A weight's gradient sums over all of a batch's tokens, and attention begins at half the latents' size."""
+        tokens = (self.resolution // self.base.latent_stride // 2) ** 2
+        most = max(1, longest_reduction(self.base.device) // max(1, tokens))
+        return min(most, self.opts.train_batch_size * len(self.streams))
+
+    def _check(self) -> dict[str, Any]:
+        """What can be wrong once the script has added its class images and tokens. Returns the summary."""
+        buckets = count_buckets([self.bucket_of(example) for example in self.examples])
+        say(f"{len(self.examples)} images ({buckets}); {self.samples_per_step} a step, {self.total_steps} steps")
+        flaws = find_flaws(self.all_examples, self.loader, self.tokenizers, self.bucket_of)
+        if self.source_opts.instance_prompt and not self.used_instance_prompt:
+            warn("--instance_prompt is unused, since every image has its own caption; --trigger_word adds to those")
+        for word in self.tokenizers.new_words:
+            if not any(has_word(caption, word) for caption in self.captions()):
+                raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")
+        for column in self.numeric_columns:
+            self.check_column(column)
+        first = self.samples(1)[0]
+        for spec in (spec for spec in self.loader.specs if spec.transform):
+            transformed(self.loader.cropped(first.example, spec, self.loader.crop_for(first)), spec, first.place)
+        counts = {"images": self.examples, "class images": self.class_examples, "held out": self.held_out}
+        steps = {"images a step": self.samples_per_step, "steps an epoch": self.steps_per_epoch}
+        return {name: len(each) for name, each in counts.items()} | {
+            "buckets": buckets,
+            **steps,
+            "steps": self.total_steps,
+            **flaws,
+        }
+
+    def _dry_run(self) -> None:
+        examples = self.all_examples
+        size = cache_bytes(self.base, self.loader, examples, list(map(self.bucket_of, examples)))
+        facts = describe(self.summary) | {"cache": f"{size / 1e6:.1f} MB in {self.cache.folder}"}
+        epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
+        show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
+
+    @torch.random.fork_rng(devices=[])  # The script's initial weights must not depend on what the cache spares.
+    def encode(self) -> None:
+        """Encode what the cache lacks and release the encoders. With `--dry_run`, describe the run and exit instead."""
+        self.summary, loader, encodings = self._check(), self.loader, self.encodings
+        if self.source_opts.dry_run:
+            self._dry_run()
+            raise SystemExit(0)
+        self.tokenizers.is_in_use = True
+        self.base.check_unet()
+        for component in ("vae", *(() if self.trains_text else ("text_encoder", "text_encoder_2"))):
+            self.base.fetch(component)  # Now, though some are first needed in a step, in validation or in the export.
+        if not self.trains_text:
+            captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
+            captions += [""] * bool(loader.opts.proportion_empty_prompts)
+            training = [(caption, loader.chunks) for caption in captions if loader.caches_text]
+            guidance = [(text, self.tokenizers.chunks(p.text)) for p in self.prompts for text in (p.text, "")]
+            encodings.fill_text([*training, *guidance])
+        for prompt in self.prompts:
+            encode_images(prompt, loader.specs, encodings)
+        encodings.fill_latents(
+            (example, key, loader.fixed_crop(example, self.bucket_of(example), flipped))
+            for example in self.all_examples
+            for key in loader.cached_keys_of(example)
+            for flipped in {False, loader.opts.random_flip}
+        )
+        self.is_encoded = True
+
+    def workload(self) -> Workload:
+        """The data's part of the memory plan: the largest batch, the live encoders, and decoding for validation."""
+        if not self.is_encoded:
+            raise TrainingError("call data.encode() before prepare")
+        loader, buckets = self.loader, {self.bucket_of(example) for example in self.all_examples}
+        is_cut = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
+        can_mix = len(buckets) > 1 and self.batch_size > 1 and not self.opts.fused_backward
+        runs_text = not (loader.caches_text or self.trains_text)
+        return Workload(
+            latent_pixels=self.batch_size * max(map(math.prod, buckets)) // self.base.latent_stride**2,
+            text_tokens=self.batch_size * loader.chunks * 77,
+            accumulates=is_cut or can_mix,
+            **self.encodings.memory(runs_vae=loader.runs_vae, runs_text=runs_text, decodes=bool(self.prompts)),
+        )
+
+    def fingerprint(self) -> dict[str, str]:
+        """Lets a resumed run say what changed."""
+        examples = self.all_examples
+        return {
+            "the set of images": hash_values([(e.stem, e.repeats) for e in examples]),
+            "the images' content": hash_values([e.hashes for e in examples]),
+            "the captions": hash_values([e.captions for e in examples]),
+            "the extra columns": hash_values([e.columns for e in examples]),
+            "the images in a step": str(self.samples_per_step),
+        }
+
+    def samples(self, step: int) -> list[Sample]:
+        """What all ranks together see in optimizer step `step`, counted from 1."""
+        first, seed = (step - 1) * self.samples_per_step, self.opts.seed
+        return [
+            Sample(example := examples[order[step][slot]], self.bucket_of(example), (seed, name, first + slot))
+            for slot in range(self.samples_per_step)
+            for name, (examples, order) in self.streams.items()
+        ]
+
+    def _my_batches(self, step: int) -> list[tuple[list[Sample], float]]:
+        batches = cut_into_batches(self.samples(step), lambda sample: sample.bucket, self.batch_size)
+        mine = [(samples, 1 / self.samples_per_step) for samples in ranks.my_share(batches)]
+        # Mixed buckets can leave a rank one batch short, and sharded models need every rank in every pass.
+        return mine + [(batches[0][:1], 0.0)] * (math.ceil(len(batches) / ranks.count()) - len(mine))
+
+    def _collate(self, loaded: Sequence[LoadedSample], **position: Any) -> Batch:
+        return self.loader.collate(loaded, check_column=self.check_column, **position)
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """This rank's batches for optimizer step `step`. The following steps are loaded meanwhile."""
+
+        def load(batches: list[tuple[list[Sample], float]]) -> list[tuple[list[LoadedSample], float]]:
+            return [(list(map(self.loader.load, samples)), share) for samples, share in batches]
+
+        if self._ahead is None or self._ahead[0] != step:
+            workers = self.source_opts.dataloader_num_workers
+            self._ahead = (step, map_ahead(load, map(self._my_batches, count(step)), workers))
+        self._ahead = (step + 1, self._ahead[1])
+        with ranks.together():
+            batches = next(self._ahead[1])
+        for number, (loaded, share) in enumerate(batches, 1):
+            yield self._collate(loaded, share=share, is_last=number == len(batches))
+
+    def held_out_batches(self) -> Iterator[Batch]:
+        """This rank's share of the held-out split, with the same randomness every time."""
+        samples = [
+            Sample(example, self.bucket_of(example), (self.opts.seed, "held out", index, repeat), augmented=False)
+            for index, example in enumerate(self.held_out)
+            for repeat in range(math.ceil(HELD_OUT_SAMPLES / len(self.held_out)))
+        ]
+        for batch in ranks.my_share(cut_into_batches(samples, lambda each: each.bucket, self.opts.train_batch_size)):
+            yield self._collate(list(map(self.loader.load, batch)))

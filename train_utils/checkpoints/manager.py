@@ -1,0 +1,162 @@
+"""Saving checkpoints when they are due, and resuming."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import ranks
+from ..batches import TrainingData
+from ..console import DISK_ADVICE, advice_for, say, warn
+from ..errors import TrainingError, summary
+from ..files import remove
+from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
+from ..optimization import Updater
+from ..options.parser import select, specs_of, stored_values
+from ..run import Run
+from ..run.output_folder import checkpoints_in, mark_best, prune
+from .script_state import pack_state, restore_state
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointOptions:
+    checkpointing_steps: int
+    checkpoints_total_limit: int | None
+    lr_scheduler: str
+
+
+class Checkpoints:
+    """A checkpoint holds all that `prepare` was given, the model's buffers, and the script's own `state`.
+
+    `also_write` adds files to each checkpoint's folder, as an export's `write` does. Every rank makes every call.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        updater: Updater,
+        data: TrainingData,
+        *,
+        state: Mapping[str, Any] | None = None,
+        also_write: Callable[[Path], object] | None = None,
+    ) -> None:
+        self.run, self.updater, self.training, self.opts = (
+            run,
+            updater,
+            updater.state,
+            select(CheckpointOptions, run.opts),
+        )
+        self.state, self.also_write, self.total_steps = dict(state or {}), also_write, data.total_steps
+        self.inputs = data.fingerprint()
+        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup"):
+            self.inputs["the length of the learning-rate curve"] = str(data.total_steps)
+        self.best: dict[str, Any] | None = run.resumed.state["best"] if run.resumed else None  # Lowest held-out loss.
+        self._last_call: tuple[int, int | None] | None = None  # Its step, and the scheduler's steps by then.
+        self._last_saved: int | None = None
+        self._contents(run.first_step)  # What cannot be saved is refused now, not hours later.
+        updater.save_before_stopping = self._save_before_stopping
+
+    def resume(self) -> None:
+        """Restore the checkpoint that `--resume_from_checkpoint` names, if any."""
+        if (resumed := self.run.resumed) is None or not self.run.must_resume:
+            return
+        if resumed.step > self.total_steps:
+            raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {self.total_steps}")
+        changes = self._changes_since(resumed)
+        is_same = not changes and resumed.state["total_steps"] == self.total_steps
+        with closing(resumed):
+            self.training.load(resumed, has_same_settings=is_same)
+            restore_state(self.state, resumed, self.run.device)
+        self.run.must_resume = False
+        say(f"Resuming from {resumed.folder}")
+        if changes:
+            warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
+
+    def _changes_since(self, resumed: Checkpoint) -> list[str]:
+        now, before, inputs = self.run.resolved_options, resumed.state["options"], resumed.state["inputs"]
+        specs = specs_of(type(now))
+        options = [
+            f"--{name} (was {before[name]!r})"
+            for name, value in stored_values(now).items()
+            if specs[name].rules.exact and before.get(name, value) != value
+        ]
+        return options + [name for name, value in self.inputs.items() if inputs.get(name, value) != value]
+
+    def _contents(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        values, tensors = self.training.save()
+        plan = self.updater.plan
+        state = {
+            "run_id": self.run.id,
+            "step": step,
+            "total_steps": self.total_steps,
+            "options": stored_values(self.run.resolved_options),
+            "inputs": self.inputs,
+            "checkpointed_blocks": plan.checkpointed,
+            "best": self.best,
+            "updater": values,
+            "script": pack_state(self.state, tensors),
+        }
+        return state, tensors
+
+    def save(self, step: int) -> None:
+        run, scratch = self.run, scratch_folder(self.run.output_dir)
+        run.open_output()
+        if step == self._last_saved:
+            return
+        self.updater.check_weights()
+        try:
+            if self.also_write:
+                self.also_write(scratch)
+            write_checkpoint(run.output_dir, *self._contents(step))
+        finally:
+            if ranks.is_main():
+                remove(scratch)
+        self._last_saved = step
+        with ranks.together():
+            if ranks.is_main():
+                mark_best(run.output_dir, self.best)
+                prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, self.best)
+
+    def _save_before_stopping(self) -> str:
+        """For a single process that cannot go on. Returns what is on disk."""
+        if not (step := self.updater.steps_done):
+            return "No step had finished, so there was nothing to save."
+        try:
+            if step not in checkpoints_in(self.run.output_dir):
+                self.save(step)
+        except Exception as error:  # The first failure is the one to report.
+            return f"Saving a checkpoint failed too ({summary(error)})."
+        self.run.metrics.close()
+        return f"checkpoint-{step} is saved; add a flag to `{self.run.resume_command}` to continue."
+
+    def _check_order(self, step: int) -> None:
+        self.updater.check_is_after(step, "checkpoints.save_if_due")
+        last_step, scheduler_steps = self._last_call or (None, None)
+        if last_step == step - 1 and scheduler_steps != self.updater.scheduler_steps_at_update:
+            raise TrainingError(
+                "call lr_scheduler.step() between updater.step() and checkpoints.save_if_due(), or a checkpoint would "
+                "hold the rate of the step before",
+                on_every_rank=True,
+            )
+        self._last_call = step, self.training.scheduler_steps
+
+    def save_if_due(self, step: int, held_out_loss: float | None = None) -> None:
+        """Save on schedule, at the end, at a new lowest held-out loss, and before stopping on a signal."""
+        self._check_order(step)
+        is_best = held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf)
+        if is_best:
+            self.best = {"step": step, "loss": held_out_loss}
+        every, is_last, is_stopping = (
+            self.opts.checkpointing_steps,
+            step == self.total_steps,
+            self.run.is_stopping(step),
+        )
+        try:
+            if is_stopping or (every and (step % every == 0 or is_last or is_best)):
+                self.save(step)
+        except (TrainingError, OSError) as error:
+            if is_stopping or not is_last or advice_for(error) != DISK_ADVICE:
+                raise
+            warn("the disk has no room for the last checkpoint; trying to save the final weights, which are smaller")

@@ -1,0 +1,142 @@
+"""What every data layout is read into."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal, get_args
+
+from PIL import Image
+
+from ..errors import TrainingError
+
+MAX_CAPTION_CHARACTERS = 20_000
+
+Form = Literal["pixels", "latents", "vae_mode", "loss_mask"]
+Transform = Callable[[Image.Image], Image.Image]
+
+
+@dataclass(frozen=True, slots=True)
+class ImageFile:
+    """Where an image is; its bytes are read on demand."""
+
+    label: str
+    read: Callable[[], bytes]
+
+    @classmethod
+    def at(cls, path: Path) -> "ImageFile":
+        return cls(str(path), path.read_bytes)
+
+
+@dataclass(frozen=True)
+class PairedImage:
+    """A second image for each example, cropped and flipped with the first. `forms` says how a batch holds it.
+
+    "pixels": `batch.pixels[key]`, RGB from 0 to 1.
+    "latents": `batch.paired_latents[key]`, sampled and scaled just as `batch.latents` are.
+    "vae_mode": `batch.vae_modes[key]`, neither sampled nor scaled, which InstructPix2Pix's pipeline expects.
+    "loss_mask": `batch.mask`.
+    """
+
+    key: str
+    column: str
+    folder: str | None = None
+    forms: tuple[Form, ...] = ("pixels",)
+    transform: Transform | None = None
+    for_validation: tuple[str, ...] | None = None  # Paths or URLs for the validation prompts, if they need this image.
+    folder_flag: str = "a folder of them"  # For messages,
+    validation_flag: str = "--validation_image"  # like this.
+
+    def __post_init__(self) -> None:
+        if not self.forms or not set(self.forms) <= set(get_args(Form)):
+            raise TrainingError(f"a PairedImage's forms are a tuple of {', '.join(get_args(Form))}; not {self.forms!r}")
+
+    @property
+    def is_encoded(self) -> bool:
+        """Only then is its colour profile applied: in a control map or mask, the values themselves count."""
+        return "latents" in self.forms or "vae_mode" in self.forms
+
+
+@dataclass(slots=True)
+class Example:
+    name: str  # Within the dataset, so the same wherever the dataset lies.
+    image: ImageFile
+    captions: tuple[str, ...]  # Each sample picks one.
+    paired: dict[str, ImageFile] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    repeats: int = 1
+    is_class: bool = False
+    size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
+    hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each paired image.
+
+    @property
+    def stem(self) -> str:
+        """Orders the examples and seeds their crops, so that neither depends on the layout or the file type."""
+        return PurePosixPath(self.name).stem
+
+    @property
+    def label(self) -> str:
+        return f"class/{self.name}" if self.is_class else self.name
+
+
+@dataclass
+class Found:
+    examples: list[Example] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # Each names a file that is not among the examples.
+
+
+def composed(text: str) -> str:
+    """macOS writes accents as two code points, others as one."""
+    return unicodedata.normalize("NFC", text)
+
+
+def clean_captions(value: Any, label: str) -> tuple[str, ...]:
+    """A text, a list of texts or nothing, as captions without stray white space."""
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(text, str | int | float) for text in values):
+        raise TrainingError(f"{label}: the caption is not text")
+    if any(len(str(text)) > MAX_CAPTION_CHARACTERS for text in values):
+        raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
+    if any(re.search("[\ud800-\udfff]", str(text)) for text in values):
+        raise TrainingError(f"{label}: the caption has a broken character, such as half an emoji or a non-UTF-8 accent")
+    return tuple(filter(None, (" ".join(composed(str(text)).split()) for text in values)))
+
+
+def plain_name(column: str) -> str:
+    """`File Name` as `file_name`."""
+    return "_".join(column.lower().split())
+
+
+def choose_column(wanted: list[str], columns: list[str], flag: str, where: str) -> str:
+    """The first of `wanted` that is present, in any letter case."""
+    by_plain_name = {plain_name(column): column for column in columns}
+    for name in wanted:
+        if name in columns or plain_name(name) in by_plain_name:
+            return name if name in columns else by_plain_name[plain_name(name)]
+    raise TrainingError(f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which parts of a dataset a script wants."""
+
+    image_column: str = "image"
+    caption_column: str | None = None
+    fallback_caption: str | None = None
+    paired: tuple[PairedImage, ...] = ()
+    excluded_folders: tuple[str, ...] = ()
+    default_caption_column: str | None = "text"
+
+    def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
+        has_default = self.default_caption_column in [plain_name(column) for column in columns]
+        if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
+            return None
+        return choose_column([self.caption_column or "text"], columns, "--caption_column", where)
+
+    def or_fallback(self, captions: tuple[str, ...], label: str) -> tuple[str, ...]:
+        if captions:
+            return captions
+        if self.fallback_caption is None:
+            raise TrainingError(f"{label}: no caption; add a .txt file beside it or pass --instance_prompt")
+        return clean_captions(self.fallback_caption, "--instance_prompt") or ("",)

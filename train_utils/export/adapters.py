@@ -1,0 +1,115 @@
+"""Exporting adapters and textual-inversion embeddings."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import peft
+from torch import nn
+
+from ..batches import TrainingData
+from ..batches.captions import tags_of
+from ..files import atomic, write_tensors
+from ..formats.adapter_files import write_diffusers, write_kohya
+from ..models import BaseModel, TextEncoders
+from ..models.adapter_weights import adapter_parameters, collect_layers, fits_lora_files, trained_adapters
+from ..models.peft_adapters import LORA_FILE, PEFT_FOLDER, embedding_file
+from ..optimization import Updater
+from ..run import Run
+from .card import Usage
+from .common import Export, components
+from .guide import KOHYA_FILE
+from .whole_models import weights_of
+
+
+def _title_of(config: Any) -> str:
+    name = type(config).__name__.removesuffix("Config")
+    return "DoRA" if getattr(config, "use_dora", False) else "LoRA" if name == "Lora" else name
+
+
+def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
+    """As `PeftModel.save_pretrained` would."""
+    tensors = peft.get_peft_model_state_dict(model, weights_of(model), adapter_name, save_embedding_layers=False)
+    with atomic(folder) as scratch:
+        model.peft_config[adapter_name].save_pretrained(scratch)
+        write_tensors(scratch / "adapter_model.safetensors", {f"base_model.model.{k}": v for k, v in tensors.items()})
+
+
+class LoraExport(Export):
+    """The trained adapters of `unet` and `text_encoders`, and the new tokens' embeddings.
+
+    LoRA, DoRA, LoHa and LoKr are written in diffusers' format, and in kohya's unless `--output_kohya_format` is false.
+    Any other peft adapter is written in peft's own.
+    """
+
+    tag = "lora"
+
+    def __init__(
+        self,
+        run: Run,
+        updater: Updater,
+        base: BaseModel,
+        data: TrainingData,
+        *,
+        unet: nn.Module,
+        text_encoders: TextEncoders | None = None,
+    ) -> None:
+        parts: dict[str, Any] = components(unet, text_encoders)
+        self.text_encoders, self.writes_kohya = (
+            text_encoders,
+            getattr(run.opts, "output_kohya_format", None) is not False,
+        )
+        self.adapters = [(part, name) for part, model in parts.items() for name in trained_adapters(model)]
+        has_one_each = len(self.adapters) == len(dict(self.adapters))
+        titles = {_title_of(parts[part].peft_config[name]): None for part, name in self.adapters}
+        self.title = " and ".join(titles) or "textual inversion"
+        fits = (
+            has_one_each and len(titles) < 2 and all(fits_lora_files(parts[part], name) for part, name in self.adapters)
+        )
+        self.peft_folders = {
+            f"{PEFT_FOLDER}/{part}" + f"-{name}" * (not has_one_each): (part, name)
+            for part, name in self.adapters
+            if not fits
+        }
+        super().__init__(run, updater, base, data, parts)
+
+    def _covered(self) -> Iterator[nn.Parameter]:
+        for part, name in self.adapters:
+            yield from adapter_parameters(self.parts[part], name).values()
+        yield from self.text_encoders.new_rows() if self.text_encoders else ()
+
+    def _embeddings(self) -> dict[str, dict[str, Any]]:
+        return self.text_encoders.new_embeddings() if self.text_encoders else {}
+
+    def _kohya_metadata(self) -> dict[str, str]:
+        tags = Counter(tag for caption in self.data.captions() for tag in tags_of(caption))
+        return {
+            **self._model_spec(),
+            "ss_output_name": self.run.output_dir.resolve().name,
+            "ss_steps": str(self.updater.steps_done),
+            "ss_num_train_images": str(len(self.data.examples)),
+            "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(1000))}),
+        }
+
+    def _write(self, folder: Path) -> list[str]:
+        files = list(self.peft_folders)
+        for path, (part, name) in self.peft_folders.items():
+            write_peft(folder / path, self.parts[part], name)
+        if self.adapters and not self.peft_folders:
+            adapter = {part: collect_layers(self.parts[part], name) for part, name in self.adapters}
+            write_diffusers(folder / LORA_FILE, adapter)
+            files.append(LORA_FILE)
+            if self.writes_kohya:
+                write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
+                files.append(KOHYA_FILE)
+        for word, vectors in self._embeddings().items():
+            write_tensors(folder / embedding_file(word), {name: rows.float().clone() for name, rows in vectors.items()})
+            files.append(embedding_file(word))
+        return files
+
+    def _usage(self, usage: Usage) -> str:
+        has_embeddings = self.text_encoders and self.text_encoders.new_rows()
+        words = self.data.tokenizers.new_words if has_embeddings else ()
+        return usage.adapter(self.title, self.peft_folders, {word: embedding_file(word) for word in words})

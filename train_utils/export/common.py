@@ -1,0 +1,120 @@
+"""What every export does. Whatever was trained and has no place in its format goes into one extra file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from torch import nn
+
+from .. import ranks
+from ..batches import TrainingData
+from ..console import say, warn
+from ..errors import TrainingError
+from ..files import write_tensors
+from ..models import BaseModel, TextEncoders
+from ..models.peft_adapters import ADAPTED_COMPONENTS, LORA_FILE, PEFT_FOLDER
+from ..optimization import Updater
+from ..run import Run, Saved
+from .card import Usage, write_card
+from .guide import EXTRA_FILE, KOHYA_FILE, MODEL_FILE, SINGLE_FILE, programs_for
+from .whole_models import weights_of
+
+EXPORTS = (LORA_FILE, KOHYA_FILE, f"{PEFT_FOLDER}/*", "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE, EXTRA_FILE)
+
+
+def components(unet: nn.Module, text_encoders: TextEncoders | None) -> dict[str, nn.Module]:
+    return {"unet": unet, **(dict(text_encoders.named_children()) if text_encoders else {})}
+
+
+class Export(ABC):
+    """Create it before the loop, so that a mistake is found before training. Every rank makes every call."""
+
+    title: str  # The kind of result, for people,
+    tag: str  # and for the Hub.
+
+    def __init__(
+        self, run: Run, updater: Updater, base: BaseModel, data: TrainingData, parts: Mapping[str, nn.Module]
+    ) -> None:
+        self.run, self.updater, self.base, self.data, self.parts = run, updater, base, data, parts
+        names = {parameter: name for name, parameter in updater.module.named_parameters()}
+        trained = [parameter for parameter in names if parameter.requires_grad]
+        in_parts = {p: f"{part}.{name}" for part, module in parts.items() for name, p in module.named_parameters()}
+        if not any(parameter in in_parts for parameter in trained):
+            self._refuse(
+                f"the {type(self).__name__} names nothing that is trained; trained is {names[trained[0]]}, ..."
+            )
+        covered = set(self._covered())
+        # From its name in the model to its key in the file, which in a named part is the one before any adapter.
+        self.extra = {
+            names[p]: in_parts.get(p, names[p]).replace(".base_layer", "") for p in trained if p not in covered
+        }
+        self._in_parts = {names[p] for p in in_parts if p in names}
+        if self.extra:
+            say(f"{len(self.extra)} trained weights, such as {next(iter(self.extra))}, will be in {EXTRA_FILE}.")
+
+    def _refuse(self, message: str) -> None:
+        if not self.updater.has_started:
+            raise TrainingError(message, on_every_rank=True)
+        warn(message)  # Stopping now would lose the result.
+
+    @abstractmethod
+    def _covered(self) -> Iterable[nn.Parameter]:
+        """The weights that the format holds."""
+
+    @abstractmethod
+    def _write(self, folder: Path) -> list[str]: ...
+
+    @abstractmethod
+    def _usage(self, usage: Usage) -> str: ...
+
+    def _model_spec(self) -> dict[str, str]:
+        resolution, trigger = self.data.resolution, self.data.trigger
+        return {
+            "modelspec.title": self.run.output_dir.resolve().name,
+            "modelspec.resolution": f"{resolution}x{resolution}",
+            "modelspec.prediction_type": "v"
+            if self.base.scheduler_config["prediction_type"] == "v_prediction"
+            else "epsilon",
+            **({"modelspec.trigger_phrase": trigger} if trigger else {}),
+        }
+
+    def _write_extra(self, folder: Path) -> None:
+        """With the buffers of the script's own modules, such as BatchNorm's statistics."""
+        module = self.updater.module
+        weights = weights_of(module)
+        owners = {name.split(".")[0] for name in self.extra if name not in self._in_parts}
+        buffers = {name: name for name, _ in module.named_buffers() if name in weights and name.split(".")[0] in owners}
+        write_tensors(folder / EXTRA_FILE, {key: weights[name] for name, key in (self.extra | buffers).items()})
+
+    def write(self, folder: Path) -> list[str]:
+        """The weights as they are now, averaged if there is an EMA. Returns the files' names."""
+        files = []
+        with self.updater.evaluating(), ranks.together():
+            if ranks.is_main():
+                files = self._write(Path(folder))
+                if self.extra:
+                    self._write_extra(Path(folder))
+                    files.append(EXTRA_FILE)
+        return ranks.gather(files)[0]
+
+    def save(self) -> Saved:
+        """The weights and the model card, in the output folder."""
+        run, data, folder = self.run, self.data, self.run.output_dir
+        run.open_output()
+        self.updater.check_weights()
+        files = self.write(folder)
+        prompt = data.prompts[0].text if data.prompts else next(data.captions())
+        extra_parts = [
+            part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())
+        ]
+        usage = self._usage(Usage(self.base, folder, run.hub_repository or str(folder), prompt, extra_parts))
+        with ranks.together():
+            if ranks.is_main():
+                for_card = Saved(files, usage, programs_for(self.title, files, Path("THIS_FOLDER")))
+                write_card(
+                    folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=self.updater.steps_done
+                )
+                present = (path.relative_to(folder) for name in EXPORTS for path in folder.glob(name))
+                if stale := sorted({path.as_posix() for path in present} - set(files)):
+                    warn(f"{folder} also holds earlier weights, which are not this result: {', '.join(stale)}")
+        return Saved(files, usage, programs_for(self.title, files, folder))

@@ -1,0 +1,75 @@
+"""Exporting one whole model, or a whole pipeline."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from diffusers import ModelMixin
+from torch import nn
+
+from ..batches import TrainingData
+from ..files import write_tensors
+from ..models import BaseModel, TextEncoders
+from ..models.adapter_weights import adapter_layers
+from ..optimization import Updater
+from ..run import Run
+from .card import SIDE_MODELS, Usage
+from .common import Export, components
+from .guide import MODEL_FILE, SINGLE_FILE
+from .whole_models import weights_of, write_model, write_pipeline, write_single_file
+
+
+class _WholeExport(Export):
+    def _covered(self) -> Iterator[nn.Parameter]:
+        for part, model in self.parts.items():
+            if adapter_layers(model) or (part != "unet" and any("new_rows" in key for key in weights_of(model))):
+                self._refuse(f"the {part} has an adapter or new tokens, which only a LoraExport writes")
+            yield from model.parameters()
+
+
+class ModelExport(_WholeExport):
+    """A diffusers model, such as a ControlNet, for its class's `from_pretrained`; any other module's `state_dict`."""
+
+    def __init__(self, run: Run, updater: Updater, base: BaseModel, data: TrainingData, *, model: nn.Module) -> None:
+        classes = {kind.__name__ for kind in type(model).__mro__}  # FSDP and scripts make subclasses.
+        self.title = next((title for title, (kind, _, _) in SIDE_MODELS.items() if kind in classes), "module")
+        self.tag = self.title.lower()
+        super().__init__(run, updater, base, data, {"model": model})
+
+    def _write(self, folder: Path) -> list[str]:
+        if isinstance(model := self.parts["model"], ModelMixin):
+            return write_model(folder, model)
+        write_tensors(folder / MODEL_FILE, weights_of(model))
+        return [MODEL_FILE]
+
+    def _usage(self, usage: Usage) -> str:
+        return usage.model(self.title)
+
+
+class PipelineExport(_WholeExport):
+    """The base model around `unet` and `text_encoders`, for `from_pretrained`; with `single_file`, one file too."""
+
+    title = tag = "fine-tune"
+
+    def __init__(
+        self,
+        run: Run,
+        updater: Updater,
+        base: BaseModel,
+        data: TrainingData,
+        *,
+        unet: nn.Module,
+        text_encoders: TextEncoders | None = None,
+        pipeline_class: str = "StableDiffusionXLPipeline",
+        single_file: bool = False,
+    ) -> None:
+        self.pipeline_class, self.single_file = pipeline_class, single_file
+        super().__init__(run, updater, base, data, components(unet, text_encoders))
+
+    def _write(self, folder: Path) -> list[str]:
+        files = write_pipeline(folder, self.base, self.parts, self.pipeline_class)
+        if self.single_file:
+            write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._model_spec())
+        return files + [SINGLE_FILE] * self.single_file
+
+    def _usage(self, usage: Usage) -> str:
+        return usage.pipeline(self.pipeline_class)

@@ -1,0 +1,75 @@
+"""Writing whole models: in diffusers' folders, or as one file."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import TrainingError
+from ..files import atomic, write_tensors, write_text
+from ..formats import single_file
+from ..formats.adapter_files import model_spec
+from ..models.pretrained import COMPONENTS, BaseModel
+from ..private import torch_private
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    """Its `state_dict`, which under FSDP would shard the weights again."""
+    return {name: value.detach() for name, value in model.named_parameters()} | torch_private.persistent_buffers(model)
+
+
+def write_model(folder: Path, model: Any) -> list[str]:
+    """What `save_pretrained` writes, each file whole or not at all."""
+    is_clip = not hasattr(model, "to_json_string")
+    name = "model.safetensors" if is_clip else "diffusion_pytorch_model.safetensors"
+    weights, config = weights_of(model), json.loads((model.config if is_clip else model).to_json_string())
+    if is_clip:  # Every version of transformers reads the names with `text_model.`.
+        weights = {key if key.startswith("text_") else f"text_model.{key}": value for key, value in weights.items()}
+        config["dtype"] = "float32"
+    config.pop("_name_or_path", None)
+    write_tensors(folder / name, weights)
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    return ["config.json", name]
+
+
+def _all_components(base: BaseModel, trained: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
+    """The untrained ones are read again, one at a time: the run has released them, or holds them rounded."""
+    for name in COMPONENTS:
+        yield name, trained[name] if name in trained else base.load(name, torch.float32, torch.device("cpu"))
+
+
+def write_pipeline(folder: Path, base: BaseModel, trained: Mapping[str, nn.Module], pipeline_class: str) -> list[str]:
+    for name, model in _all_components(base, trained):
+        write_model(folder / name, model)
+    tokenizers = dict(zip(("tokenizer", "tokenizer_2"), base.tokenizers.pair, strict=True))
+    for name, tokenizer in tokenizers.items():
+        with atomic(folder / name) as scratch:
+            tokenizer.save_pretrained(scratch)
+    write_text(folder / "scheduler" / "scheduler_config.json", json.dumps(base.scheduler_config, indent=2) + "\n")
+    parts = [*COMPONENTS, *tokenizers, "scheduler"]
+    index = {
+        "_class_name": pipeline_class,
+        "force_zeros_for_empty_prompt": base.index.get("force_zeros_for_empty_prompt", True),
+        **{name: base.index[name] for name in parts},
+    }
+    write_text(folder / "model_index.json", json.dumps(index, indent=2) + "\n")
+    return ["model_index.json", *parts]
+
+
+def write_single_file(
+    path: Path, base: BaseModel, trained: Mapping[str, nn.Module], metadata: Mapping[str, str]
+) -> None:
+    """In fp16, as such files are shared, except for the VAE, which overflows in it."""
+    tensors = single_file.markers_for(base.scheduler_config, base.vae_config)
+    for name, model in _all_components(base, trained):
+        dtype = torch.float32 if name == "vae" else torch.float16
+        own = weights_of(model)
+        weights = {key: value.to(dtype).cpu() for key, value in own.items()}
+        # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
+        if any(own[key].isfinite().all() for key, value in weights.items() if not value.isfinite().all()):
+            raise TrainingError(f"the weights of {name} do not fit in fp16, so {path} is not written")
+        tensors |= single_file.component_tensors(name, weights, base.configs[name])
+    write_tensors(path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **metadata})

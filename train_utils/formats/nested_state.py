@@ -1,0 +1,50 @@
+"""A `state_dict` of any shape as JSON and named tensors, so that nothing is pickled."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import TrainingError
+
+SEQUENCES = {"tuple": tuple, "set": set}
+
+
+def pack(value: Any, name: str, tensors: MutableMapping[str, Any]) -> Any:
+    """Returns the JSON, and adds the tensors to `tensors` under keys that begin with `name`."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor | np.ndarray):
+        tensors[name] = value if isinstance(value, Tensor) else torch.tensor(value)
+        return {"tensor" if isinstance(value, Tensor) else "array": name}
+    if isinstance(value, Mapping):
+        pairs = [pack(list(pair), f"{name}/{index}", tensors) for index, pair in enumerate(value.items())]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple | set | deque):
+        items = [pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"deque": items, "maxlen": value.maxlen}
+        return next(({tag: items} for tag, kind in SEQUENCES.items() if isinstance(value, kind)), items)
+    raise TrainingError(
+        f"a checkpoint cannot hold the {type(value).__name__} in {'/'.join(name.split('/')[:2])}; state must be made "
+        "of tensors, arrays, numbers, text, and lists and dicts of those"
+    )
+
+
+def unpack(packed: Any, tensor: Callable[[str], Tensor]) -> Any:
+    if isinstance(packed, list):
+        return [unpack(item, tensor) for item in packed]
+    if not isinstance(packed, dict):
+        return packed
+    tag, content = next(iter(packed.items()))
+    if tag in ("tensor", "array"):
+        return tensor(content) if tag == "tensor" else tensor(content).numpy()
+    items = unpack(content, tensor)
+    if tag in ("dict", "counter"):
+        return dict(items) if tag == "dict" else Counter(dict(items))
+    return deque(items, packed["maxlen"]) if tag == "deque" else SEQUENCES[tag](items)

@@ -1,0 +1,298 @@
+"""Estimating a step's peak memory, and choosing the fastest plan that fits."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import ranks
+from ..errors import TrainingError
+from ..options.groups import MemoryOptions
+from ..options.parser import select
+from ..precision import devices
+from ..precision.manager import AutocastManager
+from .footprint import Arithmetic, Footprint
+
+GIB = 1 << 30
+VAE_TILE = 512
+HEADROOM = 0.95  # A plan aims this far below the limit, for what other programs may take meanwhile.
+# What CUDA's allocator leaves empty between frozen weights, which load together, and between trained ones' tensors.
+CUDA_GAPS = (0.03, 0.06)
+HEAP_GAPS = 0.2  # What the host's allocator leaves empty between activations, when it keeps freed memory for reuse.
+STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "sgd": 4}  # For each trained number.
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetOptions(MemoryOptions):
+    """With the other options that change what a run needs, or which advice applies to it."""
+
+    resolution: int
+    random_crop: bool
+    train_batch_size: int
+    optimizer: str
+    use_ema: bool
+    no_fusion: bool
+    adapter_type: str = "lora"
+    use_dora: bool = False
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MG])(I?)B", text.strip().upper())
+    if not match:
+        raise TrainingError(f"--max_memory takes a size such as 8GiB or 7500MB, not {text!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** {"M": 2, "G": 3}[match[2]])
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    checkpointed: list[str]
+    block_count: int
+    estimate: int
+    limit: int
+    vae_tile: int | None = None  # Validation decodes in tiles of this side, because a whole image does not fit.
+
+    def __str__(self) -> str:
+        return (
+            f"about {self.estimate / GIB:.1f} GiB of {self.limit / GIB:.1f} GiB, "
+            f"gradient checkpointing in {len(self.checkpointed)} of {self.block_count} blocks"
+            + (", decoding validation images in tiles" if self.vae_tile else "")
+        )
+
+
+@dataclass(frozen=True)
+class Decoder:
+    config: Mapping[str, Any]
+    dtype: torch.dtype
+    weight_bytes: int  # Those that are loaded only for decoding.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The data's part of the memory plan. Pixels and tokens are those of the largest batch."""
+
+    latent_pixels: int
+    text_tokens: int = 0
+    accumulates: bool = False  # A step can have several batches, so gradients are there during forward too.
+    resident: int = 0  # The bytes of the encoders that run at each step,
+    encoding: int = 0  # and what they work in.
+    decodes_with: Decoder | None = None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The memory that one run needs, as a function of the blocks that use gradient checkpointing."""
+
+    footprint: Footprint
+    steady: int  # Weights, optimizer state and whatever else never goes.
+    working: int  # Beside a step's activations.
+    between_steps: int  # While no activations are held.
+    gradient_size: int
+    accumulates: bool
+    limit: int
+    vae_tile: int | None
+    activation_gaps: float
+    trains_much: bool  # More goes to trained weights than to frozen ones.
+
+    @property
+    def blocks(self) -> list[str]:
+        """Those that can use gradient checkpointing, cheapest first."""
+        return self.footprint.cheapest_first
+
+    def plan(self, checkpointed: Sequence[str], passes: int = 1) -> MemoryPlan:
+        """`passes` is how often the loss calls the model."""
+        step = self.footprint.peak(checkpointed, self.gradient_size, passes=passes, accumulates=self.accumulates)
+        estimate = self.steady + max(int((1 + self.activation_gaps) * step) + self.working, self.between_steps)
+        return MemoryPlan(list(checkpointed), len(self.blocks), estimate, self.limit, self.vae_tile)
+
+    def with_more(self, checkpointed: Sequence[str], count: int, passes: int = 1) -> MemoryPlan:
+        others = [name for name in self.blocks if name not in checkpointed]
+        return self.plan([*checkpointed, *others[:count]], passes)
+
+    def fastest(self, at_least: Sequence[str] = (), passes: int = 1) -> MemoryPlan:
+        """Checkpoints as few blocks as fit, the cheapest first. If none fits, the smallest plan."""
+        counts = range(len(self.blocks) + 1)
+        goal = max(HEADROOM * self.limit, self.with_more(at_least, counts[-1], passes).estimate)
+        return next(plan for count in counts if (plan := self.with_more(at_least, count, passes)).estimate <= goal)
+
+
+def factored_state(parameters: Iterable[Tensor]) -> int:
+    """Adafactor keeps a mean over each of the last two axes. That is little for a matrix, but not for a 3x3 kernel."""
+    return 4 * sum(sum(p.numel() // side for side in p.shape[-2:]) if p.ndim > 1 else p.numel() for p in parameters)
+
+
+def vae_peak(config: Mapping[str, Any], pixels: int, item_size: int, *, decoding: bool) -> int:
+    """The decoder reaches full size at its second width, the encoder starts at its first."""
+    return int(pixels * config["block_out_channels"][int(decoding)] * item_size * (4 if decoding else 5))
+
+
+def _applicable(advice: Sequence[tuple[object, str]]) -> str:
+    return "; ".join(change for applies, change in advice if applies)
+
+
+class MemoryBudget:
+    """Create it before any weights load: what the process holds by then is taken as fixed."""
+
+    def __init__(self, opts: object, precision: AutocastManager) -> None:
+        self.opts, self.precision = select(BudgetOptions, opts), precision
+        asked = self.opts.max_memory
+        self.limit = parse_size(asked) if asked else devices.memory_available(precision.device)
+        # Libraries that load on first use, and their workspaces.
+        self.fixed = devices.memory_in_use(precision.device) + devices.LIBRARY_BYTES
+        self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0.0, 0.0)
+
+    def expect(self, optimizer: torch.optim.Optimizer, *, has_ema: bool) -> None:
+        """Plan for what the script has built, whatever the flags say. An unknown optimizer counts as AdamW."""
+        name = type(optimizer).__name__.lower()
+        kind = "adamw8bit" if "8bit" in name else name if name in STATE_BYTES else "adamw"
+        self.opts = replace(self.opts, optimizer=kind, use_ema=has_ema)
+
+    def prepare_for_loading(self) -> None:
+        if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
+            devices.return_freed_host_memory(self.precision.device, at_once=True)
+
+    def prepare_for_training(self, plan: MemoryPlan) -> None:
+        """Only a run that is short of memory pays for returning each freed tensor."""
+        is_short = bool(plan.checkpointed and (self.opts.max_memory or not self.opts.gradient_checkpointing))
+        if is_short or self.opts.frozen_dtype:
+            devices.return_freed_host_memory(self.precision.device, at_once=is_short)
+
+    def _gradient_size(self) -> int:
+        return 0 if self.opts.fused_backward else 2 if self.opts.full_bf16 else 4
+
+    def _per_trained_number(self) -> int:
+        weight = 2 if self.opts.full_bf16 else 4
+        return weight + self._gradient_size() + STATE_BYTES[self.opts.optimizer] + 4 * self.opts.use_ema
+
+    def _refuse(self, needed: int, what: str, advice: Sequence[tuple[object, str]]) -> TrainingError:
+        return TrainingError(
+            f"{what} needs about {needed / GIB:.1f} GiB and the limit is {self.limit / GIB:.1f} GiB. "
+            f"Try: {_applicable(advice)}; or raise --max_memory if you know better"
+        )
+
+    def _weight_advice(self, trains_much: bool, is_resuming: bool = False) -> list[tuple[object, str]]:
+        """Only flags that this run would accept. A checkpoint ties it to its optimizer."""
+        opts, device, is_fp32 = self.opts, self.precision.device, self.precision.weight_dtype == torch.float32
+        is_plain = opts.adapter_type == "lora" and not opts.use_dora
+        has_bf16 = device.type != "mps" and devices.has_bf16(device)
+        steps_alone = trains_much and opts.optimizer != "prodigy"
+        leaves_fp16 = " --mixed_precision bf16" * self.precision.scaler.is_enabled()
+        return [
+            (is_fp32 and device.type != "cpu", "--mixed_precision fp16"),
+            (not trains_much and is_fp32 and not opts.frozen_dtype, "--frozen_dtype fp16"),
+            (
+                not trains_much and is_plain and opts.frozen_dtype != "fp8" and device.type != "mps",
+                "--frozen_dtype fp8",
+            ),
+            (not is_resuming and STATE_BYTES[opts.optimizer] > 2 and device.type == "cuda", "--optimizer adamw8bit"),
+            (not is_resuming and trains_much and STATE_BYTES[opts.optimizer], "--optimizer adafactor"),
+            (
+                steps_alone and not opts.fused_backward and (has_bf16 or not leaves_fp16),
+                f"--fused_backward --max_grad_norm 0{leaves_fp16}",
+            ),
+            (steps_alone and not opts.full_bf16 and has_bf16, "--full_bf16 --mixed_precision bf16"),
+            (opts.use_ema, "--use_ema false"),
+            (True, "a device with more memory"),
+        ]
+
+    @property
+    def _vae_side(self) -> int:
+        """The most that the VAE works on at once."""
+        return min(self.opts.resolution, VAE_TILE) if self.opts.vae_tiling else self.opts.resolution
+
+    def encoding_peak(self, config: Mapping[str, Any], dtype: torch.dtype) -> int:
+        return vae_peak(config, self._vae_side**2, dtype.itemsize, decoding=False)
+
+    def check_vae(self, config: Mapping[str, Any], dtype: torch.dtype) -> None:
+        needed = self.fixed + self.encoding_peak(config, dtype)
+        if needed > self.limit:
+            advice = [(not self.opts.vae_tiling, "--vae_tiling"), (True, "a lower --resolution")]
+            raise self._refuse(needed, "Encoding an image", advice)
+
+    def _vae_tile(self, held: int, config: Mapping[str, Any], dtype: torch.dtype) -> tuple[int | None, int]:
+        """The tile for decoding beside `held` bytes, if a whole image does not fit, and what decoding then takes."""
+        whole = vae_peak(config, self._vae_side**2, dtype.itemsize, decoding=True)
+        if self._vae_side <= VAE_TILE or held + whole <= HEADROOM * self.limit:
+            return None, whole
+        return VAE_TILE, vae_peak(config, VAE_TILE**2, dtype.itemsize, decoding=True)
+
+    def plan_sampling(self, weight_bytes: int, config: Mapping[str, Any], dtype: torch.dtype) -> int | None:
+        """For class images: the tile to decode in, if one is needed."""
+        held = self.fixed + int((1 + self.frozen_gaps) * weight_bytes)
+        tile, decoding = self._vae_tile(held, config, dtype)
+        if held + decoding > self.limit:
+            advice = [(True, "your own images in --class_data_dir"), *self._weight_advice(trains_much=False)]
+            raise self._refuse(held + decoding, "Generating class images", advice)
+        return tile
+
+    def check_before_loading(self, weight_count: int, stored: torch.dtype, trainable: bool, shards: int) -> None:
+        """Stop before the slow load if the weights alone cannot fit."""
+        each = self._per_trained_number() if trainable else stored.itemsize
+        needed = self.fixed + each * weight_count // shards
+        if needed > self.limit:
+            raise self._refuse(needed, "The UNet alone", self._weight_advice(trainable))
+
+    def demand(self, model: nn.Module, workload: Workload, shards: int = 1) -> Demand:
+        opts, precision, item_size = self.opts, self.precision, self.precision.compute_dtype.itemsize
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        trained = sum(p.numel() for p in trainable)
+        frozen = sum(p.numel() * p.element_size() for p in model.parameters() if not p.requires_grad)
+        gradient_size = self._gradient_size() if shards == 1 else 0  # Sharded gradients are counted as always there.
+        weights = workload.resident + (frozen + trained * (self._per_trained_number() - gradient_size)) // shards
+        weights += factored_state(trainable) if opts.optimizer == "adafactor" else 0
+        if ranks.count() > 1 and shards == 1:
+            weights += 4 * trained  # DDP's buckets hold the gradients a second time.
+        if ranks.engine_name() == "deepspeed" and os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") != "3":
+            weights += frozen + trained * item_size  # ZeRO-2 leaves every rank the whole model.
+        gaps = self.frozen_gaps * frozen + self.trained_gaps * trained * self._per_trained_number()
+        steady = self.fixed + weights + int(gaps) // shards
+
+        arithmetic = Arithmetic(
+            item_size,
+            precision.uses_autocast,
+            has_fp32_norms=precision.uses_autocast and precision.device.type != "cpu",
+            may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
+        )
+        footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
+        working = footprint.scratch // 2  # The holes that large tensors of changing sizes leave.
+        if precision.device.type != "cuda":  # A kernel's own copies of its weight.
+            working += 2 * item_size * max(p.numel() for p in model.parameters())
+        if opts.full_bf16 or opts.optimizer == "adafactor":  # Updating one weight takes several fp32 copies of it.
+            working += 5 * 4 * max((p.numel() for p in trainable), default=0)
+
+        tile, between_steps = None, workload.encoding
+        if vae := workload.decodes_with:
+            tile, decoding = self._vae_tile(steady + vae.weight_bytes, vae.config, vae.dtype)
+            between_steps = max(between_steps, vae.weight_bytes + decoding)
+        return Demand(
+            footprint, steady, working, between_steps, gradient_size, workload.accumulates, self.limit, tile,
+            activation_gaps=HEAP_GAPS * (precision.device.type == "cpu"), trains_much=trained * 4 > frozen,
+        )  # fmt: skip
+
+    def advice(self, demand: Demand, *, is_resuming: bool) -> str:
+        """What would help a run that already checkpoints every block."""
+        return _applicable(self._step_advice(demand, is_resuming))
+
+    def _step_advice(self, demand: Demand, is_resuming: bool = False) -> list[tuple[object, str]]:
+        opts, is_between = self.opts, demand.steady + demand.between_steps > self.limit
+        return [
+            ((is_between or opts.random_crop) and not opts.vae_tiling and not demand.vae_tile, "--vae_tiling"),
+            (opts.train_batch_size > 1, "a lower --train_batch_size with more --gradient_accumulation_steps"),
+            (True, "a lower --resolution"),
+            *self._weight_advice(demand.trains_much, is_resuming),
+        ]
+
+    def choose(self, demand: Demand, checkpointed: Sequence[str] | None = None) -> MemoryPlan:
+        """The fastest plan that fits, unless a flag or `checkpointed` has settled it."""
+        if self.opts.gradient_checkpointing is not None:
+            checkpointed = demand.blocks if self.opts.gradient_checkpointing else []
+        plan = demand.fastest() if checkpointed is None else demand.plan(checkpointed)
+        if plan.estimate > self.limit:
+            can_checkpoint = demand.fastest().estimate < plan.estimate
+            raise self._refuse(
+                plan.estimate, "Training", [(can_checkpoint, "--gradient_checkpointing"), *self._step_advice(demand)]
+            )
+        return plan

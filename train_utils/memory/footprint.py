@@ -1,0 +1,174 @@
+"""What a training step holds beside its weights, counted from the tensors that autograd saves.
+
+`benchmarks.memory` holds these counts against a trace of the real step.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from diffusers import ControlNetModel, Transformer2DModel, UNet2DConditionModel
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D, Upsample2D
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from ..speed.quantization import QuantizedConv2d
+from ..speed.stock_blocks import can_fuse
+
+BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is checkpointed, or exchanged between ranks, as one.
+TEXT_INPUTS = ("attn2.to_k", "attn2.to_v")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the forward pass. Sizes are in bytes."""
+
+    name: str
+    kept: int  # From forward until its own backward.
+    trained: int = 0  # The numbers whose gradients its backward produces.
+    scratch: int = 0  # Held only during its backward.
+    kept_if_checkpointed: int | None = None  # None if it cannot be checkpointed.
+    work: int = 0  # The multiplications that recomputing it repeats.
+    stacked: int = 0  # Numbers whose gradients arrive all at once, and so lie beside those of an earlier batch.
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    item_size: int  # Of the dtype that products compute in.
+    uses_autocast: bool = False
+    has_fp32_norms: bool = False  # Autocast's rule on GPUs, whose fp32 copies are kept.
+    may_fuse: bool = False
+
+
+def _trained(module: nn.Module) -> int:
+    return sum(p.numel() for p in module.parameters() if p.requires_grad)
+
+
+def _keeps_input(layer: Any) -> bool:
+    """torch's convolution does even when it is frozen; a quantized one does not."""
+    plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
+    return isinstance(plain, nn.Conv2d) and not isinstance(plain, QuantizedConv2d)
+
+
+def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The linear and convolutional layers, with or without adapters, but not the layers inside an adapter."""
+    for name, child in module.named_children():
+        if isinstance(child, BaseTunerLayer | nn.Linear | nn.Conv2d):
+            yield prefix + name, child
+        elif not isinstance(child, BLOCK_TYPES):
+            yield from _layers(child, f"{prefix}{name}.")
+
+
+class Footprint:
+    """`latent_pixels` and `text_tokens` are over the whole batch."""
+
+    def __init__(self, model: nn.Module, latent_pixels: int, text_tokens: int, arithmetic: Arithmetic) -> None:
+        self.latent_pixels, self.text_tokens, self.arithmetic = latent_pixels, text_tokens, arithmetic
+        self.item = arithmetic.item_size
+        self.norm = 4 if arithmetic.has_fp32_norms else self.item
+        self.trained = _trained(model)
+        nets = {n: m for n, m in model.named_modules() if isinstance(m, UNet2DConditionModel | ControlNetModel)}
+        has_controlnet = any(isinstance(net, ControlNetModel) for net in nets.values())
+        self.stages = [self._text_layer(m) for m in model.modules() if type(m).__name__ == "CLIPEncoderLayer"]
+        for name, net in sorted(nets.items(), key=lambda item: not isinstance(item[1], ControlNetModel)):
+            # A ControlNet's residuals join the UNet on its way up, so backward never visits the way down.
+            self.stages += self._net(name, net, only_up=has_controlnet and not _trained(net))
+        elsewhere = self.trained - sum(stage.trained for stage in self.stages)
+        self.stages.insert(0, Stage("the rest", elsewhere * self.item * arithmetic.uses_autocast, elsewhere))
+        blocks = (stage for stage in self.stages if stage.kept_if_checkpointed is not None)
+        by_cost = sorted(blocks, key=lambda b: b.work / max(1, b.kept - (b.kept_if_checkpointed or 0)))
+        self.cheapest_first = [block.name for block in by_cost]
+
+    def _casts(self, module: nn.Module) -> int:
+        """Autocast keeps its half copy of each trained weight."""
+        is_cast = (p for p in module.parameters() if p.requires_grad and p.element_size() > self.item)
+        return self.arithmetic.uses_autocast * self.item * sum(p.numel() for p in is_cast)
+
+    def _kept_by_layers(self, module: nn.Module, pixels: int, *, is_fused: bool = False) -> int:
+        """What training a layer, or an adapter on it, adds to that which a frozen one keeps."""
+        total, shares_inputs = 0, is_fused or self.item == 4
+        for name, layer in _layers(module):
+            if not _trained(layer):
+                continue
+            has_adapter = isinstance(layer, BaseTunerLayer)
+            weight = (layer.get_base_layer() if has_adapter else layer).weight
+            rows = 1 if name == "time_emb_proj" else self.text_tokens if name in TEXT_INPUTS else pixels
+            inputs, outputs = rows * weight.shape[1], rows * len(weight)
+            is_kept_anyway = name.endswith("to_out.0") or _keeps_input(layer)
+            if has_adapter and not shares_inputs:  # peft casts the input to fp32, so each adapter has its own copy.
+                total += inputs * (self.item if self.arithmetic.uses_autocast else 4)
+            elif not (is_kept_anyway or (shares_inputs and name.endswith(("to_k", "to_v")))):
+                total += inputs * self.item
+            if isinstance(layer, LoraLayer) and layer.active_adapters[0] in layer.lora_A:
+                adapter = layer.active_adapters[0]
+                total += rows * layer.r[adapter] * self.item + 2 * outputs * self.item * layer.use_dora[adapter]
+                if isinstance(layer.lora_dropout[adapter], nn.Dropout):  # A GPU's mask has one byte a number.
+                    total += inputs * (1 if self.arithmetic.has_fp32_norms else 8)
+            elif has_adapter:
+                total += weight.numel() * self.item  # LoHa and LoKr build their whole update, and multiply by that.
+                if name == "ff.net.0.proj":  # They answer in their input's dtype, the norm's, and GEGLU keeps that.
+                    total += 3 * outputs * (self.norm - self.item) // 2
+        return total
+
+    def _text_layer(self, layer: Any) -> Stage:
+        kept = self.text_tokens * layer.embed_dim * (2 * self.norm + 12 * self.item)
+        return Stage("text", kept + self._kept_by_layers(layer, self.text_tokens) + self._casts(layer), _trained(layer))
+
+    def _block(self, name: str, block: Any, pixels: int, is_fused: bool) -> Stage:
+        if isinstance(block, BasicTransformerBlock):
+            # The inputs of three norms; attention's six tensors; GEGLU's twelve; the text's key and value.
+            entering, norm = block.dim, self.item if is_fused else self.norm
+            kept = block.dim * (pixels * (3 * norm + 18 * self.item) + 2 * self.text_tokens * self.item)
+            scratch = pixels * block.dim * 20 * self.item
+        else:
+            # For each convolution: the inputs of its norm, of its activation and of itself.
+            entering, is_fused = block.in_channels, False
+            own = self.item * _keeps_input(block.conv1)
+            kept = pixels * (entering + block.out_channels) * (2 * self.norm + own)
+            kept += pixels * entering * own * (block.conv_shortcut is not None)
+            scratch = pixels * entering * 6 * self.norm
+        kept += self._kept_by_layers(block, pixels, is_fused=is_fused)
+        casts, work = 0 if is_fused else self._casts(block), pixels * sum(p.numel() for p in block.parameters())
+        return Stage(name, kept + casts, _trained(block), scratch + casts, pixels * entering * self.item + casts, work)
+
+    def _net(self, prefix: str, net: Any, *, only_up: bool) -> Iterator[Stage]:
+        top, is_fused = len(net.down_blocks) - 1, self.arithmetic.may_fuse and can_fuse(net)
+        if isinstance(net, ControlNetModel):
+            widths = reversed(net.config.conditioning_embedding_out_channels)
+            yield Stage("control", self.latent_pixels * self.item * sum(4 * w * 4**i for i, w in enumerate(widths)))
+        if is_fused:  # The stacked adapters live through the step, and their gradients are unstacked at its end.
+            stacked = sum(_trained(block) for block in net.modules() if isinstance(block, BasicTransformerBlock))
+            yield Stage("stacks", int(1.2 * self.item * stacked), stacked=stacked)
+        sides = [(f"down_blocks.{i}", i) for i in range(top + 1)] + [("mid_block", top)]
+        sides = [] if only_up else sides
+        sides += [(f"up_blocks.{i}", top - i) for i in range(len(getattr(net, "up_blocks", ())))]
+        for side, level in sides:
+            pixels = self.latent_pixels // 4**level
+            for name, part in net.get_submodule(side).named_modules(prefix=f"{prefix}.{side}".lstrip(".")):
+                if isinstance(part, BLOCK_TYPES):
+                    yield self._block(name, part, pixels, is_fused)
+                elif isinstance(part, Transformer2DModel):
+                    yield Stage(name, pixels * part.in_channels * self.norm + self._kept_by_layers(part, pixels))
+                elif isinstance(part, Upsample2D):
+                    own = 4 * pixels * part.channels * self.item * _keeps_input(part.conv)
+                    yield Stage(name, own + self._kept_by_layers(part, 4 * pixels))
+
+    @property
+    def scratch(self) -> int:
+        return max(stage.scratch for stage in self.stages)
+
+    def peak(self, checkpointed: Collection[str], gradient_size: int, *, passes: int = 1, accumulates: bool) -> int:
+        """Backward frees each stage's activations as it adds that stage's gradients, so walk it and take the most."""
+        chosen = set(checkpointed)
+        held = [(stage.kept_if_checkpointed or 0) if stage.name in chosen else stage.kept for stage in self.stages]
+        has_gradients, peak = accumulates, 0
+        total = passes * sum(held) + has_gradients * self.trained * gradient_size
+        for _ in range(passes):
+            for stage, own in zip(reversed(self.stages), reversed(held), strict=True):
+                total += 0 if has_gradients else stage.trained * gradient_size
+                peak = max(peak, total - own + stage.kept + stage.scratch + has_gradients * 4 * stage.stacked)
+                total -= own
+            has_gradients = True
+        return peak

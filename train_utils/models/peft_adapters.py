@@ -1,0 +1,142 @@
+"""Adding peft adapters and textual-inversion embeddings to a model, new or from a file."""
+
+import copy
+import platform
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from ..console import say, warn
+from ..errors import TrainingError
+from ..files import is_reserved_on_windows
+from ..formats.adapter_files import Adapter, read_adapter
+from ..formats.single_file import open_tensors
+from ..private import peft_private
+from .adapter_weights import FILE_KINDS, inject, load_layers
+from .pretrained import BaseModel
+from .text import TextEncoders
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+PEFT_FOLDER = "peft"
+ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")
+
+_UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+_UNET_FEEDFORWARD = (*_UNET_ATTENTION, "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out")
+UNET_TARGETS = {
+    "attention": _UNET_ATTENTION,
+    "feedforward": _UNET_FEEDFORWARD,
+    "convolutions": (*_UNET_FEEDFORWARD, "conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"),
+}
+_TEXT_ATTENTION = ("q_proj", "k_proj", "v_proj", "out_proj")
+TEXT_TARGETS = {
+    "attention": _TEXT_ATTENTION,
+    "feedforward": (*_TEXT_ATTENTION, "fc1", "fc2"),
+    "convolutions": (*_TEXT_ATTENTION, "fc1", "fc2"),
+}
+
+
+def embedding_file(word: str) -> str:
+    """ComfyUI and A1111 take the file's name as the word."""
+    name = re.sub(r"[^0-9A-Za-z_-]+", "", word) or word.encode().hex()
+    is_reserved = platform.system() == "Windows" and is_reserved_on_windows(name)
+    return f"embeddings/{name}{'_' * is_reserved}.safetensors"
+
+
+def folder_of(location: str) -> Path:
+    path = Path(location).expanduser()
+    return path if path.is_dir() else path.parent
+
+
+def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
+    folder = folder_of(location)
+    used = {folder / embedding_file(word) for word in used_words}
+    for path in sorted(set(folder.glob("embeddings/*.safetensors")) - used):
+        warn(f"{path} lies beside the adapter but {consequence}")
+
+
+def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
+    path = Path(location).expanduser()
+    if (path / PEFT_FOLDER).is_dir() and not (path / LORA_FILE).exists():
+        raise TrainingError(f"{path} holds an adapter in peft's own format, which only peft loads; see its README.md")
+    return read_adapter(path / LORA_FILE if path.is_dir() else path, skeletons)
+
+
+class InitialLora:
+    """The file that `--init_lora` names, if it names one: read and checked before any weights load."""
+
+    def __init__(
+        self, location: str | None, base: BaseModel, *, train_text_encoder: bool, new_tokens: Sequence[str] = ()
+    ) -> None:
+        self.location = location
+        self.adapter: Adapter = {}
+        if location:
+            self.adapter = read_for({name: base.skeleton(name) for name in ADAPTED_COMPONENTS}, location)
+            warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
+        if self.adapter.keys() - {"unet"} and not train_text_encoder:
+            raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")
+
+    @torch.no_grad()
+    def load_embeddings(self, encoders: TextEncoders) -> None:
+        for word, vectors in encoders.new_embeddings().items():
+            if self.location and (path := folder_of(self.location) / embedding_file(word)).exists():
+                for name, rows in vectors.items():
+                    stored = open_tensors(path).get_tensor(name)
+                    if stored.shape != rows.shape:
+                        raise TrainingError(f"{path} has {len(stored)} vectors; give --new_token_init as many tokens")
+                    rows.copy_(stored)
+
+
+def _add(component: str, model: nn.Module, config: Any, initial: InitialLora | None, adapter_name: str) -> None:
+    if initial is None or component not in initial.adapter:
+        inject(model, copy.deepcopy(config), adapter_name)  # peft changes a config as it goes.
+        return
+    if type(config) not in FILE_KINDS or config.modules_to_save:
+        raise TrainingError(f"--init_lora would replace the script's {type(config).__name__}, so it cannot be used")
+    say(f"The {component}'s adapter takes its kind, ranks and targets from {initial.location}.")
+    dropout = config.lora_dropout if hasattr(config, "lora_dropout") else config.rank_dropout
+    load_layers(model, initial.adapter.pop(component), dropout, adapter_name)
+
+
+def add_adapter(
+    unet: nn.Module, config: PeftConfig, initial: InitialLora | None = None, adapter_name: str = "default"
+) -> None:
+    """As `unet.add_adapter`, but weights that were trainable stay so. If `initial` adapts the UNet, it is continued."""
+    _add("unet", unet, config, initial, adapter_name)
+
+
+def add_text_adapters(
+    encoders: TextEncoders, config: PeftConfig | None, initial: InitialLora | None = None, adapter_name: str = "default"
+) -> None:
+    """An adapter for both encoders, unless `config` is None, and trainable embeddings for the base's new tokens."""
+    for component, encoder in encoders.named_children() if config else ():
+        _add(component, encoder, config, initial, adapter_name)
+    if encoders.tokenizers.new_words and not encoders.new_rows():
+        encoders.add_new_rows()
+        if initial:
+            initial.load_embeddings(encoders)
+    encoders.freeze_unused()
+
+
+@contextmanager
+def adapters_disabled(model: nn.Module) -> Iterator[None]:
+    """Inside it, `model` computes as its base model does, without gradients: a reference pass."""
+    kinds = BaseTunerLayer | AuxiliaryTrainingWrapper
+    layers = {layer: layer.disable_adapters for layer in model.modules() if isinstance(layer, kinds)}
+    if not layers:
+        raise TrainingError("adapters_disabled: the model has no adapter")
+    try:
+        for layer in layers:
+            peft_private.switch_off(layer, True)
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, was_off in layers.items():
+            peft_private.switch_off(layer, was_off)

@@ -1,0 +1,335 @@
+"""The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers.models.modeling_utils import no_init_weights
+from torch import Tensor, nn
+
+from .. import ranks
+from ..console import progress, say, warn
+from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
+from ..errors import TrainingError
+from ..files import cache_root, hash_values, read_text
+from ..formats import single_file
+from ..formats.header import Header
+from ..formats.sgm import single_file_key
+from ..memory.budget import VAE_TILE, MemoryBudget
+from ..options.groups import CacheOptions, MemoryOptions, ModelOptions
+from ..options.parser import select
+from ..precision.devices import release_host_memory, reserve
+from ..precision.manager import DTYPES, AutocastManager
+from ..speed import quantization
+from ..speed.fused import joint_weight_of
+from .latents import use_tiles
+from .locate import Repository
+from .text import TextEncoders, Tokenizers
+from .weight_files import folder_reader, remembered_hash
+
+COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
+RELEASE_EVERY = 1 << 28
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseModelOptions(ModelOptions, CacheOptions, MemoryOptions):
+    tokenize_like_comfyui: bool
+
+
+class BaseModel:
+    """What does not fit in `budget` is refused before it loads.
+
+    `input_latents` is how many latents the script stacks as the UNet's input; a wider UNet is refused.
+    """
+
+    def __init__(
+        self, options: object, precision: AutocastManager, budget: MemoryBudget, *, input_latents: int | None = None
+    ) -> None:
+        self.opts = opts = select(BaseModelOptions, options)
+        self.precision, self.budget, self.device = precision, budget, precision.device
+        self.repository = self.repository_for(
+            "pretrained_model_name_or_path", revision=opts.revision, variant=opts.variant
+        )
+        self.file = self.repository.single_file
+        self.header = Header(self.file) if self.file else None
+        if self.header:  # Before the configs, which may need the Hub.
+            self.header.check_is_sdxl(needs_vae=not opts.pretrained_vae_model_name_or_path)
+            self._check_channels(self.header.channels, input_latents)
+        self.folder = self._configs_for_file() if self.file else self.repository.configs()
+        self.index = read_config(self.folder / "model_index.json")
+        self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
+        self.configs["unet"] |= self.header.channels if self.header else {}
+        if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
+            raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
+        self._check_channels(self.configs["unet"], input_latents)
+        self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
+        self.sources = {name: (self.repository, name) for name in COMPONENTS}
+        if opts.pretrained_vae_model_name_or_path:
+            self._use_other_vae(self.repository_for("pretrained_vae_model_name_or_path"))
+        self.vae_config = self.configs["vae"]
+        self.latent_stride = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
+        self.vae_dtype = DTYPES[opts.vae_precision] if opts.vae_precision else precision.vae_dtype(self.vae_config)
+        if self.vae_dtype == torch.float16 and self.vae_config.get("force_upcast", True):
+            raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
+        precision.check_dtype(self.vae_dtype)
+        self.scheduler_config, self.prediction_source = self._scheduler_config()
+        self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
+        self._files: dict[str, list[Path]] = {}
+
+    def _configs_for_file(self) -> Path:
+        try:
+            return self.repository_for("model_config").configs()
+        except TrainingError as error:
+            raise TrainingError(
+                f"{error}. A single file has no configs or tokenizers: go online once, or name a folder that has them"
+            ) from error
+
+    def _check_channels(self, config: Mapping[str, Any], input_latents: int | None) -> None:
+        inputs, outputs = (config.get(f"{side}_channels", 4) for side in ("in", "out"))
+        if input_latents and inputs not in (outputs, input_latents * outputs):
+            kind = "an inpainting model" if inputs == 2 * outputs + 1 else "an editing model"
+            raise TrainingError(
+                f"{self.repository.name} is {kind} with {inputs} input channels, and this script gives "
+                f"{input_latents * outputs}"
+            )
+
+    def repository_for(self, option: str, name: str | None = None, **version: str | None) -> Repository:
+        """The one that `option` names. `name` is its value, if it is a script's own option."""
+        opts = self.opts
+        name = name or getattr(opts, option)
+        return Repository(name, f"--{option}", **version, cache_dir=opts.cache_dir, token=opts.hub_token)
+
+    def _use_other_vae(self, repository: Repository) -> None:
+        self.sources["vae"] = (repository, "")
+        if repository.single_file:  # It has no config, so nothing vouches for it in half precision.
+            self.configs["vae"] = {**self.configs["vae"], "force_upcast": True}
+            return
+        folder = repository.configs()
+        subfolder = "vae" if (folder / "vae" / "config.json").exists() else ""
+        self.sources["vae"], self.configs["vae"] = (
+            (repository, subfolder),
+            read_config(folder / subfolder / "config.json"),
+        )
+
+    def _prediction(self, config: Mapping[str, Any]) -> tuple[str, str]:
+        """The prediction type, and where it came from."""
+        if self.opts.prediction_type:
+            return self.opts.prediction_type, "--prediction_type"
+        configured = config.get("prediction_type", "epsilon")
+        if not self.header:
+            return configured, "the model's scheduler_config.json"
+        if stated := self.header.prediction():
+            return stated
+        if configured == "epsilon" and re.search(r"v[-_ ]?pred", self.header.path.name, re.IGNORECASE):
+            warn("the file is named as a v-prediction model, but has no marker; it may need --prediction_type")
+        return configured, "the scheduler config, since the file does not say"
+
+    def _scheduler_config(self) -> tuple[dict[str, Any], str]:
+        config = read_config(self.folder / "scheduler" / "scheduler_config.json")
+        if self.header:
+            self.header.check_edm(is_edm(config))
+            config |= {"rescale_betas_zero_snr": True} if self.header.has_zero_terminal_snr else {}
+        config["prediction_type"], source = self._prediction(config)
+        if self.opts.zero_terminal_snr or config.get("rescale_betas_zero_snr"):
+            if config.get("prediction_type") != "v_prediction":
+                asker = "" if self.opts.zero_terminal_snr else ", which the model asks for,"
+                raise TrainingError(
+                    f"zero terminal SNR{asker} needs --prediction_type v_prediction: noise cannot be the target"
+                )
+            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
+        return config, source
+
+    def noise_schedule(
+        self, min_timestep: int = 0, max_timestep: int | None = None, *, edm: bool = False
+    ) -> NoiseSchedule:
+        if is_edm(self.scheduler_config) and not edm:
+            raise TrainingError("this model has an EDM schedule, which only train_sdxl_dreambooth.py trains")
+        config = self.scheduler_config
+        ending = ", zero terminal SNR" if config.get("rescale_betas_zero_snr") else ", EDM" if is_edm(config) else ""
+        say(f"Prediction type: {config['prediction_type']}{ending}, from {self.prediction_source}")
+        kind = EDMSchedule if edm else NoiseSchedule
+        return kind(self.scheduler_config, self.device, min_timestep, max_timestep)
+
+    def sampling_scheduler(self) -> Any:
+        return getattr(diffusers, self.scheduler_config["_class_name"]).from_config(self.scheduler_config)
+
+    @cached_property
+    def tokenizers(self) -> Tokenizers:
+        folder = self.repository_for("tokenizer_name").configs() if self.opts.tokenizer_name else self.folder
+        own_folders = [folder / name if (folder / name).is_dir() else folder for name in ("tokenizer", "tokenizer_2")]
+        return Tokenizers(own_folders, like_comfyui=self.opts.tokenize_like_comfyui)
+
+    def fetch(self, component: str, *, unrounded: bool = False) -> list[Path]:
+        """Its weight files, chosen and downloaded once. Weights that are only ever held in fp16 may come in fp16."""
+        if unrounded or component not in self._files:
+            repository, subfolder = self.sources[component]
+            is_fp16 = (self.vae_dtype if component == "vae" else self.precision.weight_dtype) == torch.float16
+            self._files[component] = (
+                [repository.single_file]
+                if repository.single_file
+                else repository.weight_files(subfolder, fp16_will_do=is_fp16 and not unrounded)
+            )
+        return self._files[component]
+
+    @property
+    def variant(self) -> str | None:
+        """The one under which diffusers finds the files that this run has read."""
+        paths = (path for name, files in self._files.items() for path in files if self.sources[name][1])
+        return self.opts.variant or ("fp16" if not self.file and any(".fp16" in path.name for path in paths) else None)
+
+    def _fingerprint(self, component: str) -> str:
+        """Changes with the component's weights or config, not with its location."""
+        config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
+        notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes"
+        hashes = [remembered_hash(path, notes) for path in self.fetch(component)]
+        # A cache may hold encodings that were made from this same file without its scales.
+        return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
+
+    def skeleton(self, component: str) -> Any:
+        """The component without weights."""
+        config = self.configs[component]
+        with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
+            if component in ("unet", "vae"):
+                return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
+            kind = (
+                transformers.CLIPTextModel if component == "text_encoder" else transformers.CLIPTextModelWithProjection
+            )
+            return kind(transformers.CLIPTextConfig.from_dict(dict(config)))
+
+    def _weight_count(self, component: str) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton(component).parameters())
+
+    def weight_bytes(self, component: str, dtype: torch.dtype) -> int:
+        return dtype.itemsize * self.weight_count(component)
+
+    def _reader(self, component: str) -> Callable[[str], Tensor]:
+        files = self.fetch(component)
+        if self.sources[component][0].single_file:
+            return single_file.component_reader(files[0], component, self.configs[component])
+        return folder_reader(files)
+
+    def load(self, component: str, dtype: torch.dtype, device: torch.device) -> Any:
+        return self._fill(self.skeleton(component), component, dtype, device, None)
+
+    def _fill(
+        self, model: Any, component: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype | None
+    ) -> Any:
+        """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` quantizes layers."""
+        read = self._reader(component)
+        # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
+        parameters, unreleased = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0])), 0
+        reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
+        for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
+            name, _, attribute = key.rpartition(".")
+            module, tensor = model.get_submodule(name), read(key)
+            if tensor.shape != empty.shape:
+                raise TrainingError(
+                    f"{component}: {key} has shape {list(tensor.shape)}, but its config says {list(empty.shape)}"
+                )
+            if stored and attribute == "weight" and quantization.can_quantize(name, module):
+                quantization.quantize(module, tensor, stored, dtype, device)
+            else:
+                setattr(module, attribute, nn.Parameter(tensor.to(dtype).to(device), requires_grad=False))
+            if (unreleased := unreleased + tensor.nbytes) > RELEASE_EVERY:
+                unreleased = 0
+                release_host_memory()
+        return model.eval().to(device)
+
+    def _stored_dtype(self, computed: torch.dtype) -> torch.dtype:
+        return {**DTYPES, "fp8": quantization.FP8}[self.opts.frozen_dtype] if self.opts.frozen_dtype else computed
+
+    def check_unet(self) -> None:
+        """Before the slow stages: is the UNet there, and can it fit even frozen?"""
+        if self.header:
+            keys = (key for key, _ in self.skeleton("unet").named_parameters())
+            self.header.check_has(single_file_key("unet", key, self.configs["unet"]) for key in keys)
+        else:
+            self.repository.weight_names("unet")
+        self.precision.check_storage(stored := self._stored_dtype(self.precision.weight_dtype))
+        self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
+
+    def plan_sampling(self) -> int | None:
+        """Before sampling with the whole untrained model: the tile that lets the VAE decode beside the UNet, if any."""
+        weights = self.weight_bytes("unet", self._stored_dtype(self.precision.weight_dtype))
+        weights += self.weight_bytes("vae", self.vae_dtype)
+        return self.budget.plan_sampling(weights, self.vae_config, self.vae_dtype)
+
+    def load_unet_encoder(self) -> UNet2DConditionModel:
+        """The UNet without its way up, unrounded and on the host: all that a new ControlNet copies."""
+        unet = self.skeleton("unet")
+        del unet.up_blocks
+        self.fetch("unet", unrounded=True)
+        return self._fill(unet, "unet", torch.float32, torch.device("cpu"), None)
+
+    def load_unet(self, *, trainable: bool = False) -> UNet2DConditionModel:
+        precision = self.precision
+        if trainable and self.opts.frozen_dtype:
+            raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
+        dtype = self._trainable_dtype if trainable else precision.weight_dtype
+        stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
+        self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
+        self.fetch("unet", unrounded=trainable)
+        self.budget.prepare_for_loading()
+        device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
+        unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)
+        return unet.requires_grad_(trainable)
+
+    @property
+    def _trainable_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.opts.full_bf16 else torch.float32
+
+    def load_vae(self) -> AutoencoderKL:
+        vae = self.precision.prepare_vae(self.load("vae", self.vae_dtype, self.precision.device), self.vae_dtype)
+        if self.opts.vae_tiling:
+            use_tiles(vae, VAE_TILE)
+        return vae
+
+    def load_text_encoders(self, *, trainable: bool = False) -> TextEncoders:
+        dtype = self._trainable_dtype if trainable else self.precision.weight_dtype
+        for name in COMPONENTS[2:]:
+            self.fetch(name, unrounded=trainable)
+        first, second = (self.load(name, dtype, self.precision.device) for name in COMPONENTS[2:])
+        encoders = TextEncoders(first, second, self.tokenizers).requires_grad_(trainable)
+        encoders.freeze_unused()
+        return encoders
+
+    def add_tokens(self, words: Sequence[str], start_text: str) -> None:
+        """For textual inversion: each word gets one token for each of `start_text`'s. Call it before `data.encode`."""
+        if words:
+            self.tokenizers.add_words(words, start_text)
+
+    def find_model(self, name: str | None, kind: type, option: str) -> Path | None:
+        """The folder for `kind.from_pretrained`, if the option of that name has a value: a folder or a Hub name."""
+        if not name:
+            return None
+        repository = self.repository_for(option, name)
+        folder = repository.configs()
+        if (found := read_config(folder / "config.json").get("_class_name")) != kind.__name__:
+            raise TrainingError(f"{repository.flag} {repository.name} is a {found}, not a {kind.__name__}")
+        if ".fp16" in (path := repository.weight_files("")[0]).name:
+            raise TrainingError(f"{repository.flag} {repository.name} has only {path.name}; rename it without `.fp16`")
+        return folder
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(read_text(path))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if any(path.parent.glob("state-*.safetensors")):
+            raise TrainingError(
+                f"{path.parent} is a checkpoint, not a model. Export it by running its config.toml with "
+                "--resume_from_checkpoint set to it, --max_train_steps to its step, a new --output_dir, and "
+                "--push_to_hub false --report_to none"
+            ) from error
+        raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
+    except json.JSONDecodeError as error:
+        raise TrainingError(f"{path} is not valid JSON: {error}") from error

@@ -1,0 +1,31 @@
+"""What to do about a step whose loss or gradient is not finite."""
+
+import math
+from collections.abc import Sequence
+
+from ..console import warn
+from ..errors import TrainingError
+
+MAX_BAD_STEPS = 5  # In a row. Overflows while the loss scale is still coming down do not count.
+
+
+def report_bad_step(
+    step: int, in_a_row: int, losses: Sequence[tuple[str, float]], *, is_last: bool, was_applied: bool
+) -> None:
+    """Warn, or stop the run if it cannot be trusted to recover."""
+    at_fault = [name for name, loss in losses if not math.isfinite(loss)]
+    names = dict.fromkeys(at_fault or [name for name, _ in losses])
+    problem = f"step {step}: the {'loss' if at_fault else 'gradient'} is not finite for {', '.join(names)}"
+    if was_applied:
+        outcome = "--fused_backward had already changed the weights, so nothing more is saved"
+    elif in_a_row >= MAX_BAD_STEPS or (is_last and (in_a_row > 1 or step == 1)):
+        outcome = f"that makes {in_a_row} in a row, so training stops and nothing more is saved"
+    else:
+        warn(f"{problem}; the weights were left as they were")
+        return
+    cause = (
+        "No step has worked: check the base model and the loss, or use another --mixed_precision"
+        if in_a_row == step
+        else "Training has probably diverged: lower --learning_rate, and resume from an earlier checkpoint"
+    )
+    raise TrainingError(f"{problem}; {outcome}. {cause}", on_every_rank=True)

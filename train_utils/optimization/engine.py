@@ -1,0 +1,182 @@
+"""Where weights, gradients and optimizer state live. Here they are whole in each process, also under DDP."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import ranks
+from ..errors import TrainingError
+from ..formats.checkpoint import Shard
+from ..precision.manager import AutocastManager
+from ..private import torch_private
+
+
+class _TransparentDDP(DistributedDataParallel):
+    """Lets a loss reach `model.unet` as it does in one process, and notes whether the model itself was called."""
+
+    was_called = False
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.was_called |= torch.is_grad_enabled()
+        return super().forward(*args, **kwargs)
+
+
+class Engine:
+    is_sharded = False
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        precision: AutocastManager,
+        module: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        max_grad_norm: float,
+    ) -> None:
+        self.accelerator, self.precision, self.max_grad_norm = accelerator, precision, max_grad_norm
+        self.module, self.optimizer, self.scaler = module, optimizer, precision.scaler
+        self.device, self.scales_loss = precision.device, precision.scaler.is_enabled()
+        self._hook_tables = [table for m in module.modules() for table in torch_private.forward_hook_tables(m)]
+        own_hooks = {key for table in self._hook_tables for key in table}
+        self.model = self._wrap()
+        self._engine_hooks = {key for table in self._hook_tables for key in table} - own_hooks
+        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._after_wrapping()
+
+    def _after_wrapping(self) -> None:
+        for name in self.parameters:  # Adagrad makes its state at once, before the weights have moved.
+            if state := self.optimizer_state(name):
+                self.load_optimizer_state(name, state)
+
+    def _wrap(self) -> nn.Module:
+        model = self.accelerator.prepare_model(self.module)
+        if type(model) is DistributedDataParallel:
+            model.__class__ = _TransparentDDP
+        return model
+
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Around a forward pass. Ranks exchange gradients only in a step's last batch."""
+        return nullcontext() if is_last else self.accelerator.no_sync(self.model)
+
+    def backward(self, loss: Tensor) -> None:
+        if isinstance(self.model, _TransparentDDP) and not vars(self.model).pop("was_called", False):
+            raise TrainingError(
+                "the loss must call updater.model, or the processes would not share their gradients", on_every_rank=True
+            )
+        self.scaler.scale(loss * ranks.count()).backward()  # The ranks' gradients are averaged, not added.
+
+    def _gradients(self) -> list[Tensor]:
+        return [self.local(p.grad) for p in self.parameters.values() if p.grad is not None]
+
+    def gradient_norm(self) -> Tensor:
+        """Unscale the gradients, and return the norm of those that this rank holds."""
+        if self.scaler.is_enabled():
+            self.scaler.unscale_(self.optimizer)
+        gradients = self._gradients()
+        if not gradients:
+            raise TrainingError("the loss does not depend on any trainable parameter")
+        return torch.linalg.vector_norm(torch.stack(list(torch_private.norms(gradients))))
+
+    def without_gradient(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.grad is None]
+
+    def whole_norm(self, by_rank: Sequence[float]) -> float:
+        return math.hypot(*by_rank) if self.is_sharded else by_rank[0]
+
+    def loss_scale(self) -> Tensor:
+        return self.scaler.scale(torch.ones((), device=self.device))
+
+    def clip(self, norm: float) -> None:
+        if self.max_grad_norm and norm > self.max_grad_norm:
+            torch_private.multiply_(self._gradients(), self.max_grad_norm / (norm + 1e-6))
+
+    def update(self) -> None:
+        self.optimizer.step()
+
+    def end_step(self) -> None:
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def scaler_state(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_scaler_state(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(self.scaler.state_dict() | state)
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def weights(self) -> dict[str, Tensor]:
+        """This rank's part of each trained weight. Changing them in place changes the model."""
+        return {name: self.local(parameter.detach()) for name, parameter in self.parameters.items()}
+
+    def weights_changed(self) -> None:
+        """Call after changing `weights()` in place."""
+
+    @contextmanager
+    def replaced_weights(self, replacements: Mapping[str, Tensor]) -> Iterator[None]:
+        def put(parts: Mapping[str, Tensor]) -> None:
+            for name, weight in self.weights().items():
+                weight.copy_(parts[name])
+            self.weights_changed()
+
+        live = {name: weight.to("cpu", copy=True) for name, weight in self.weights().items()}
+        put(replacements)
+        try:
+            yield
+        finally:
+            put(live)
+
+    def to_save(self, name: str, part: Tensor) -> Tensor | Shard:
+        """`part` is this rank's part of something shaped as the weight `name`."""
+        return part
+
+    def my_part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.parameters[name].shape)
+
+    def optimizer_state(self, name: str) -> dict[str, Any]:
+        return dict(self.optimizer.state.get(self.parameters[name], {}))
+
+    def load_optimizer_state(self, name: str, state: dict[str, Any]) -> None:
+        # Not through load_state_dict, which would round the state of a bf16 weight to bf16.
+        parameter, is_fused = self.parameters[name], any(map(self.optimizer.defaults.get, ("fused", "capturable")))
+        self.optimizer.state[parameter] = {
+            key: self._place(parameter, value) if isinstance(value, Tensor) and (key != "step" or is_fused) else value
+            for key, value in state.items()
+        }
+
+    def _place(self, parameter: Any, whole: Tensor) -> Tensor:
+        return whole.to(parameter.device)
+
+    def gathered(self) -> AbstractContextManager[Any]:
+        """Inside it, each rank's `module` has whole weights and can run alone. Every rank must enter it."""
+        return nullcontext()
+
+    @contextmanager
+    def _without_engine_hooks(self) -> Iterator[None]:
+        """They would shard the weights again after each forward pass, and wait for the other ranks before the next."""
+        saved = [dict(table) for table in self._hook_tables]
+        for table in self._hook_tables:
+            for key in self._engine_hooks & table.keys():
+                del table[key]
+        try:
+            yield
+        finally:
+            for table, hooks in zip(self._hook_tables, saved, strict=True):
+                hooks |= table  # transformers adds hooks of its own on first use.
+                table.clear()
+                table.update(hooks)

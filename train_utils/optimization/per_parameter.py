@@ -1,0 +1,32 @@
+"""Updating one weight at a time, for `--fused_backward` and `--full_bf16`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def round_stochastically(value: Tensor) -> Tensor:
+    """fp32 to bf16, up or down with the chance that keeps the mean. Plain rounding would erase small updates."""
+    bits = value.view(torch.int32) + torch.randint_like(value, 1 << 16, dtype=torch.int32)
+    return bits.bitwise_and_(-(1 << 16)).view(torch.float32).bfloat16()
+
+
+@torch.no_grad()
+def step_one(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: Tensor) -> None:
+    """Update one parameter and drop its gradient. A bf16 one is updated in fp32 and rounded back."""
+    groups, stored, gradient = optimizer.param_groups, parameter.data, parameter.grad
+    assert gradient is not None
+    is_half = stored.dtype == torch.bfloat16
+    optimizer.param_groups = [{**group, "params": [parameter]}]
+    try:
+        if is_half:
+            parameter.grad = None
+            parameter.data = stored.float()
+            parameter.grad = gradient.float()
+        optimizer.step()
+        if is_half:
+            stored.copy_(round_stochastically(parameter.data))
+    finally:
+        optimizer.param_groups, parameter.grad = groups, None
+        parameter.data = stored

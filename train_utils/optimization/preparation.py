@@ -1,0 +1,76 @@
+"""Readying what a script has built for the device and for several processes."""
+
+import warnings
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from .. import ranks
+from ..batches import TrainingData
+from ..console import say
+from ..memory.guard import MemoryGuard
+from ..options.groups import SpeedOptions
+from ..options.parser import select
+from ..run import Run
+from ..speed.speedups import Speedups
+from .checks import check_optimizer, check_scheduler, refuse
+from .ema import EMA
+from .engine import Engine
+from .state import TrainingState
+from .updater import UpdateOptions, Updater
+
+
+def _engine_class() -> type[Engine]:
+    """The sharded ones are imported only on request: not every system has their packages."""
+    if ranks.engine_name() == "deepspeed":
+        from .deepspeed_engine import DeepSpeedEngine
+
+        return DeepSpeedEngine
+    if ranks.engine_name() == "fsdp":
+        from .fsdp_engine import FsdpEngine
+
+        return FsdpEngine
+    return Engine
+
+
+def prepare(
+    run: Run,
+    data: TrainingData,
+    model: nn.Module,
+    optimizer: Optimizer,
+    lr_scheduler: LRScheduler | None = None,
+    ema: EMA | None = None,
+) -> Updater:
+    """Plan memory, then move `model` to the device in its dtypes, fuse its blocks and wrap it for several processes.
+
+    The script steps `lr_scheduler` itself, and hands it over so that it is checkpointed.
+    """
+    opts, engine_class, precision = select(UpdateOptions, run.opts), _engine_class(), run.precision
+    is_sharded = engine_class.is_sharded
+    check_optimizer(model, optimizer, is_sharded=is_sharded, steps_singly=opts.fused_backward or opts.full_bf16)
+    check_scheduler(optimizer, lr_scheduler)
+    if ema is not None and not isinstance(ema, EMA):
+        raise refuse(
+            f"prepare takes train_utils' EMA; update a {type(ema).__name__} in the loop, as Checkpoints' state"
+        )
+    for group in optimizer.param_groups:  # Frozen weights may have been passed too, as `model.parameters()` does.
+        group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
+    # fp16 may skip the first update, and resuming steps the scheduler without one.
+    warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+
+    dtype = torch.bfloat16 if opts.full_bf16 else torch.float32
+    precision.set_dtypes(model, dtype)
+    run.memory.expect(optimizer, has_ema=ema is not None)
+    memory = MemoryGuard(run.memory, model, data.workload())
+    memory.make_plan(run.resumed.state if run.resumed else None)
+    precision.prepare(model, dtype, move=not is_sharded)
+    memory.start(speedups := Speedups(model, select(SpeedOptions, run.opts), is_sharded=is_sharded))
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {type(optimizer).__name__}")
+
+    engine = engine_class(run.accelerator, precision, model, optimizer, opts.max_grad_norm)
+    if ema:
+        ema.start(engine.weights())
+    return Updater(opts, data, TrainingState(engine, lr_scheduler, ema, run.first_step), memory)

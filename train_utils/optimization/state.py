@@ -1,0 +1,157 @@
+"""All that training changes, to and from a checkpoint. Frozen weights are not part of it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import TrainingError
+from ..formats.checkpoint import Checkpoint, Shard
+from ..formats.nested_state import pack, unpack
+from ..private import torch_private
+from .checks import needs_arguments
+from .ema import EMA
+from .engine import Engine
+
+Tensors = dict[str, Tensor | Shard]
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+class TrainingState:
+    def __init__(self, engine: Engine, lr_scheduler: Any, ema: EMA | None, steps_done: int) -> None:
+        self.engine, self.optimizer, self.lr_scheduler, self.ema = engine, engine.optimizer, lr_scheduler, ema
+        self.steps_done = steps_done
+        self.bad_steps = 0  # In a row, with a loss or gradient that was not finite.
+        self._first_settings = [copy.deepcopy(_settings(group)) for group in self.optimizer.param_groups]
+
+    @property
+    def scheduler_steps(self) -> int | None:
+        return getattr(self.lr_scheduler, "last_epoch", None)
+
+    def step_scheduler(self, times: int) -> None:
+        """Unless it needs to be told a loss."""
+        if self.lr_scheduler is not None and not needs_arguments(self.lr_scheduler.step):
+            for _ in range(times):
+                self.lr_scheduler.step()
+
+    def buffers(self) -> dict[str, Tensor]:
+        return torch_private.persistent_buffers(self.engine.module)
+
+    def _evolved_settings(self, tensors: Tensors) -> list[dict[str, Any]]:
+        """Such as a scheduled rate or Prodigy's estimates. The others follow the script, so a changed flag counts."""
+        return [
+            {
+                key: pack(value, f"group/{index}/{key}", tensors)
+                for key, value in _settings(group).items()
+                if key not in first or isinstance(value, Tensor | list | dict) or value != first[key]
+            }
+            for index, (group, first) in enumerate(zip(self.optimizer.param_groups, self._first_settings, strict=True))
+        ]
+
+    def _own_entries(self) -> dict[str, Any]:
+        """What an optimizer that wraps another, or overrides `state_dict`, adds to torch's two entries."""
+        if type(self.optimizer).state_dict is torch.optim.Optimizer.state_dict:
+            return {}
+        return {key: v for key, v in self.optimizer.state_dict().items() if key not in ("state", "param_groups")}
+
+    def save(self) -> tuple[dict[str, Any], Tensors]:
+        engine, scheduler = self.engine, self.lr_scheduler
+        tensors: Tensors = {f"weight/{name}": engine.to_save(name, part) for name, part in engine.weights().items()}
+        tensors |= {f"buffer/{name}": buffer for name, buffer in self.buffers().items()}
+        scalars: dict[str, Any] = {}
+        for name in engine.parameters:
+            if self.ema:
+                tensors[f"average/{name}"] = engine.to_save(name, self.ema.averages[name])
+            for key, value in engine.optimizer_state(name).items():
+                if isinstance(value, Tensor | Shard):
+                    tensors[f"optimizer/{name}/{key}"] = value
+                else:
+                    scalars[f"optimizer/{name}/{key}"] = pack(value, f"nested/optimizer/{name}/{key}", tensors)
+        shared = {key: value for key, value in self.optimizer.state.items() if isinstance(key, str)}
+        values = {
+            "optimizer": type(self.optimizer).__name__,
+            "scalars": scalars,
+            "groups": self._evolved_settings(tensors),
+            "shared": {key: pack(value, f"shared/{key}", tensors) for key, value in shared.items()},
+            "own": {key: pack(value, f"own/{key}", tensors) for key, value in self._own_entries().items()},
+            "lr_scheduler": None,
+            "scaler": engine.scaler_state(),
+            "bad_steps": self.bad_steps,
+        }
+        if scheduler is not None:
+            state = pack(scheduler.state_dict(), "lr_scheduler/state", tensors)
+            values["lr_scheduler"] = {"class": type(scheduler).__name__, "steps": self.scheduler_steps, "state": state}
+        return values, tensors
+
+    @torch.no_grad()
+    def load(self, checkpoint: Checkpoint, *, has_same_settings: bool) -> None:
+        values, keys = checkpoint.state["updater"], set(checkpoint.keys())
+        if values["optimizer"] != (own := type(self.optimizer).__name__):
+            raise TrainingError(f"{checkpoint.folder} was trained with the optimizer {values['optimizer']}, not {own}")
+        self._load_weights(checkpoint, keys)
+        if len(values["groups"]) != len(self.optimizer.param_groups):
+            raise TrainingError(f"{checkpoint.folder} was trained with {len(values['groups'])} parameter groups")
+        self._load_optimizer(checkpoint, keys)
+        self._load_rates(checkpoint, has_same_settings)
+        if values["scaler"]:
+            self.engine.load_scaler_state(values["scaler"])
+        self.bad_steps = values["bad_steps"]
+
+    def _load_weights(self, checkpoint: Checkpoint, keys: set[str]) -> None:
+        engine = self.engine
+        misfit = f"{checkpoint.folder} trained other weights than this run does; pass the options in its state.json"
+        saved_names = {key.removeprefix("weight/") for key in keys if key.startswith("weight/")}
+        if differing := saved_names ^ engine.parameters.keys():
+            raise TrainingError(f"{misfit} (only one has {min(differing)})")
+        for name, part in engine.weights().items():
+            whole = checkpoint.tensor(f"weight/{name}")
+            if whole.shape != engine.shape(name):
+                raise TrainingError(f"{misfit} ({name} has shape {list(whole.shape)}, not {list(engine.shape(name))})")
+            part.copy_(engine.my_part(name, whole))
+            if self.ema:
+                average = checkpoint.tensor(key) if (key := f"average/{name}") in keys else whole
+                self.ema.averages[name].copy_(engine.my_part(name, average))
+        engine.weights_changed()
+        for name, buffer in self.buffers().items():
+            if (key := f"buffer/{name}") in keys:
+                buffer.data = checkpoint.tensor(key).to(buffer.device, buffer.dtype)  # It may have grown.
+
+    def _load_optimizer(self, checkpoint: Checkpoint, keys: set[str]) -> None:
+        values = checkpoint.state["updater"]
+        if values["own"]:
+            own = {key: unpack(value, checkpoint.tensor) for key, value in values["own"].items()}
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | own)
+        fields: dict[str, dict[str, str]] = {}
+        for key in (key for key in [*keys, *values["scalars"]] if key.startswith("optimizer/")):
+            _, name, field = key.split("/", 2)
+            fields.setdefault(name, {})[field] = key
+        for name, own_keys in fields.items():
+            state = {
+                field: checkpoint.tensor(key)
+                if key in keys
+                else unpack(values["scalars"][key], self._on_device(checkpoint))
+                for field, key in own_keys.items()
+            }
+            self.engine.load_optimizer_state(name, state)
+        self.optimizer.state.update({key: unpack(value, checkpoint.tensor) for key, value in values["shared"].items()})
+
+    def _on_device(self, checkpoint: Checkpoint) -> Any:
+        return lambda key: checkpoint.tensor(key).to(self.engine.device)
+
+    def _load_rates(self, checkpoint: Checkpoint, has_same_settings: bool) -> None:
+        """A scheduler's state would bring back the old rate and length. If those have changed, it is run up instead."""
+        values, scheduler = checkpoint.state["updater"], self.lr_scheduler
+        saved = values["lr_scheduler"] or {}
+        has_state = scheduler is not None and saved.get("class") == type(scheduler).__name__
+        restores = has_state and (has_same_settings or needs_arguments(scheduler.step))
+        keeps_rate = restores or (scheduler is None and not saved)
+        for group, evolved in zip(self.optimizer.param_groups, values["groups"], strict=True):
+            group |= {key: unpack(v, checkpoint.tensor) for key, v in evolved.items() if key != "lr" or keeps_rate}
+        if restores:
+            scheduler.load_state_dict(unpack(saved["state"], checkpoint.tensor))
+        else:
+            self.step_scheduler(saved["steps"] if has_state and saved["steps"] is not None else checkpoint.step)

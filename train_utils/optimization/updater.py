@@ -1,0 +1,252 @@
+"""One optimizer step: accumulation, loss scaling, clipping and the update, and trying again if memory runs out."""
+
+import math
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .. import ranks
+from ..batches import Batch, TrainingData
+from ..console import warn
+from ..errors import TrainingError, is_out_of_memory, summary
+from ..memory.budget import MemoryPlan
+from ..memory.guard import MemoryGuard
+from ..precision.devices import release_memory
+from ..precision.modes import evaluation_mode
+from ..randomness import seed_at
+from ..run import StepResult
+from .accumulation import Accumulation
+from .checks import check_nothing_is_left_out, refuse
+from .divergence import report_bad_step
+from .per_parameter import step_one
+from .state import TrainingState
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions:
+    seed: int
+    max_grad_norm: float
+    full_bf16: bool
+    fused_backward: bool
+    compile: bool
+    cuda_graphs: bool
+
+
+class Updater:
+    """`prepare` returns it. The loss calls `model`, which is `module` wrapped for several processes."""
+
+    def __init__(self, opts: UpdateOptions, data: TrainingData, state: TrainingState, memory: MemoryGuard) -> None:
+        self.opts, self.data, self.state, self.memory, self.engine = opts, data, state, memory, (engine := state.engine)
+        self.model, self.module, self.optimizer, self.ema = engine.model, engine.module, engine.optimizer, state.ema
+        self.save_before_stopping: Callable[[], str] = lambda: "Nothing was saved."  # `Checkpoints` replaces it.
+        self.scheduler_steps_at_update: int | None = None
+        self.has_started = state.steps_done >= data.total_steps  # A finished run may be resumed only to export it.
+        self._accumulation = Accumulation()
+        self._has_buffers = bool(state.buffers())
+        self._can_repeat = self._is_updating = self._may_step = False
+        self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
+        self.optimizer.register_step_pre_hook(self._check_caller)
+        for group in self.optimizer.param_groups if opts.fused_backward else ():
+            for parameter in group["params"]:
+                parameter.register_post_accumulate_grad_hook(partial(self._update_during_backward, group))
+
+    @property
+    def steps_done(self) -> int:
+        return self.state.steps_done
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self.memory.plan
+
+    def check_is_after(self, step: int, caller: str) -> None:
+        if step != self.steps_done:
+            raise refuse(f"{caller} was called for step {step}, but updater.step() has finished {self.steps_done}")
+
+    def _check_caller(self, *_: Any) -> None:
+        if not self._may_step:
+            raise refuse(
+                "updater.step() unscales, clips and steps the optimizer, so drop the script's optimizer.step()"
+            )
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        self._may_step = True
+        try:
+            yield
+        finally:
+            self._may_step = False
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """This rank's batches for optimizer step `step`. If memory runs out, they come again under a smaller plan."""
+        self._can_repeat = ranks.count() == 1  # Other ranks would be waiting for this one's gradients.
+        while True:
+            batches = self.data.batches(step)
+            while not self._shortage:
+                batch = None
+                with self._catching_shortage():
+                    batch = next(batches, None)
+                if batch is None:
+                    break
+                yield batch
+            if not self._shortage:
+                self._can_repeat = False
+                return
+            self._prepare_to_repeat(step, self._shortage)
+
+    @contextmanager
+    def _catching_shortage(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._shortage = summary(error)
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+        if self._shortage and not self._can_repeat:
+            self._stop_for_memory(self._shortage)
+
+    def _discard_step(self) -> None:
+        self._accumulation.undo()
+        self._accumulation, self._shortage = Accumulation(), None
+        self.optimizer.zero_grad()
+        release_memory(self.engine.device)
+
+    def _prepare_to_repeat(self, step: int, shortage: str) -> None:
+        if not self.memory.checkpoint_more():
+            self._stop_for_memory(shortage)
+        twice = " (--fused_backward had updated some weights, which get this step twice)"
+        twice *= bool(self._accumulation.fused_norms)
+        self._discard_step()
+        counts = f"{len(self.plan.checkpointed)} of {self.plan.block_count}"
+        warn(f"step {step} ran out of memory; repeating it{twice}, now with gradient checkpointing in {counts} blocks")
+
+    def _stop_for_memory(self, shortage: str) -> NoReturn:
+        problem = f"step {self.steps_done + 1} ran out of memory ({shortage})"
+        if ranks.count() > 1:
+            outcome = "One process cannot save alone; --resume_from_checkpoint latest goes back to the last save."
+        else:
+            is_partial = self.steps_done and (self._is_updating or self._accumulation.fused_norms)
+            self._discard_step()
+            outcome = self.save_before_stopping() + " Some weights may have this step's update too." * bool(is_partial)
+        raise TrainingError(f"{problem}. {outcome} Try: {self.memory.advice(is_resuming=self.steps_done > 0)}")
+
+    @contextmanager
+    def accumulate(self, batch: Batch) -> Iterator[None]:
+        """Around each batch's forward pass and `backward`. Running out of memory skips the rest of the block."""
+        if not self.has_started:
+            check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
+            self.has_started = True
+        if self.opts.fused_backward and not batch.is_last:
+            raise TrainingError("--fused_backward needs each step in one bucket; with class images, pass --no_buckets")
+        if self._has_buffers and not self._accumulation.buffers_before:
+            self._accumulation.buffers_before = [(buffer, buffer.clone()) for buffer in self.state.buffers().values()]
+        if self.opts.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        torch.manual_seed(seed_at(*batch.places[0], "dropout"))
+        with self._catching_shortage(), self.engine.accumulating(batch.is_last):
+            yield
+
+    def backward(self, losses: Tensor, batch: Batch) -> None:
+        """`losses` has one value for each sample, or is their mean."""
+        if not losses.requires_grad:
+            raise refuse("the loss does not depend on any trainable parameter; are the adapters still disabled?")
+        self.memory.count_passes(batch.latents)
+        with self._catching_shortage(), self._stepping():
+            self._accumulation.in_backward = losses
+            self._backward(batch.per_sample(losses, "the loss"), batch)
+            self._accumulation.in_backward = None
+
+    def _backward(self, losses: Tensor, batch: Batch) -> None:
+        self.engine.backward(losses.sum() * batch.share)
+        if self.opts.cuda_graphs and not batch.is_last:  # The next batch's replay would overwrite the gradients.
+            for parameter in self.engine.parameters.values():
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+        self._accumulation.add(batch, losses)
+
+    def _update_during_backward(self, group: dict[str, Any], parameter: Tensor) -> None:
+        self._accumulation.fused_norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
+        step_one(self.optimizer, group, parameter)
+
+    def step(self) -> StepResult:
+        """Unscale, clip, step the optimizer and update the EMA, unless the loss or a gradient is not finite."""
+        if not self._accumulation.batch_count:
+            raise refuse("updater.step() has no gradients: call updater.backward(losses, batch) for each batch first")
+        had_state, steps_before = bool(self.optimizer.state), self.steps_done
+        try:
+            with self._stepping():
+                return self._step()
+        except Exception as error:  # The activations are gone by now, so checkpointing more would not help.
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)
+            if self._is_updating and not had_state:
+                self.optimizer.state.clear()  # It was only half made.
+            if self.steps_done > steps_before:  # The script will not get to its own call.
+                self.state.step_scheduler(1)
+            self._stop_for_memory(summary(error))
+
+    def _step(self) -> StepResult:
+        engine, state, is_fused = self.engine, self.state, self.opts.fused_backward
+        if state.steps_done == 0 and not is_fused and (unused := engine.without_gradient()):
+            warn(f"the loss gave no gradient to {len(unused)} trainable weights, such as {unused[0]}")
+        norm = torch.stack(self._accumulation.fused_norms).norm() if is_fused else engine.gradient_norm()
+        totals = self._accumulation.totals(norm, engine.loss_scale(), self.memory.passes)
+        grad_norm, rate = engine.whole_norm(totals.norms), float(self.optimizer.param_groups[0]["lr"])
+        loss = sum(value for _, value in totals.losses) / self.data.samples_per_step
+        is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
+        if is_finite and not is_fused:
+            engine.clip(grad_norm)
+            self._is_updating = True
+            self._update()
+            self._is_updating = False
+        engine.end_step()
+        self._accumulation, self.scheduler_steps_at_update = Accumulation(), state.scheduler_steps
+        state.steps_done += 1
+        self.memory.settle(totals.passes)
+
+        is_last = state.steps_done == self.data.total_steps
+        if is_finite:
+            state.bad_steps = 0
+            if self.ema:
+                self.ema.update(engine.weights(), state.steps_done)
+        elif not (math.isfinite(loss) and totals.loss_scale > 1):
+            state.bad_steps += 1
+            report_bad_step(state.steps_done, state.bad_steps, totals.losses, is_last=is_last, was_applied=is_fused)
+        elif is_last and not any(map(engine.optimizer_state, engine.parameters)):
+            warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
+        scale = totals.loss_scale if engine.scales_loss else None
+        return StepResult(loss, rate, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
+
+    def _update(self) -> None:
+        if not self.opts.full_bf16:
+            self.engine.update()
+            return
+        torch.manual_seed(seed_at(self.opts.seed, self.steps_done, "rounding"))  # The same on every rank.
+        for group in self.optimizer.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                step_one(self.optimizer, group, parameter)
+
+    def check_weights(self) -> None:
+        """Before anything is saved. Every rank calls it."""
+        is_finite = torch.stack([weight.isfinite().all() for weight in self.engine.weights().values()]).all().item()
+        if not all(ranks.gather(is_finite)):
+            raise refuse("training has diverged, and its weights are not saved; lower --learning_rate")
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Inside it, `module` has the weights to show or export: averaged if asked, whole, and in evaluation mode.
+
+        Every rank must enter it. Training is unchanged afterwards.
+        """
+        average = self.engine.replaced_weights(self.ema.averages) if self.ema else nullcontext()
+        # Compiling again would cost more than it saves, and CUDA graphs overwrite outputs that have no backward pass.
+        eager: Any = torch.compiler.set_stance("force_eager") if self.opts.compile else nullcontext()
+        with eager, torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
+            yield

@@ -1,0 +1,99 @@
+"""The classes from which a script's `Options` inherits."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..errors import TrainingError
+from . import groups
+from .parser import option, specs_of
+
+
+def refuse_if(condition: object, message: str) -> None:
+    if condition:
+        raise TrainingError(message, exit_code=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(
+    groups.ObsoleteOptions, groups.HubOptions, groups.LoggingOptions, groups.OutputOptions,
+    groups.ValidationOptions, groups.SpeedOptions, groups.MemoryOptions, groups.DeviceOptions,
+    groups.SchedulerOptions, groups.OptimizerOptions, groups.StepOptions, groups.LossOptions,
+    groups.CaptionOptions, groups.CropOptions, groups.DatasetOptions, groups.CacheOptions,
+    groups.ModelOptions,
+):  # fmt: skip
+    """What every script takes."""
+
+    def __post_init__(self) -> None:
+        for name, spec in specs_of(type(self)).items():  # Options built in Python are checked as flags are.
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, spec.convert(getattr(self, name)))
+        refuse_if(not self.pretrained_model_name_or_path, "--pretrained_model_name_or_path is empty")
+        if self.use_8bit_adam:
+            refuse_if(
+                not self.optimizer.startswith("adamw"), f"--use_8bit_adam contradicts --optimizer {self.optimizer}"
+            )
+            object.__setattr__(self, "optimizer", "adamw8bit")
+        refuse_if(self.enable_npu_flash_attention, "--enable_npu_flash_attention: Ascend NPUs are not supported")
+        refuse_if(self.center_crop and self.random_crop, "choose one of --center_crop and --random_crop")
+        refuse_if(self.cuda_graphs and not self.compile, "--cuda_graphs needs --compile")
+        refuse_if(
+            self.validation_steps and self.validation_epochs, "choose one of --validation_steps and --validation_epochs"
+        )
+        refuse_if(
+            self.fused_backward and (self.max_grad_norm or self.gradient_accumulation_steps > 1),
+            "--fused_backward can neither clip nor accumulate: pass --max_grad_norm 0 --gradient_accumulation_steps 1",
+        )
+        refuse_if(
+            (self.fused_backward or self.full_bf16) and self.optimizer == "prodigy",
+            "Prodigy steps all weights at once, which --fused_backward and --full_bf16 cannot do",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions(TrainOptions):
+    """Adapter."""
+
+    rank: int = option(4, "The adapter's rank.", at_least=1)
+    lora_alpha: float | None = option(None, "The update is scaled by alpha / rank; by default alpha = rank.", above=0)
+    lora_dropout: float = option(
+        0.0, "Dropout on the adapter's input; for LoHa and LoKr, rank dropout.", at_least=0, below=1
+    )
+    adapter_type: Literal["lora", "loha", "lokr"] = option("lora", "LoRA, or LyCORIS' LoHa or LoKr.")
+    use_dora: bool = option(False, "Also learn each output's magnitude (DoRA).")
+    lora_targets: Literal["attention", "feedforward", "convolutions"] = option(
+        "attention", "What gets adapters; each choice includes those before it."
+    )
+    init_lora: str | None = option(None, "Continue from this file, in either format; it sets kind, rank and targets.")
+    train_text_encoder: bool = option(False, "Also train both text encoders.")
+    text_encoder_lr: float | None = option(
+        None, "Their learning rate; by default the UNet's.", at_least=0, needs="train_text_encoder"
+    )
+    adam_weight_decay_text_encoder: float | None = option(
+        None, "Their weight decay; by default the UNet's.", at_least=0
+    )
+    new_tokens: tuple[str, ...] = option((), "Textual inversion of these words, such as `<toy>` (pivotal tuning).")
+    new_token_init: str = option(
+        "toy", "New tokens start from this text, with one vector for each of its tokens.", needs="new_tokens"
+    )
+    new_token_lr: float = option(5e-4, "The new tokens' learning rate.", at_least=0, needs="new_tokens")
+    output_kohya_format: bool | None = option(
+        None, "The file that ComfyUI and A1111 read is written too, unless this is `false`.", exact=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_if(self.use_dora and self.adapter_type != "lora", "--use_dora needs --adapter_type lora")
+
+    @property
+    def trains_text(self) -> bool:
+        """Whether gradients flow through the text encoders, so that their output cannot be cached."""
+        return self.train_text_encoder or bool(self.new_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlOptions(TrainOptions):
+    """Control images."""
+
+    conditioning_image_column: str = option("conditioning_image", "The column of control images.", exact=False)
+    conditioning_data_dir: str | None = option(None, "A folder of control images, matched by stem.", exact=False)
+    validation_image: tuple[str, ...] = option((), "Controls for validation: one, or one for each prompt.", exact=False)

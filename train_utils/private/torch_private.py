@@ -1,0 +1,76 @@
+"""What we need of torch that it has no public way to do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+
+def set_allocator(settings: str) -> None:
+    """`PYTORCH_ALLOC_CONF`, after torch has been imported."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In fp32. This and the next two take one call for all tensors."""
+    return torch._foreach_norm(list(tensors), dtype=torch.float32)
+
+
+def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(list(tensors), list(ends), weight)
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of pre-hooks and hooks."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    return *forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks
+
+
+def global_hook_tables() -> tuple[dict[int, Any], ...]:
+    """Of the hooks that run around every module's forward pass."""
+    return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The live table, which is far quicker to read than `children()`."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Those in `state_dict()`, which itself cannot be called on a sharded model."""
+    return {
+        name: buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(prefix, recurse=False)
+        if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+    }
+
+
+def start_fsdp(root: Any) -> None:
+    """`unshard` needs the set-up that FSDP otherwise does in the first forward pass."""
+    root._get_fsdp_state()._lazy_init()

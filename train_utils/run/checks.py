@@ -1,0 +1,72 @@
+"""What can be known to go wrong from the options and the device alone."""
+
+import os
+from pathlib import Path
+
+from .. import ranks
+from ..console import say, warn
+from ..errors import TrainingError, require
+from ..files import check_name, lies_in
+from ..options import TrainOptions
+from ..options.parser import specs_of
+from ..precision import devices
+from ..precision.manager import AutocastManager
+
+OPTIMIZER_PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt"}
+
+
+def _started_by_accelerate() -> bool:
+    return "ACCELERATE_DYNAMO_BACKEND" in os.environ  # Its launcher always sets this.
+
+
+def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
+    specs = specs_of(type(opts))
+    for name, spec in specs.items():
+        is_set, needs = getattr(opts, name) != spec.default, spec.rules.needs
+        if is_set and spec.rules.obsolete:
+            say(f"--{name} has no effect. {spec.rules.help}")
+        elif is_set and needs and getattr(opts, needs) in (False, (), "none"):
+            say(f"--{name} has no effect without --{needs}.")
+    if opts.lr_scheduler == "constant" and opts.lr_warmup_steps not in (0, specs["lr_warmup_steps"].default):
+        warn("--lr_warmup_steps has no effect on the constant schedule; use --lr_scheduler constant_with_warmup")
+    if opts.optimizer == "prodigy" and opts.learning_rate < 0.1:
+        warn("Prodigy finds the step size itself and wants --learning_rate near 1")
+    if opts.allow_tf32 and not devices.allow_tf32(precision.device):
+        say(f"--allow_tf32 has no effect on {precision.device}.")
+    if opts.cuda_graphs and not devices.has_cuda_graphs(precision.device):
+        raise TrainingError(f"--cuda_graphs needs an NVIDIA GPU, and the device is {precision.device}")
+    if opts.compile:
+        devices.check_can_compile(precision.device)
+    if opts.optimizer == "adamw8bit" and not devices.has_8bit_optimizer(precision.device):
+        raise TrainingError(f"8-bit Adam does not run on {precision.device.type}; use --optimizer adafactor or adamw")
+    if opts.optimizer in OPTIMIZER_PACKAGES:
+        require(OPTIMIZER_PACKAGES[opts.optimizer], f"--optimizer {opts.optimizer}")
+    if opts.report_to == "wandb":
+        require("wandb", "--report_to wandb")
+    if opts.full_bf16 and precision.mixed_precision != "bf16":
+        raise TrainingError("--full_bf16 needs --mixed_precision bf16")
+    if opts.fused_backward and (precision.scaler.is_enabled() or ranks.count() > 1):
+        raise TrainingError("--fused_backward works in one process and without fp16's loss scaling; use bf16 or no")
+    needs_whole_weights = opts.optimizer != "adamw" or opts.full_bf16 or opts.frozen_dtype or opts.fused_backward
+    if ranks.engine_name() != "ddp" and needs_whole_weights:
+        raise TrainingError(
+            f"{ranks.engine_name()} needs --optimizer adamw, and no --full_bf16, --fused_backward or --frozen_dtype"
+        )
+    if opts.checkpointing_steps and ranks.count() == 1 and _started_by_accelerate():
+        say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
+
+
+def check_output_dir(opts: TrainOptions, folder: Path) -> None:
+    for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
+        check_name(f"--{name}", getattr(opts, name, None) or "")
+    if folder.exists() and not folder.is_dir():
+        raise TrainingError(f"--output_dir {folder} is a file")
+    for name, value in vars(opts).items():
+        path = Path(value).expanduser() if value and name.endswith(("_name_or_path", "init_lora")) else None
+        if path and path.exists() and lies_in(path, folder):
+            raise TrainingError(f"--{name} {value} lies in --output_dir and could be overwritten; choose another")
+    own_files = [name for name in ("README.md", "config.toml") if (folder / name).exists()]
+    if own_files and not ((folder / "metrics.jsonl").exists() or opts.overwrite_output_dir or opts.dry_run):
+        raise TrainingError(
+            f"{folder / own_files[0]} would be replaced; choose another --output_dir or pass --overwrite_output_dir"
+        )

@@ -1,0 +1,28 @@
+"""The fastest kernel for a product with a frozen weight."""
+
+import platform
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..private import torch_private
+
+HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch_private.has_onednn_linear()
+
+
+def prefers_onednn(x: Tensor) -> bool:
+    """torch gives fp32 products to MKL, which is several times slower than oneDNN for few rows on AMD processors."""
+    return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN
+
+
+# Inductor takes oneDNN's own operator only with prepacked weights, but it calls a custom one as it is.
+_opaque_product = torch.library.custom_op("train_utils::product", torch_private.onednn_linear, mutates_args=())
+_opaque_product.register_fake(lambda x, weight, _bias: x.new_empty(*x.shape[:-1], len(weight)))
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, without a gradient."""
+    if not prefers_onednn(x):
+        return F.linear(x, weight, bias)
+    return (_opaque_product if torch.compiler.is_compiling() else torch_private.onednn_linear)(x, weight, bias)
