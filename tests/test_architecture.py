@@ -117,7 +117,7 @@ def test_the_api_page_gives_the_real_parameters():
         function = getattr(objects[owner], member) if member else objects[owner]
         real = [name for name in inspect.signature(function).parameters if name != "self"]
         assert real == re.findall(r"(?:^|, )\**(\w+)", re.sub(r"=(\(.*?\)|[^,]*)", "", listed)), path
-    described = {path.split(".")[0] for path, _ in shown} | set(re.findall(r"`(\w+)[`.]", API))
+    described = {path.split(".")[0] for path, _ in shown} | set(re.findall(r"[` ](\w+)[`.(]", API))
     assert objects.keys() <= described
 
 

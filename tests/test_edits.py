@@ -305,8 +305,9 @@ def test_state_of_any_plain_shape_comes_back():
         [config("IA3Config(target_modules=list(targets), feedforward_modules=[])")],
         [config("LoraConfig(r=4, init_lora_weights='pissa', target_modules=list(targets))")],
         [config("LoraConfig(r=4, target_modules=list(targets), modules_to_save=['conv_in'])")],
+        [config("VeraConfig(r=64, d_initial=3.0, target_modules=list(targets))")],
     ],
-    ids=["OFT", "IA3", "PiSSA", "modules_to_save"],
+    ids=["OFT", "IA3", "PiSSA", "modules_to_save", "VeRA"],
 )
 def test_another_peft_adapter_resumes_and_is_saved_in_pefts_format(edits, data):
     out, _, _ = whole_and_resumed(edits, data, "--learning_rate 2e-2", validate=True)
@@ -545,7 +546,7 @@ MISTAKES = {
     "a resizing transform": ([("transform=None", "transform=lambda image: image.resize((8, 8))")], "made a 8x8 one"),
     "a number as state": ([("also_write=export.write", "state={'count': 0}")], "'count' is a int"),
     "a function as state": ([("also_write=export.write", "state={'x': [print]}")], "cannot hold the builtin_function"),
-    "shared layers": ([config("VeraConfig(target_modules=list(targets))")], "peft cannot add this VeraConfig"),
+    "prompt tuning": ([config("PromptTuningConfig()")], "peft cannot add this PromptTuningConfig"),
     "no such target": ([config("LoraConfig(target_modules=['nothing'])")], "peft cannot add this LoraConfig"),
 }
 

@@ -200,6 +200,11 @@ def test_a_lora_checkpoint_is_a_lora_with_no_frozen_weights_and_no_pickles(data)
     assert not torch.equal(latents_of(pipe), before)
 
 
+def test_a_metrics_file_that_is_moved_away_is_written_again(data, monkeypatch):
+    spoil_loss(monkeypatch, lambda call: call == 3, lambda losses: Path("out/metrics.jsonl").unlink() or losses)
+    assert metrics(train("lora", data, "out"), "step") == [1, 2, 3]
+
+
 def test_a_later_checkpoint_format_is_refused(data):
     Path("stored").mkdir()
     Path("stored/state.json").write_text('{"format_version": 99}')

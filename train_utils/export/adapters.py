@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import peft
+from diffusers import UNet2DConditionModel
 from torch import nn
 
 from ..batches import TrainingData
 from ..batches.captions import tags_of
+from ..errors import TrainingError
 from ..files import atomic, write_tensors
 from ..formats.adapter_files import write_diffusers, write_kohya
 from ..models import BaseModel, TextEncoders
@@ -31,10 +33,12 @@ def _title_of(config: Any) -> str:
 
 def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
     """As `PeftModel.save_pretrained` would."""
-    tensors = peft.get_peft_model_state_dict(model, weights_of(model), adapter_name, save_embedding_layers=False)
+    wrapper = getattr(model, "peft_wrapper", None)
+    owner, state, prefix = (wrapper, None, "") if wrapper else (model, weights_of(model), "base_model.model.")
+    tensors = peft.get_peft_model_state_dict(owner, state, adapter_name, save_embedding_layers=False)
     with atomic(folder) as scratch:
         model.peft_config[adapter_name].save_pretrained(scratch)
-        write_tensors(scratch / "adapter_model.safetensors", {f"base_model.model.{k}": v for k, v in tensors.items()})
+        write_tensors(scratch / "adapter_model.safetensors", {prefix + key: t.clone() for key, t in tensors.items()})
 
 
 class LoraExport(Export):
@@ -56,6 +60,8 @@ class LoraExport(Export):
         unet: nn.Module,
         text_encoders: TextEncoders | None = None,
     ) -> None:
+        if not isinstance(unet, UNet2DConditionModel):
+            raise TrainingError(f"a LoraExport takes SDXL's UNet, not a {type(unet).__name__}", on_every_rank=True)
         parts: dict[str, Any] = components(unet, text_encoders)
         self.text_encoders, self.writes_kohya = (
             text_encoders,

@@ -103,7 +103,7 @@ class Footprint:
                 total += inputs * self.item
             if isinstance(layer, LoraLayer) and layer.active_adapters[0] in layer.lora_A:
                 adapter = layer.active_adapters[0]
-                total += rows * layer.r[adapter] * self.item + 2 * outputs * self.item * layer.use_dora[adapter]
+                total += rows * layer.r[adapter] * self.item + 2 * outputs * self.item * layer.use_dora.get(adapter, 0)
                 if isinstance(layer.lora_dropout[adapter], nn.Dropout):  # A GPU's mask has one byte a number.
                     total += inputs * (1 if self.arithmetic.has_fp32_norms else 8)
             elif has_adapter:

@@ -7,7 +7,8 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
@@ -27,7 +28,11 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*already found a `peft_config`.*")
         try:
-            peft.inject_adapter_in_model(config, model, adapter_name)
+            if PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, BaseTuner).uses_shared_state:
+                # As in VeRA. peft's wrapper holds that state, so it is kept for saving, but not as a submodule.
+                vars(model)["peft_wrapper"] = peft.get_peft_model(model, config, adapter_name)
+            else:
+                peft.inject_adapter_in_model(config, model, adapter_name)
         except ValueError as error:
             raise TrainingError(f"peft cannot add this {type(config).__name__}: {error}") from error
     peft_private.mark_as_adapted(model)

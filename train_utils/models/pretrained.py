@@ -278,7 +278,6 @@ class BaseModel:
         stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
         self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
         self.fetch("unet", unrounded=trainable)
-        self.budget.prepare_for_loading()
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
         unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)
         return unet.requires_grad_(trainable)

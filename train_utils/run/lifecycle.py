@@ -70,6 +70,7 @@ class Run:
         check_options(opts, self.precision)
         check_output_dir(opts, self.output_dir)
         self.memory = MemoryBudget(opts, self.precision)
+        self.memory.prepare_for_loading()
 
         self._lock = OutputLock(self.output_dir)
         with ranks.together():

@@ -84,7 +84,6 @@ class Metrics:
             rows = (json.loads(line) for line in lines if line.endswith("}"))
             self.rows = [row for row in rows if row["step"] <= self.first_step]
         with atomic(self.path) as scratch:
-            scratch.touch()
             self._write_from(0, scratch)
         opts, name = self.opts, self.opts.tracker_project_name
         if opts.report_to in ("tensorboard", "all"):
@@ -100,6 +99,9 @@ class Metrics:
             self.add(step, values)
 
     def _write_from(self, index: int, path: Path) -> None:
+        if not path.exists():  # Also if it was moved away during the run.
+            path.touch()
+            index = 0
         del self._ends[index + 1 :]
         with path.open("r+b") as file:
             file.seek(self._ends[index])
