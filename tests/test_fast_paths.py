@@ -1,4 +1,4 @@
-"""Fusion, recomputation, compilation and the memory measures, each against stock diffusers and peft."""
+"""Fusion, gradient checkpointing, compilation and the memory measures, each against stock diffusers and peft."""
 
 import copy
 import re
@@ -10,11 +10,13 @@ import pytest
 import torch
 import torch._dynamo.config
 import torch._inductor.config
-from diffusers.models.attention_processor import AttnProcessor
+from diffusers.models.attention_processor import Attention, AttnProcessor
 from diffusers.models.autoencoders.vae import Encoder
+from diffusers.models.resnet import ResnetBlock2D
 from peft import LoraConfig
 
 from benchmarks.probe import OperatorCount
+from train_utils import unify_attention_dtypes
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.models.peft_adapters import UNET_TARGETS
 from train_utils.optimization.per_parameter import round_stochastically
@@ -60,19 +62,19 @@ def block_names(unet):
     ]
 
 
-def sped_up(stock, recompute=False, **options):
+def sped_up(stock, checkpointed=False, **options):
     unet = copy.deepcopy(stock)
     speedups = Speedups(unet, TrainOptions(**options))
-    speedups.set_checkpointing(block_names(unet) if recompute else [])
+    speedups.set_checkpointing(block_names(unet) if checkpointed else [])
     report = str(speedups)
     return unet, report
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("checkpointed", [False, True])
 @pytest.mark.parametrize("targets", [*UNET_TARGETS.values(), ()])
-def test_fused_blocks_equal_stock_ones(targets, recompute, capsys):
+def test_fused_blocks_equal_stock_ones(targets, checkpointed, capsys):
     stock = lora_unet(targets, rank_pattern={"mid_block.attentions.0.transformer_blocks.1.attn2.to_q": 2})
-    fused, report = sped_up(stock, recompute)
+    fused, report = sped_up(stock, checkpointed)
     assert report.startswith("18 of 18")
     assert_close(both_passes(fused), both_passes(stock))
     assert torch.equal(flat(fused.state_dict()), flat(stock.state_dict()))
@@ -136,6 +138,14 @@ def test_fusion_steps_aside_for_a_patched_class(kind, name, when, monkeypatch):
     assert_close(both_passes(fused or sped_up(stock)[0]), both_passes(stock))
 
 
+@pytest.mark.parametrize("kind", [ResnetBlock2D, Attention])
+def test_a_class_patched_after_wrapping_is_respected(kind, monkeypatch):
+    stock, original = lora_unet(size=POCKET), kind.forward
+    unify_attention_dtypes(wrapped := sped_up(stock, checkpointed=True, no_fusion=True)[0])
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: 1.1 * original(*args, **kwargs))
+    assert_close(both_passes(wrapped), both_passes(stock))
+
+
 def test_fusion_steps_aside_for_a_mask():
     stock, mask = lora_unet(), (torch.arange(77) < 5).expand(2, 77).float()
     assert_close(
@@ -143,10 +153,10 @@ def test_fusion_steps_aside_for_a_mask():
     )
 
 
-def test_a_second_forward_pass_does_not_disturb_recomputation():
+def test_a_second_forward_pass_does_not_disturb_gradient_checkpointing():
     stock = lora_unet()
     results = []
-    for unet in (sped_up(stock, recompute=True)[0], stock):
+    for unet in (sped_up(stock, checkpointed=True)[0], stock):
         torch.manual_seed(0)
         added = {"text_embeds": torch.ones(1, 32), "time_ids": torch.ones(1, 6)}
         sum(
@@ -168,7 +178,7 @@ def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion
     if no_fusion:  # Inductor takes a minute on two cores, so the second case stops short of generating code.
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     stock = lora_unet()
-    compiled, _ = sped_up(stock, recompute=True, compile=True, no_fusion=no_fusion)
+    compiled, _ = sped_up(stock, checkpointed=True, compile=True, no_fusion=no_fusion)
     assert_close(both_passes(compiled, height=16, width=20), both_passes(stock, height=16, width=20))
     graphs = counters["stats"]["unique_graphs"]
     for height, width in ((12, 28), (24, 12)):

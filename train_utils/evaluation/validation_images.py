@@ -20,7 +20,7 @@ from ..models.latents import in_tiles, unscale_latents
 from ..precision.devices import release_memory
 from ..precision.fallback import first_that_fits
 from ..precision.manager import AutocastManager
-from ..precision.modes import evaluation_mode
+from ..precision.modules import evaluation_mode
 from ..run.metrics import send_images
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import peft
 import torch
 from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
@@ -28,7 +28,7 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*already found a `peft_config`.*")
         try:
-            if PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type, BaseTuner).uses_shared_state:
+            if getattr(PEFT_TYPE_TO_TUNER_MAPPING.get(config.peft_type), "uses_shared_state", False):
                 # As in VeRA. peft's wrapper holds that state, so it is kept for saving, but not as a submodule.
                 vars(model)["peft_wrapper"] = peft.get_peft_model(model, config, adapter_name)
             else:

@@ -19,7 +19,7 @@ from ..errors import TrainingError, is_out_of_memory, summary
 from ..memory.budget import MemoryPlan
 from ..memory.guard import MemoryGuard
 from ..precision.devices import release_memory
-from ..precision.modes import evaluation_mode
+from ..precision.modules import evaluation_mode
 from ..randomness import seed_at
 from ..run import StepResult
 from .accumulation import Accumulation

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .devices import longest_reduction
 from .gradient_checkpointing import checkpointed
+from .modules import forward_of
 
 MAX_SCORES = 1 << 25  # Attention scores alive at once on MPS: 128 MiB in fp32.
 
@@ -93,4 +94,4 @@ def unify_attention_dtypes(model: nn.Module) -> None:
     attentions = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
     for module in attentions or [model]:
         if not is_unified(module):
-            module.forward = partial(_forward_in_one_dtype, module.forward)
+            module.forward = partial(_forward_in_one_dtype, forward_of(module))

@@ -19,6 +19,7 @@ from ..console import say
 from ..precision.attention import attend
 from ..precision.devices import longest_reduction, release_host_memory
 from ..precision.gradient_checkpointing import checkpointed
+from ..precision.modules import forward_of
 from .quantization import frozen_linear
 from .stock_blocks import Watch, adapter_shape, can_fuse, layer_groups, plain_layer, transformer_blocks
 
@@ -137,7 +138,7 @@ class FusedBlocks:
                 self.text_groups.append((indices, _join(layers), _Stack(layers, 1) if adapter else None))
 
         for index, block in enumerate(blocks):
-            block.forward = partial(self._block, index, block.forward)
+            block.forward = partial(self._block, index, forward_of(block))
         self.watch = Watch(unet, blocks)
         unet.register_forward_pre_hook(self._before, with_kwargs=True)
         unet.register_forward_hook(self._after, always_call=True)

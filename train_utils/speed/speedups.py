@@ -12,6 +12,7 @@ from torch import nn
 
 from ..options.groups import SpeedOptions
 from ..precision.gradient_checkpointing import checkpointed
+from ..precision.modules import forward_of
 from ..private import torch_private
 from .fused import FusedBlocks, fuse_blocks
 
@@ -47,7 +48,7 @@ class Speedups:
         self.checkpointed_blocks.clear()
         self.checkpointed_blocks.update(map(self.model.get_submodule, names))
         for block in self.checkpointed_blocks - self._can_checkpoint:
-            block.forward = partial(self._forward, block, block.forward)
+            block.forward = partial(self._forward, block, forward_of(block))
             self._can_checkpoint.add(block)
 
     def _forward(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

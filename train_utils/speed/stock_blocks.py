@@ -1,7 +1,10 @@
 """Whether transformer blocks compute just what diffusers and peft wrote. Only such blocks may run fused."""
 
+import copy
 import inspect
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from diffusers import UNet2DConditionModel
@@ -9,7 +12,7 @@ from diffusers.models.activations import GEGLU
 from diffusers.models.attention import BasicTransformerBlock, FeedForward
 from diffusers.models.attention_processor import Attention, AttnProcessor2_0
 from peft.tuners import lora
-from torch import nn
+from torch import Tensor, nn
 
 from ..precision.attention import is_unified
 from ..private import torch_private
@@ -118,7 +121,10 @@ def can_fuse(unet: Any) -> bool:
 
 
 class Watch:
-    """Tells, cheaply enough to ask at each forward pass, whether the blocks are still as they were fused."""
+    """Tells whether the blocks are still as they were fused.
+
+    It is asked at each forward pass, about thousands of modules, so its loops run in `map` and in list comparisons.
+    """
 
     def __init__(self, unet: Any, blocks: Sequence[nn.Module]) -> None:
         modules: list[Any] = [module for block in blocks for module in block.modules()]
@@ -126,11 +132,14 @@ class Watch:
         in_adapters = {side for layer in self.adapters for side in (*layer.lora_A.values(), *layer.lora_B.values())}
         self.hook_tables = [table for module in modules for table in torch_private.hook_tables(module)]
         self.hook_tables += torch_private.global_hook_tables()
-        self.settings = [
-            (vars(module), name) for module in modules for name in WATCHED if name == "forward" or hasattr(module, name)
-        ]
-        self.children = list(filter(None, map(torch_private.children_of, modules)))
-        self.parameters = list(filter(None, map(torch_private.parameters_of, modules)))
+        self.attributes, self.names = zip(
+            *((vars(module), name) for module in modules for name in WATCHED if hasattr(module, name)), strict=True
+        )
+        self.tables: list[Any] = list(filter(None, map(torch_private.children_of, modules)))
+        self.tables += [table for layer in self.adapters for table in (layer.scaling, layer.merged_adapters)]
+        self.tables_as_fused = list(map(copy.copy, self.tables))
+        self.parameter_tables = [table.values() for table in map(torch_private.parameters_of, modules) if table]
+        self.parameters = [parameter for block in blocks for parameter in block.parameters()]
         # Switching an adapter off also freezes it, which changes nothing here.
         self.frozen = [p for module in modules if module not in in_adapters for p in module.parameters(recurse=False)]
         self.transformers = [module for module in unet.modules() if hasattr(module, "transformer_blocks")]
@@ -139,18 +148,19 @@ class Watch:
     def _snapshot(self) -> list[Any]:
         return [
             [getattr(kind, name) for kind, name in METHODS],
-            [values.get(name) for values, name in self.settings],
-            [tuple(children.values()) for children in self.children],
-            [(*layer.scaling.values(), layer.merged, *layer.active_adapters) for layer in self.adapters],
-            [(id(own["weight"]), own["weight"].data_ptr(), id(own.get("bias"))) for own in self.parameters],
-            [parameter.requires_grad for parameter in self.frozen],
+            list(map(dict.get, self.attributes, self.names)),
+            list(map(attrgetter("active_adapters"), self.adapters)),
+            list(map(id, chain.from_iterable(self.parameter_tables))),
+            list(map(Tensor.data_ptr, self.parameters)),
+            any(map(attrgetter("requires_grad"), self.frozen)),
             [(each.gradient_checkpointing, tuple(each.transformer_blocks)) for each in self.transformers],
         ]
 
     def is_unchanged(self) -> bool:
         """The adapters may be off, if all of them are."""
-        switches = {layer.disable_adapters for layer in self.adapters}
-        return len(switches) < 2 and not any(self.hook_tables) and self._snapshot() == self.as_fused
+        if len(set(map(attrgetter("disable_adapters"), self.adapters))) > 1 or any(self.hook_tables):
+            return False
+        return self.tables == self.tables_as_fused and self._snapshot() == self.as_fused
 
     def adapters_are_on(self) -> bool:
         return not any(layer.disable_adapters for layer in self.adapters[:1])
