@@ -8,8 +8,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from .. import ranks
 from ..console import say, warn
 from ..dataset.cache import Cache
@@ -172,7 +170,6 @@ class TrainingData:
         epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
         show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
 
-    @torch.random.fork_rng(devices=[])  # The script's initial weights must not depend on what the cache spares.
     def encode(self) -> None:
         """Encode what the cache lacks and release the encoders. With `--dry_run`, describe the run and exit instead."""
         self.summary, loader, encodings = self._check(), self.loader, self.encodings

@@ -195,7 +195,7 @@ class BaseModel:
         return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
 
     def skeleton(self, component: str) -> Any:
-        """The component without weights."""
+        """The component without weights. It leaves the generator alone, so initial weights do not depend on it."""
         config = self.configs[component]
         with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
             if component in ("unet", "vae"):
