@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 from train_utils.dataset.decoding import decode, on_background
-from train_utils.dataset.folders import Listing
+from train_utils.dataset.listing import Listing
 from train_utils.export.whole_models import write_model
 from train_utils.files import atomic
 from train_utils.models.locate import POCKET_MODEL

@@ -4,7 +4,7 @@ import importlib
 from collections import defaultdict
 from pathlib import Path
 
-from train_utils.options.parser import Spec, specs_of
+from train_utils.options.specs import Spec, specs_of
 
 ROOT = Path(__file__).resolve().parent.parent
 HEADER = """# Options

@@ -82,6 +82,8 @@ def flags_for(name, data, out, extra="", *, validate=False):
     if name == "instruct_pix2pix":
         flags += f" --original_image_data_dir {paired}" + validate * f" --val_image_url_or_path {paired / 'p0.png'}"
     flags += validate * " --validation_prompt 'a red circle' --num_validation_images 1 --validation_inference_steps 2"
+    if "--train_data_dir" in extra:  # A second one would be an error.
+        flags = flags.replace(f"--train_data_dir {shlex.quote(str(data))}", "")
     return split(f"{flags} {extra}")
 
 

@@ -19,7 +19,7 @@ from docs import make_options
 from train_utils import AutocastManager
 from train_utils.memory.budget import Decoder, MemoryBudget, Workload
 from train_utils.options import parse_options
-from train_utils.options.parser import specs_of
+from train_utils.options.specs import specs_of
 from train_utils.pocket.architecture import sdxl_skeletons
 
 from .support import (

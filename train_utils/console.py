@@ -8,9 +8,10 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TextIO
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, NoReturn, TextIO
 
 from tqdm.auto import tqdm
 
@@ -19,8 +20,8 @@ from .errors import TrainingError, is_out_of_memory, summary
 
 DISK_FAILURES = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "not enough space on the disk")
 DISK_ADVICE = (
-    "the disk is full. Free some space, or move --output_dir or --encoding_cache_dir, or set "
-    "--checkpoints_total_limit. Earlier checkpoints are intact: continue with --resume_from_checkpoint latest"
+    "the disk is full. Free some space, or move --output_dir or --encoding_cache_dir to another disk; "
+    "--checkpoints_total_limit keeps fewer checkpoints"
 )
 MEMORY_ADVICE = (
     "out of memory. Try --gradient_checkpointing, a lower --train_batch_size with more "
@@ -28,11 +29,17 @@ MEMORY_ADVICE = (
 )
 
 
+def _print(message: str, stream: TextIO) -> None:
+    """Captions and file names stay text: a terminal would obey the control characters in them."""
+    message = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", message)
+    encoding = stream.encoding or "utf-8"  # Piped output on Windows has a code page that lacks most letters.
+    tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()
+
+
 def _write(message: str, stream: TextIO) -> None:
-    if ranks.is_main():  # Piped output on Windows has a code page that lacks most of the world's letters.
-        encoding = stream.encoding or "utf-8"
-        tqdm.write(message.encode(encoding, "backslashreplace").decode(encoding), file=stream)
-        stream.flush()
+    if ranks.is_main():
+        _print(message, stream)
 
 
 def say(message: str) -> None:
@@ -41,6 +48,14 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     _write(f"warning: {message}", sys.stderr)
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def shell_command(words: Sequence[str]) -> str:
@@ -69,24 +84,95 @@ def advice_for(error: BaseException) -> str | None:
     return None
 
 
+class _Unfailing:
+    """A stream that drops what it cannot write. A closed pipe or terminal, or a full log, must not end a run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:  # It will not come back, and Python's last flush would fail too.
+                with suppress(OSError), open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class _Rescuer:
+    """The live run's way of saving before an exception ends the program. It does not keep the run alive."""
+
+    def __init__(self) -> None:
+        self.method: Callable[[], Callable[[BaseException], str] | None] = lambda: None
+        self.next_hook: Any = None
+
+    def follow(self, method: Callable[[BaseException], str]) -> None:
+        self.method = weakref.WeakMethod(method)
+        if self.next_hook is None:  # For a `main` that is called without `clear_errors`.
+            self.next_hook, sys.excepthook = sys.excepthook, self._hook
+
+    def forget(self) -> None:
+        self.method = lambda: None
+
+    def rescue(self, error: BaseException) -> str:
+        """Once. What it returns about the disk also ends the error's traceback."""
+        method = self.method()
+        self.forget()
+        if outcome := method(error) if method else "":
+            error.add_note(outcome)
+        return outcome
+
+    def _hook(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        self.rescue(error)
+        self.next_hook(kind, error, traceback)
+
+
+rescuer = _Rescuer()
+
+
+def _exit_with(error: BaseException, message: str) -> NoReturn:
+    on_every_rank = getattr(error, "on_every_rank", False)
+    if not ranks.is_main() and not on_every_rank:
+        # If the first rank has met the same error, the launcher ends this one before it repeats the message.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(15)
+    if ranks.is_main() or not on_every_rank:
+        _print(message, sys.stderr)
+    if on_every_rank:
+        ranks.gather(None)  # Nobody exits before the message is out.
+    raise SystemExit(getattr(error, "exit_code", 1)) from None
+
+
 @contextmanager
 def clear_errors() -> Iterator[None]:
-    """Around a command's `main`: turn failures that the user can put right into a message and an exit code."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        print("stopped", file=sys.stderr)
-        raise SystemExit(130) from None
-    except Exception as error:
-        if (advice := advice_for(error)) is None:
+    """Around a command's `main`: turn failures that the user can put right into a message and an exit code.
+
+    Whatever ends a run that is training, its weights are saved first.
+    """
+    rescuer.forget()
+    streams: list[Any] = [_Unfailing(sys.stdout), _Unfailing(sys.stderr)]
+    with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
+        try:
+            yield
+        except KeyboardInterrupt as error:
+            _print(f"stopped. {rescuer.rescue(error)}".removesuffix(". "), sys.stderr)
+            raise SystemExit(130) from None
+        except SystemExit as error:
+            if outcome := rescuer.rescue(error):
+                _print(outcome, sys.stderr)
             raise
-        on_every_rank = getattr(error, "on_every_rank", False)
-        if not ranks.is_main() and not on_every_rank:
-            # If the first rank has met the same error, the launcher ends this one before it repeats the message.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(15)
-        if ranks.is_main() or not on_every_rank:
-            print(f"error: {advice}", file=sys.stderr, flush=True)
-        if on_every_rank:
-            ranks.gather(None)  # Nobody exits before the message is out.
-        raise SystemExit(getattr(error, "exit_code", 1)) from None
+        except Exception as error:
+            outcome = rescuer.rescue(error)
+            if (advice := advice_for(error)) is None:
+                raise
+            _exit_with(error, f"error: {advice}\n{outcome}".strip())

@@ -15,6 +15,18 @@ class TrainingError(Exception):
         self.on_every_rank = on_every_rank
 
 
+class Diverged(TrainingError):
+    """The weights cannot be trusted, so they are not saved."""
+
+
+class Stopped(TrainingError):
+    """What could be saved has been, and the message says so."""
+
+
+class Aborted(KeyboardInterrupt):
+    """A second Ctrl-C: the user will not wait for saving."""
+
+
 def require(package: str, needed_by: str) -> ModuleType:
     """Import an optional package, or say how to install it."""
     try:

@@ -25,7 +25,20 @@ RETRY_PAUSES = (0.05, 0.2, 0.75, 2, 4, 8, 15)  # Seconds; a scan of a large chec
 
 def lies_in(path: str | Path, folder: str | Path) -> bool:
     """Or is that folder, however either is spelt."""
-    return Path(path).expanduser().resolve().is_relative_to(Path(folder).expanduser().resolve())
+    inner, outer = (Path(os.path.realpath(os.path.expanduser(each))) for each in (path, folder))
+    return inner.is_relative_to(outer)
+
+
+def check_path(flag: str, location: str) -> Path:
+    """It need not exist, but the system must be able to look for it."""
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (path := Path(location).expanduser()).stat()
+    except RuntimeError as error:
+        raise TrainingError(f"{flag} {location}: there is no such home folder; write ./{location}") from error
+    except (OSError, ValueError) as error:
+        raise TrainingError(f"{flag} {location}: {getattr(error, 'strerror', error)}") from error
+    return path
 
 
 def cache_root(encoding_cache_dir: str | None, cache_dir: str | None) -> Path:

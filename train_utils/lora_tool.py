@@ -23,7 +23,7 @@ from .models.peft_adapters import ADAPTED_COMPONENTS, folder_of, read_for, warn_
 from .models.pretrained import BaseModel
 from .options import TrainOptions
 from .options.groups import ModelOptions
-from .options.parser import specs_of
+from .options.specs import specs_of
 from .pocket.architecture import sdxl_skeletons
 from .precision.manager import AutocastManager
 
@@ -68,8 +68,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     else:
         skeletons = sdxl_skeletons()
     adapter = read_for(skeletons, args.adapter)
+    warn_of_unused_embeddings(args.adapter, (), f"is not {args.command.rstrip('e')}ed; load it beside the result")
     if args.command == "merge":
-        warn_of_unused_embeddings(args.adapter, (), "is not merged; load it beside the merged model")
         merged = {name: base.load(name, torch.float32, torch.device("cpu")) for name in adapter}
         for name, model in merged.items():
             merge_layers(model, adapter[name], args.strength)

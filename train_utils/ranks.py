@@ -14,13 +14,26 @@ from .errors import TrainingError
 
 T = TypeVar("T")
 
+_is_alone = False
+
 
 def _connected() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and not _is_alone
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside it, this process acts as the only one. For when the others cannot be reached."""
+    global _is_alone
+    _is_alone = True
+    try:
+        yield
+    finally:
+        _is_alone = False
 
 
 def index() -> int:
-    return dist.get_rank() if _connected() else int(os.environ.get("RANK", 0))
+    return dist.get_rank() if _connected() else 0 if _is_alone else int(os.environ.get("RANK", 0))
 
 
 def count() -> int:

@@ -1,38 +1,65 @@
-"""`--dry_run`: what would be trained, without loading any weights."""
+"""`--dry_run`: a check of the dataset and the run's size, without loading any weights."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import ranks
-from ..console import say
+from ..console import counted, say, warn
 from ..dataset.examples import Example
+from ..dataset.similarity import MAX_COMPARED, near_duplicates
 from ..files import write_png, write_text
 from ..models import BaseModel
 from . import contact_sheet
 from .buckets import Size
+from .captions import tags_of
+from .disk_space import DiskOptions, as_size, cache_bytes, free_bytes, output_bytes
 from .loader import Loader, Sample
+from .summary import describe
 
-MAX_TILES = 48
-
-
-def cache_bytes(base: BaseModel, loader: Loader, examples: Sequence[Example], buckets: Sequence[Size]) -> int:
-    pixels = sum(w * h * len(loader.cached_keys_of(e)) for e, (w, h) in zip(examples, buckets, strict=True))
-    numbers = pixels // base.latent_stride**2 * base.vae_config["latent_channels"] * 2  # A mean and a deviation.
-    total = 4 * numbers * (1 + loader.opts.random_flip)
-    if loader.caches_text:
-        captions = len({caption for example in examples for caption in loader.captions_of(example)})
-        numbers = 77 * loader.chunks * base.configs["unet"]["cross_attention_dim"]
-        total += captions * numbers * base.precision.compute_dtype.itemsize
-    return total
+MAX_TILES, MAX_TAGS, MAX_NAMES_ON_THE_PAGE = 48, 15, 5000
 
 
-def show_dry_run(facts: dict[str, str], epoch: Iterable[Sample], loader: Loader, output_dir: Path) -> None:
-    for name, value in facts.items():
+def closer_look(examples: Sequence[Example], buckets: Sequence[Size], loader: Loader) -> dict[str, Any]:
+    """What takes too long, or matters too little, for every start. `examples` are the subject's."""
+    encodings, in_bucket = loader.encodings, Counter(buckets)
+    alone = [f"{e.label} ({w}x{h})" for e, (w, h) in zip(examples, buckets, strict=True) if in_bucket[w, h] == 1]
+    tags = Counter(tag for e in examples for tag in dict.fromkeys(tags_of(", ".join(loader.captions_of(e)))))
+    scope = f" among the first {MAX_COMPARED:,}" * (len(examples) > MAX_COMPARED)
+    return {
+        f"near-duplicates{scope}": near_duplicates(examples, encodings.cache, encodings.opts.dataloader_num_workers),
+        "alone in a bucket": alone,
+        "commonest tags": ", ".join(f"{tag[:60]} ({count})" for tag, count in tags.most_common(MAX_TAGS)),
+    }
+
+
+def disk_facts(
+    opts: DiskOptions, base: BaseModel, loader: Loader, examples: Sequence[Example], buckets: Sequence[Size], steps: int
+) -> dict[str, str]:
+    folder, (final, checkpoint, count) = Path(opts.output_dir).expanduser(), output_bytes(opts, base, steps)
+    total, free = final + count * checkpoint, free_bytes(folder)
+    if total > free:
+        warn(
+            f"the run needs about {as_size(total)} in {folder}, which has {as_size(free)} free; choose another "
+            "--output_dir, or set --checkpoints_total_limit"
+        )
+    parts = f"weights of {as_size(final)}" + f" and {counted(count, 'checkpoint')} of {as_size(checkpoint)}" * bool(
+        count
+    )
+    return {
+        "cache": f"{as_size(cache_bytes(base, loader, examples, buckets))} in {loader.encodings.cache.folder}",
+        "disk space": f"about {as_size(total)}, for {parts}; {folder} has {as_size(free)} free",
+    }
+
+
+def show_dry_run(summary: Mapping[str, Any], epoch: Iterable[Sample], loader: Loader, output_dir: Path) -> None:
+    for name, value in describe(summary).items():
         say(f"  {name}: {value}")
     first_samples: dict[int, Sample] = {}
     for sample in epoch:
         first_samples.setdefault(id(sample.example), sample)
-        if len(first_samples) == MAX_TILES:
+        if len(first_samples) >= min(MAX_TILES, summary["images"] + summary["class images"]):
             break
     samples = sorted(first_samples.values(), key=lambda each: (each.example.is_class, each.example.name))
     for sample in samples[:8]:
@@ -40,6 +67,6 @@ def show_dry_run(facts: dict[str, str], epoch: Iterable[Sample], loader: Loader,
     path = output_dir / "dry_run.html"
     if ranks.is_main():
         tiles = [contact_sheet.tile_for(loader, sample) for sample in samples]
-        write_text(path, contact_sheet.as_page(tiles, facts))
+        write_text(path, contact_sheet.as_page(tiles, describe(summary, MAX_NAMES_ON_THE_PAGE)))
         write_png(path.with_suffix(".png"), contact_sheet.as_image(tiles))
-    say(f"The first {len(samples)} crops and their captions are in {path}. Nothing was trained.")
+    say(f"The whole lists, and the first {len(samples)} crops with their captions, are in {path}. Nothing was trained.")

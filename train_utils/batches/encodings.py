@@ -12,9 +12,8 @@ from torch import Tensor
 from .. import ranks
 from ..console import progress, say
 from ..dataset.cache import Cache
-from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
+from ..dataset.decoding import on_background, open_image, to_tensor
 from ..dataset.examples import Example
-from ..dataset.inspection import content_hash
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
@@ -28,14 +27,6 @@ from .buckets import Crop
 Job = TypeVar("Job")
 Entry = dict[str, Tensor]
 LatentJob = tuple[Example, str, Crop]  # The second names the image: "image" or a paired image's key.
-
-
-def open_image(example: Example, key: str, *, apply_profile: bool = True) -> Image.Image:
-    file = example.image if key == "image" else example.paired[key]
-    data = read_bytes(file)
-    if content_hash(data) != example.hashes[key]:
-        raise TrainingError(f"{file.label} changed during the run; start again with --resume_from_checkpoint latest")
-    return decode(data, file.label, apply_profile=apply_profile)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,8 +107,7 @@ class Encodings:
     def read(self, key: str, label: str) -> Entry:
         if (entry := self.cache.read(key)) is None:
             raise TrainingError(
-                f"the cached encoding of {label} was damaged or removed during the run; "
-                "--resume_from_checkpoint latest builds it again"
+                f"the cached encoding of {label} was damaged or removed during the run; resuming builds it again"
             )
         return entry
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..dataset.decoding import on_background, to_tensor
 from ..dataset.examples import Example, PairedImage
+from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
 from ..models.text import Text, chunks_for
 from ..options.groups import CaptionOptions, CropOptions
@@ -17,8 +18,8 @@ from ..precision.devices import send
 from ..randomness import generator_at, random_at, seeded_at
 from .batch import Batch, Images, Place
 from .buckets import Crop, Size
-from .captions import caption_for_sample, with_trigger
-from .encodings import Encodings, Entry, open_image
+from .captions import as_trained, caption_for_sample
+from .encodings import Encodings, Entry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +81,7 @@ class Loader:
         return None if example.is_class else self.opts.trigger_word
 
     def captions_of(self, example: Example) -> list[str]:
-        return [with_trigger(caption, self.trigger_for(example)) for caption in example.captions]
+        return [as_trained(caption, self.trigger_for(example)) for caption in example.captions]
 
     def specs_for(self, example: Example) -> list[PairedImage]:
         return [spec for spec in self.specs if spec.key == "image" or spec.key in example.paired]
@@ -109,14 +110,10 @@ class Loader:
         return self.encodings.cropped(example, spec.key, crop, apply_profile=spec.is_encoded)
 
     def _mask(self, example: Example, crop: Crop) -> Tensor:
-        stride, grey = self.encodings.latent_stride, None
-        if self.mask_key and self.mask_key in example.paired:
-            grey = on_background(open_image(example, self.mask_key, apply_profile=False), "black").convert("L")
-        elif self.opts.masked_loss and (image := open_image(example, "image")).mode == "RGBA":
-            grey = image.getchannel("A")
-        if grey is None:
+        stride = self.encodings.latent_stride
+        if (source := mask_source(example, self.mask_key, uses_alpha=self.opts.masked_loss)) is None:
             return torch.ones(1, crop.bucket[1] // stride, crop.bucket[0] // stride)
-        return to_tensor(crop.apply(grey, "box").reduce(stride))
+        return to_tensor(crop.apply(open_mask(example, source), "box").reduce(stride))
 
     def load(self, sample: Sample) -> LoadedSample:
         """Reads files and touches no device, so any thread may call it."""

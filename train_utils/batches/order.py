@@ -8,9 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from ..errors import TrainingError
 from ..randomness import random_at
 
 T = TypeVar("T")
+
+MAX_EPOCH, MAX_STEP = 20_000_000, 65_536  # Samples.
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -32,6 +35,18 @@ class Order:
         self, buckets: Sequence[Hashable], repeats: Sequence[int], per_step: int, *seed: int | str, mix: bool = True
     ) -> None:
         self.buckets, self.per_step, self.seed, self.mix = buckets, per_step, seed, mix
+        if sum(repeats) > MAX_EPOCH:
+            raise TrainingError(
+                f"with the repeats, an epoch has {sum(repeats):,} samples, and the limit is {MAX_EPOCH:,}; lower "
+                "--repeats or --max_train_samples",
+                on_every_rank=True,
+            )
+        if per_step > MAX_STEP:
+            raise TrainingError(
+                f"a step would have {per_step:,} images, and the limit is {MAX_STEP:,}; lower "
+                "--gradient_accumulation_steps or --train_batch_size",
+                on_every_rank=True,
+            )
         self.slots = [index for index, count in enumerate(repeats) for _ in range(count)]
         groups = [self.slots] if mix else _grouped(self.slots, buckets.__getitem__)
         self.steps_per_epoch = sum(math.ceil(len(group) / per_step) for group in groups)

@@ -1,48 +1,110 @@
 """What a run says about its data: at start-up, in the dry run and in the report."""
 
+import math
 import re
-import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..console import warn
-from ..dataset.examples import Example
+from ..console import counted, listed, warn
+from ..dataset.examples import INSTANCE_PROMPT, Example
+from ..errors import TrainingError
 from ..models.text import CHUNK, Tokenizers
 from .buckets import Size
+from .captions import PLACEHOLDER, tags_of
 from .loader import Loader
+
+HEAVY_CROP = 0.25  # The share of an image's area that is cut off.
+TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
+TOO_MANY_PASSES, TOO_MANY_UNASKED_STEPS = 500, 20_000
 
 
 def count_buckets(buckets: Sequence[Size]) -> str:
     return ", ".join(f"{width}x{height}: {count}" for (width, height), count in sorted(Counter(buckets).items()))
 
 
-def find_flaws(
-    examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers, bucket_of: Callable[[Example], Size]
-) -> dict[str, list[str]]:
+def count_caption_sources(examples: Sequence[Example]) -> str:
+    sources = Counter(example.caption_source for example in examples)
+    return ", ".join(f"{count:,} from {source}" for source, count in sources.most_common())
+
+
+def _named(names: list[str], noun: str, flaw: str, advice: str = "") -> list[str]:
+    if names:
+        warn(f"{counted(len(names), noun)} {'is' if len(names) == 1 else 'are'} {flaw}: {listed(names)}{advice}")
+    return names
+
+
+def _lost_share(size: Size, bucket: Size) -> float:
+    return 1 - math.exp(-abs(math.log(size[0] * bucket[1] / (size[1] * bucket[0]))))
+
+
+def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size]) -> dict[str, list[str]]:
     """The names of the examples that have each flaw. It warns of them too."""
+    small = [e.label for e in examples if any(side < full for side, full in zip(e.size, bucket_of(e), strict=True))]
+    cropped = [e.label for e in examples if _lost_share(e.size, bucket_of(e)) > HEAVY_CROP]
+    by_content = defaultdict(list)
+    for example in examples:
+        by_content[tuple(example.hashes.values())].append(example.label)
+    twins = [" = ".join(names) for group in by_content.values() if len(names := list(dict.fromkeys(group))) > 1]
+    return {
+        "upscaled": _named(small, "image", "smaller than the bucket and upscaled"),
+        "heavily cropped": _named(cropped, "image", f"cropped by more than {HEAVY_CROP:.0%} to fit a bucket"),
+        "duplicates": _named(twins, "image", "there more than once"),
+    }
+
+
+def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> dict[str, list[str]]:
     limit = loader.chunks * CHUNK
     lengths = {text: tokenizers.length(text) for text in {text for e in examples for text in loader.captions_of(e)}}
-    cut = [e.name for e in examples if max(map(lengths.__getitem__, loader.captions_of(e))) > limit]
-    escaped = [e.name for e in examples if re.search(r"\\[()]", " ".join(e.captions))]
-    small = [e.name for e in examples if any(side < full for side, full in zip(e.size, bucket_of(e), strict=True))]
-    if cut:
-        warn(f"{len(cut)} captions are cut at {limit} tokens by --max_token_length: {cut[0]}, ...")
-    if small:
-        warn(f"{len(small)} images are smaller than their bucket and are upscaled, such as {small[0]}")
-    if escaped:
-        warn(
-            f"{len(escaped)} captions, such as {escaped[0]}'s, have \\( or \\). The backslashes are trained, but "
-            "ComfyUI and A1111 strip them from a prompt; remove them from the captions"
-        )
-    return {"cut captions": cut, "escaped brackets": escaped, "upscaled": small}
-
-
-def describe(summary: Mapping[str, Any]) -> dict[str, str]:
-    """As text. Long lists of names are cut short."""
+    cut = [e.label for e in examples if max(map(lengths.__getitem__, loader.captions_of(e))) > limit]
+    escaped = [e.label for e in examples if re.search(r"\\[()]", " ".join(e.captions))]
+    unfilled = [e.label for e in examples if PLACEHOLDER in " ".join(loader.captions_of(e))]
+    subject = [example for example in examples if not example.is_class]
+    defaulted = [example.label for example in subject if not example.has_own_caption]
+    if len(defaulted) < len(subject):  # If it is all of them, that is what was meant.
+        default = next((e.caption_source for e in subject if not e.has_own_caption), INSTANCE_PROMPT)
+        _named(defaulted, "image", f"captioned by {default}, since the own caption is missing or empty")
+    if loader.opts.shuffle_caption and not any(len(tags_of(text)) > 1 for e in subject for text in e.captions):
+        warn("--shuffle_caption has no effect, since no caption has tags with commas between them")
+    _named(unfilled, "caption", f"trained with the word {PLACEHOLDER} itself", ". --trigger_word replaces it")
+    strip = ". ComfyUI and A1111 strip the backslashes from a prompt; remove them from the captions"
     return {
-        name: f"{len(value)} {textwrap.shorten(', '.join(value), 300, placeholder=' ...')}".strip()
-        if isinstance(value, list)
-        else str(value)
+        "default caption": defaulted,
+        "cut captions": _named(cut, "caption", f"cut at {limit} tokens by --max_token_length"),
+        "escaped brackets": _named(escaped, "caption", "trained with \\( or \\)", strip),
+    }
+
+
+def check_new_tokens(captions: set[str], loader: Loader, tokenizers: Tokenizers) -> None:
+    """Each of their vectors must be in some caption, ahead of the cut."""
+    limit = loader.chunks * CHUNK
+    for word in tokenizers.new_words:
+        ends = (end for caption in captions if (end := tokenizers.end_of(word, caption)))
+        if (earliest := min(ends, default=None)) is None:
+            raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")
+        if earliest > limit and not loader.opts.shuffle_caption:
+            raise TrainingError(
+                f"--new_tokens {word}: every caption has it past the cut at {limit} tokens, so it would not be "
+                "trained; move it to the front or raise --max_token_length"
+            )
+
+
+def check_length(steps: int, epochs: int, passes: float, *, epochs_are_given: bool, has_new_input: bool) -> None:
+    """For a length that follows from epochs and repeats. `passes` is how often the mean image is seen."""
+    length = f"{counted(epochs, 'epoch')}{' (the default)' * (not epochs_are_given)} of this dataset "
+    length += f"{'is' if epochs == 1 else 'are'} {counted(steps, 'step')}"
+    if steps < (least := TOO_FEW_FOR_A_NEW_INPUT if has_new_input else TOO_FEW_STEPS):
+        warn(f"{length}, too few to learn from; set --max_train_steps to {least:,} or more")
+    elif passes >= TOO_MANY_PASSES or (steps > TOO_MANY_UNASKED_STEPS and not epochs_are_given):
+        warn(
+            f"{length}, which with the repeats show each image {passes:,.0f} times. That is probably far too long; "
+            "set --max_train_steps or --num_train_epochs"
+        )
+
+
+def describe(summary: Mapping[str, Any], most: int = 12) -> dict[str, str]:
+    """As text, with at most `most` names in a list."""
+    return {
+        name: f"{len(value)} {listed(value, most)}".strip() if isinstance(value, list) else str(value)
         for name, value in summary.items()
     }

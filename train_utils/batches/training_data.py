@@ -1,6 +1,7 @@
 """A script's dataset: found, checked, encoded, and served as an endless stream of steps."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -12,27 +13,29 @@ from .. import ranks
 from ..console import say, warn
 from ..dataset.cache import Cache
 from ..dataset.examples import Example, PairedImage, Transform, clean_captions
-from ..dataset.find import SourceOptions, find_class_examples, find_examples
+from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
 from ..memory.budget import Workload
 from ..models import BaseModel
 from ..models.cpu_time import state_cpu_time
+from ..options.effects import warn_of_no_effect
 from ..options.groups import StepOptions
-from ..options.parser import select
+from ..options.parser import given_names, select
 from ..precision.devices import longest_reduction
 from .batch import Batch
 from .buckets import Size, buckets_for, nearest_bucket
-from .captions import has_word
 from .columns import check_numeric
-from .dry_run import cache_bytes, show_dry_run
+from .disk_space import DiskOptions
+from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
 from .loader import LoadedSample, Loader, LoaderOptions, Sample, transformed
 from .order import Order, cut_into_batches
-from .summary import count_buckets, describe, find_flaws
-from .validation_inputs import ValidationInput, encode_images, inputs_from_flags, prepare_prompt
+from .summary import caption_flaws, check_length, check_new_tokens, count_buckets, count_caption_sources, image_flaws
+from .validation_inputs import ValidationInput, check_columns, encode_images, inputs_from_flags, prepare_prompt
 
+COLUMN_FLAGS = ("image_column", "caption_column", "edited_image_column", "edit_prompt_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
 
 
@@ -81,25 +84,69 @@ class TrainingData:
         multiple = math.lcm(base.latent_stride, size_multiple)
         self.buckets = buckets_for(crops, multiple)
 
-        if not opts.num_validation_images:
-            validation_inputs = []
-        elif validation_inputs is None:
+        if validation_inputs is None and opts.num_validation_images:
             validation_inputs = inputs_from_flags(opts.validation_prompt, paired)
+        validation_inputs = validation_inputs if validation_inputs and opts.num_validation_images else []
         self.prompts = [prepare_prompt(each, self.loader, self.buckets, multiple) for each in validation_inputs]
 
-        self.examples, self.held_out = find_examples(
-            source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt
-        )
+        self._found = find_examples(source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
         self.class_examples: list[Example] = []
         self.numeric_columns = numeric_columns
         self.check_column = cache(lambda column: check_numeric(column, self.all_examples))
         self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
-        self.streams = {"main": (self.examples, self._order(self.examples, opts.repeats, "main"))}
+        self.streams: dict[str, tuple[list[Example], Order]] = {}
+        self._hold_out(choose_held_out(self._found.examples, source))
+        check_columns(self.prompts, self.all_examples)
         self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
         self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
+        self._disk_opts = select(DiskOptions, options)
+        self._check_flags(options, has_new_input=any("loss_mask" not in spec.forms for spec in paired))
         self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
         per_rank = self.samples_per_step // ranks.count()
         state_cpu_time(base, self.resolution, self.total_steps, per_rank, opts.validation_inference_steps)
+
+    def _check_flags(self, options: object, *, has_new_input: bool) -> None:
+        if not self._found.has_table:
+            warn_of_no_effect(options, COLUMN_FLAGS, "on a folder without a metadata file")
+        if not self.opts.num_validation_images:
+            warn_of_no_effect(options, ["validation_prompt"], "with --num_validation_images 0")
+        elif not self.prompts:
+            flags = ["num_validation_images", "validation_image_guidance_scale"]
+            flags += ["validation_steps", "validation_epochs"] * (not self.held_out)
+            if not getattr(options, "with_prior_preservation", False):  # Class images are generated with these too.
+                flags += ["validation_inference_steps", "validation_guidance_scale"]
+            warn_of_no_effect(options, flags, "without --validation_prompt")
+        if not self.opts.max_train_steps:
+            check_length(
+                self.total_steps,
+                self.opts.num_train_epochs,
+                self.total_steps * self.samples_per_step / len(self.examples),
+                epochs_are_given="num_train_epochs" in given_names(options),
+                has_new_input=has_new_input,
+            )
+
+    def _hold_out(self, held_out: list[Example]) -> None:
+        ids = set(map(id, held_out))
+        self.examples, self.held_out = [e for e in self._found.examples if id(e) not in ids], held_out
+        self.streams["main"] = (self.examples, self._order(self.examples, self.opts.repeats, "main"))
+
+    def _by_unique_name(self) -> dict[str, Example]:
+        """A table may have several rows for one file."""
+        numbers: dict[str, Iterator[int]] = defaultdict(count)
+        return {f"{example.name}#{next(numbers[example.name])}": example for example in self._found.examples}
+
+    def held_out_record(self) -> dict[str, Any]:
+        names = {id(example): name for name, example in self._by_unique_name().items()}
+        content = hash_values([(example.hashes, example.captions) for example in self.held_out])
+        return {"images": [names[id(example)] for example in self.held_out], "hash": content}
+
+    def keep_held_out(self, names: Sequence[str]) -> None:
+        """Hold out what a resumed run held out, whatever has been added since."""
+        by_name = self._by_unique_name()
+        kept = [by_name[name] for name in names if name in by_name]
+        if 0 < len(kept) < len(by_name):
+            self._hold_out(kept)
+            self.summary |= {"images": len(self.examples), "held out": len(kept)}
 
     def _order(self, examples: list[Example], repeats: int, stream: str) -> Order:
         buckets, counts = [self.bucket_of(e) for e in examples], [e.repeats * repeats for e in examples]
@@ -110,7 +157,9 @@ class TrainingData:
 
     def add_class_images(self, folder: str, caption: str, limit: int) -> None:
         """Prior preservation: each step then also holds one class image for each instance image."""
-        self.class_examples = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
+        found = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
+        self.class_examples = found.examples
+        self._found.unused += found.unused
         self.streams["class"] = (self.class_examples, self._order(self.class_examples, 1, "class"))
 
     @property
@@ -121,7 +170,8 @@ class TrainingData:
     def used_instance_prompt(self) -> str | None:
         given = self.source_opts.instance_prompt
         prompt = " ".join(clean_captions(given, "--instance_prompt"))
-        return given if any(prompt in text for example in self.examples for text in example.captions) else None
+        is_used = any(prompt in text for example in self.examples for text in example.captions)
+        return given if is_used else None
 
     @property
     def trigger(self) -> str | None:
@@ -143,12 +193,13 @@ class TrainingData:
         """What can be wrong once the script has added its class images and tokens. Returns the summary."""
         buckets = count_buckets([self.bucket_of(example) for example in self.examples])
         say(f"{len(self.examples)} images ({buckets}); {self.samples_per_step} a step, {self.total_steps} steps")
-        flaws = find_flaws(self.all_examples, self.loader, self.tokenizers, self.bucket_of)
+        say(f"Captions: {(sources := count_caption_sources(self._found.examples))}")
+        flaws = caption_flaws(self.all_examples, self.loader, self.tokenizers)
+        flaws |= image_flaws(self.all_examples, self.bucket_of)
         if self.source_opts.instance_prompt and not self.used_instance_prompt:
             warn("--instance_prompt is unused, since every image has its own caption; --trigger_word adds to those")
-        for word in self.tokenizers.new_words:
-            if not any(has_word(caption, word) for caption in self.captions()):
-                raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")
+        if self.tokenizers.new_words:
+            check_new_tokens(set(self.captions()), self.loader, self.tokenizers)
         for column in self.numeric_columns:
             self.check_column(column)
         first = self.samples(1)[0]
@@ -160,13 +211,16 @@ class TrainingData:
             "buckets": buckets,
             **steps,
             "steps": self.total_steps,
+            "captions": sources,
             **flaws,
+            "unused files": self._found.unused,
         }
 
     def _dry_run(self) -> None:
-        examples = self.all_examples
-        size = cache_bytes(self.base, self.loader, examples, list(map(self.bucket_of, examples)))
-        facts = describe(self.summary) | {"cache": f"{size / 1e6:.1f} MB in {self.cache.folder}"}
+        examples, own, loader = self.all_examples, self._found.examples, self.loader
+        facts = self.summary | closer_look(own, list(map(self.bucket_of, own)), loader)
+        buckets = list(map(self.bucket_of, examples))
+        facts |= disk_facts(self._disk_opts, self.base, loader, examples, buckets, self.total_steps)
         epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
         show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
 

@@ -1,6 +1,8 @@
 """The inputs of validation images, prepared before training while the encoders are at hand."""
 
-from collections.abc import Mapping, Sequence
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,10 +12,13 @@ from urllib.request import urlopen
 from PIL import Image
 from torch import Tensor
 
+from ..console import warn
 from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
-from ..dataset.examples import ImageFile, PairedImage
+from ..dataset.examples import Example, ImageFile, PairedImage
 from ..errors import TrainingError
+from ..files import read_text
 from .buckets import Crop, Size, nearest_bucket
+from .captions import with_placeholder_filled
 from .encodings import Encodings
 from .loader import Loader, transformed
 
@@ -44,7 +49,25 @@ class Prompt:
         return next(iter(self.images.values()), None)
 
 
-def inputs_from_flags(prompts: Sequence[str], paired: Sequence[PairedImage]) -> list[ValidationInput]:
+def _prompts_in(value: str) -> Iterator[str]:
+    """A prompt, or a file with one on each line. kohya's switches, as in `a dog --n blurry --w 832`, are no text."""
+    lines = [value]
+    if re.fullmatch(r"\S+\.(txt|toml|json)", value, re.IGNORECASE) or os.path.isfile(os.path.expanduser(value)):
+        if not value.lower().endswith(".txt") or not (path := Path(value).expanduser()).is_file():
+            raise TrainingError(f"--validation_prompt {value}: a prompt or an existing .txt file of prompts is wanted")
+        lines = [line.strip() for line in read_text(path).splitlines() if line.strip() and line.strip()[0] != "#"]
+        if not lines:
+            raise TrainingError(f"--validation_prompt {value} holds no prompts")
+    for line in lines:
+        prompt, *switches = re.split(r"\s+(?=--[a-z]{1,4}\s)", line)
+        if switches:
+            names = ", ".join(switch.split()[0] for switch in switches)
+            warn(f"--validation_prompt: kohya's {names} in {prompt!r} are not read, and are left out of the prompt")
+        yield prompt
+
+
+def inputs_from_flags(values: Sequence[str], paired: Sequence[PairedImage]) -> list[ValidationInput]:
+    prompts = [prompt for value in values for prompt in _prompts_in(value)]
     lists = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
     count = max(map(len, [prompts, *lists.values()]))
     for spec in paired:
@@ -85,7 +108,16 @@ def prepare_prompt(given: ValidationInput, loader: Loader, buckets: list[Size], 
     for key, image in images.items():
         cropped = Crop.choose(image.size, size, None).apply(image, opts.image_interpolation_mode)
         images[key] = transformed(cropped, specs[key], (opts.seed, "validation"))
-    return Prompt(given.prompt, size, given.columns, images)
+    return Prompt(with_placeholder_filled(given.prompt, opts.trigger_word), size, given.columns, images)
+
+
+def check_columns(prompts: Sequence[Prompt], examples: Sequence[Example]) -> None:
+    if wanted := {column for prompt in prompts for column in prompt.columns}:
+        present = dict.fromkeys(column for example in examples for column in example.columns)
+        if unknown := wanted - present.keys():
+            raise TrainingError(
+                f"a ValidationInput has the column {min(unknown)!r}, and the data has: {', '.join(present) or 'none'}"
+            )
 
 
 def encode_images(prompt: Prompt, specs: Sequence[PairedImage], encodings: Encodings) -> None:

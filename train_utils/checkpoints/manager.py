@@ -10,14 +10,23 @@ from typing import Any
 from .. import ranks
 from ..batches import TrainingData
 from ..console import DISK_ADVICE, advice_for, say, warn
-from ..errors import TrainingError, summary
+from ..errors import TrainingError
 from ..files import remove
 from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
-from ..options.parser import select, specs_of, stored_values
+from ..options.groups import CropOptions, LossOptions, ModelOptions
+from ..options.parser import select, stored_values
+from ..options.specs import specs_of
 from ..run import Run
-from ..run.output_folder import checkpoints_in, mark_best, prune
+from ..run.output_folder import mark_best, prune
+from .rescue import Rescue
 from .script_state import pack_state, restore_state
+
+IMAGES_AND_CAPTIONS = ("the set of images", "the images' content", "the captions")
+HELD_OUT_LOSS_OPTIONS = {
+    *(name for group in (ModelOptions, CropOptions, LossOptions) for name in specs_of(group)),
+    *("seed", "masked_loss", "mask_data_dir", "trigger_word", "max_token_length", "use_ema"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,21 +51,23 @@ class Checkpoints:
         state: Mapping[str, Any] | None = None,
         also_write: Callable[[Path], object] | None = None,
     ) -> None:
-        self.run, self.updater, self.training, self.opts = (
-            run,
-            updater,
-            updater.state,
-            select(CheckpointOptions, run.opts),
-        )
-        self.state, self.also_write, self.total_steps = dict(state or {}), also_write, data.total_steps
-        self.inputs = data.fingerprint()
-        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup"):
-            self.inputs["the length of the learning-rate curve"] = str(data.total_steps)
+        self.run, self.updater, self.training, self.data = run, updater, updater.state, data
+        self.opts = select(CheckpointOptions, run.opts)
+        self.state, self.also_write, self.total_steps = {} if state is None else state, also_write, data.total_steps
+        self.inputs = self._fingerprint()
         self.best: dict[str, Any] | None = run.resumed.state["best"] if run.resumed else None  # Lowest held-out loss.
+        # Steps that were the best by a loss that no longer compares. Pruning leaves them too.
+        self.spared: list[int] = run.resumed.state.get("spared", []) if run.resumed else []
         self._last_call: tuple[int, int | None] | None = None  # Its step, and the scheduler's steps by then.
         self._last_saved: int | None = None
         self._contents(run.first_step)  # What cannot be saved is refused now, not hours later.
-        updater.save_before_stopping = self._save_before_stopping
+        run.save_before_stopping = Rescue(run, updater, self._write, also_write)
+
+    def _fingerprint(self) -> dict[str, str]:
+        inputs = self.data.fingerprint()
+        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup"):
+            inputs["the length of the learning-rate curve"] = str(self.total_steps)
+        return inputs
 
     def resume(self) -> None:
         """Restore the checkpoint that `--resume_from_checkpoint` names, if any."""
@@ -64,6 +75,7 @@ class Checkpoints:
             return
         if resumed.step > self.total_steps:
             raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {self.total_steps}")
+        self._keep_split(resumed.state)
         changes = self._changes_since(resumed)
         is_same = not changes and resumed.state["total_steps"] == self.total_steps
         with closing(resumed):
@@ -73,6 +85,25 @@ class Checkpoints:
         say(f"Resuming from {resumed.folder}")
         if changes:
             warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
+
+    def _keep_split(self, before: Mapping[str, Any]) -> None:
+        """Every image stays on its side of the held-out split, so that the losses before and after compare."""
+        now, held_out = stored_values(self.run.resolved_options), before.get("held_out")
+        changed = {name for name, value in now.items() if before["options"].get(name, value) != value}
+        if held_out and "validation_split" not in changed:
+            self.data.keep_held_out(held_out["images"])
+            self.inputs = self._fingerprint()
+        if held_out:
+            is_same_data = held_out["hash"] == self.data.held_out_record()["hash"]
+        else:  # An earlier release did not record them.
+            is_same_data = all(before["inputs"].get(name) == self.inputs[name] for name in IMAGES_AND_CAPTIONS)
+        if self.best and (changed & HELD_OUT_LOSS_OPTIONS or not is_same_data):
+            step = self.best["step"]
+            warn(
+                "the held-out images or their loss have changed, so earlier held-out losses do not compare; "
+                f"checkpoint-{step}, the best by those, is never pruned"
+            )
+            self.best, self.spared = None, [*self.spared, step]
 
     def _changes_since(self, resumed: Checkpoint) -> list[str]:
         now, before, inputs = self.run.resolved_options, resumed.state["options"], resumed.state["inputs"]
@@ -95,41 +126,36 @@ class Checkpoints:
             "inputs": self.inputs,
             "checkpointed_blocks": plan.checkpointed,
             "best": self.best,
+            "spared": self.spared,
+            "held_out": self.data.held_out_record() if self.data.held_out else None,
             "updater": values,
-            "script": pack_state(self.state, tensors),
+            "script": pack_state(self.state, tensors, is_strict=step == self.run.first_step),
         }
         return state, tensors
 
-    def save(self, step: int) -> None:
-        run, scratch = self.run, scratch_folder(self.run.output_dir)
-        run.open_output()
-        if step == self._last_saved:
-            return
+    def _write(self, step: int, also_write: Callable[[Path], object] | None) -> None:
+        scratch = scratch_folder(self.run.output_dir)
         self.updater.check_weights()
         try:
-            if self.also_write:
-                self.also_write(scratch)
-            write_checkpoint(run.output_dir, *self._contents(step))
+            if also_write:
+                also_write(scratch)
+            write_checkpoint(self.run.output_dir, *self._contents(step))
         finally:
             if ranks.is_main():
                 remove(scratch)
+
+    def save(self, step: int) -> None:
+        run = self.run
+        run.open_output()
+        if step == self._last_saved:
+            return
+        self._write(step, self.also_write)
         self._last_saved = step
         with ranks.together():
             if ranks.is_main():
                 mark_best(run.output_dir, self.best)
-                prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, self.best)
-
-    def _save_before_stopping(self) -> str:
-        """For a single process that cannot go on. Returns what is on disk."""
-        if not (step := self.updater.steps_done):
-            return "No step had finished, so there was nothing to save."
-        try:
-            if step not in checkpoints_in(self.run.output_dir):
-                self.save(step)
-        except Exception as error:  # The first failure is the one to report.
-            return f"Saving a checkpoint failed too ({summary(error)})."
-        self.run.metrics.close()
-        return f"checkpoint-{step} is saved; add a flag to `{self.run.resume_command}` to continue."
+                spared = [*self.spared, self.best["step"]] if self.best else self.spared
+                prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, spared)
 
     def _check_order(self, step: int) -> None:
         self.updater.check_is_after(step, "checkpoints.save_if_due")
@@ -148,11 +174,8 @@ class Checkpoints:
         is_best = held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf)
         if is_best:
             self.best = {"step": step, "loss": held_out_loss}
-        every, is_last, is_stopping = (
-            self.opts.checkpointing_steps,
-            step == self.total_steps,
-            self.run.is_stopping(step),
-        )
+        every, is_last = self.opts.checkpointing_steps, step == self.total_steps
+        is_stopping = self.run.is_stopping(step)
         try:
             if is_stopping or (every and (step % every == 0 or is_last or is_best)):
                 self.save(step)

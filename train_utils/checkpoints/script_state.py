@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Mapping, MutableMapping
+from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,18 +20,47 @@ def _state_of(name: str, owner: Any) -> Any:
         return owner.state_dict()
     if isinstance(owner, Tensor | dict | list | deque):
         return owner
-    raise TrainingError(
-        f"Checkpoints' state {name!r} is a {type(owner).__name__}, which cannot be restored in place; put it in a "
-        "dict, or give it state_dict and load_state_dict"
-    )
+    cure = "put it in a dict" if isinstance(owner, int | float | str) else "give it state_dict and load_state_dict"
+    raise TrainingError(f"Checkpoints' state {name!r} is a {type(owner).__name__}, which cannot be restored; {cure}")
 
 
-def pack_state(owners: Mapping[str, Any], tensors: MutableMapping[str, Any]) -> dict[str, Any]:
-    state = {name: _state_of(name, owner) for name, owner in owners.items()}
-    own: dict[str, Tensor] = {}
-    packed = {name: pack(value, f"script/{name}", own) for name, value in state.items()}
+def pack_state(owners: Mapping[str, Any], tensors: MutableMapping[str, Any], *, is_strict: bool) -> dict[str, Any]:
+    """Once training has begun, state that cannot be saved must not cost the weights."""
+    packed, own = {}, {}
+    for name, owner in owners.items():
+        try:
+            its_tensors: dict[str, Tensor] = {}
+            packed[name] = pack(_state_of(name, owner), f"script/{name}", its_tensors)
+            own |= its_tensors
+        except TrainingError as error:
+            if is_strict:
+                raise
+            warn(f"{error}. The checkpoint is saved without {name!r}")
     tensors.update(own)
     return {"values": packed, "on_device": [key for key, tensor in own.items() if not tensor.is_cpu]}
+
+
+def _filled(owner: Any, saved: Any, seen: set[int]) -> Any:
+    """`owner` with the saved content, so that the script's other names for it, or for what it holds, stay true."""
+    if isinstance(owner, Tensor | np.ndarray | dict | list | deque):
+        if id(owner) in seen:  # As in `[torch.zeros(())] * 3`, whose entries the script replaces one by one.
+            return saved
+        seen.add(id(owner))
+    if isinstance(owner, Tensor) and isinstance(saved, Tensor):
+        owner.data = saved.to(owner.device)
+    elif isinstance(owner, np.ndarray) and isinstance(saved, np.ndarray) and owner.shape == saved.shape:
+        owner[...] = saved
+    elif isinstance(owner, dict) and isinstance(saved, dict):
+        items = {key: _filled(owner.get(key), value, seen) for key, value in saved.items()}
+        owner.clear()
+        owner.update(items)
+    elif isinstance(owner, list | deque) and isinstance(saved, list | deque):
+        values = list(map(_filled, chain(owner, repeat(None)), saved, repeat(seen)))
+        owner.clear()
+        owner.extend(values)
+    else:
+        return saved
+    return owner
 
 
 @torch.no_grad()
@@ -43,8 +74,5 @@ def restore_state(owners: Mapping[str, Any], checkpoint: Checkpoint, device: tor
         state = unpack(saved[name], lambda key: checkpoint.tensor(key).to(device if key in on_device else "cpu"))
         if hasattr(owner, "load_state_dict"):
             owner.load_state_dict(state)
-        elif isinstance(owner, Tensor):
-            owner.data = state.to(owner.device)
         else:
-            owner.clear()
-            owner.update(state) if isinstance(owner, dict) else owner.extend(state)
+            _filled(owner, state, set())

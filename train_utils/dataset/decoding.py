@@ -3,15 +3,17 @@
 import io
 import struct
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import pillow_heif
 import torch
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+import xxhash
+from PIL import ExifTags, Image, ImageCms, PngImagePlugin, UnidentifiedImageError
 from torch import Tensor
 
 from ..errors import TrainingError, summary
-from .examples import ImageFile
+from .examples import Example, ImageFile
 
 MAX_PIXELS = 250_000_000  # Above a 200-megapixel phone.
 UPRIGHT = {  # By EXIF orientation.
@@ -26,6 +28,7 @@ UPRIGHT = {  # By EXIF orientation.
 
 pillow_heif.register_heif_opener()
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # Photoshop's and ComfyUI's notes pass the usual 1 MB.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # `decode` refuses these itself.
 
 
@@ -34,6 +37,18 @@ def read_bytes(file: ImageFile) -> bytes:
         return file.read()
     except (OSError, TrainingError) as error:
         raise TrainingError(f"{file.label}: cannot be read ({getattr(error, 'strerror', None) or error})") from error
+
+
+def content_hash(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def open_image(example: Example, key: str, *, apply_profile: bool = True) -> Image.Image:
+    file = example.image if key == "image" else example.paired[key]
+    data = read_bytes(file)
+    if content_hash(data) != example.hashes[key]:
+        raise TrainingError(f"{file.label} changed during the run; resuming reads it afresh")
+    return decode(data, file.label, apply_profile=apply_profile)
 
 
 def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Image:
@@ -54,16 +69,7 @@ def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Imag
         raise TrainingError(f"{label}: more than {MAX_PIXELS:,} pixels; scale it down") from error
     except UnidentifiedImageError as error:
         raise TrainingError(f"{label}: not an image, or an empty or damaged one") from error
-    except (
-        OSError,
-        ValueError,
-        SyntaxError,
-        EOFError,
-        RuntimeError,
-        TypeError,
-        struct.error,
-        ImageCms.PyCMSError,
-    ) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, TypeError, struct.error) as error:
         raise TrainingError(f"{label}: cannot be decoded ({summary(error)})") from error
     if alpha:
         image.putalpha(alpha)
@@ -81,17 +87,18 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _to_srgb(image: Image.Image, profile_bytes: bytes | None) -> Image.Image:
-    if profile_bytes:
-        profile = ImageCms.ImageCmsProfile(io.BytesIO(profile_bytes))
-        mode = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}.get(profile.profile.xcolor_space)
-        modes = {"CMYK"} if image.mode == "CMYK" else {"L", "RGB"} if image.mode in ("1", "L", "LA") else {"RGB"}
-        # Editors leave stale profiles behind when they change the mode; viewers ignore those.
-        if mode in modes and not (profile.profile.profile_description or "").startswith("sRGB"):
-            converted = ImageCms.profileToProfile(
-                image.convert(mode), profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
-            )
-            assert converted is not None
-            return converted
+    # Editors leave stale profiles behind when they change the mode. Viewers ignore those, and damaged ones.
+    with suppress(OSError, ValueError, TypeError, ImageCms.PyCMSError):
+        if profile_bytes:
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(profile_bytes))
+            mode = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}.get(profile.profile.xcolor_space)
+            modes = {"CMYK"} if image.mode == "CMYK" else {"L", "RGB"} if image.mode in ("1", "L", "LA") else {"RGB"}
+            if mode in modes and not (profile.profile.profile_description or "").startswith("sRGB"):
+                converted = ImageCms.profileToProfile(
+                    image.convert(mode), profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
+                )
+                assert converted is not None
+                return converted
     return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
 
 

@@ -1,9 +1,11 @@
 """What every data layout is read into."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, get_args
 
@@ -12,6 +14,10 @@ from PIL import Image
 from ..errors import TrainingError
 
 MAX_CAPTION_CHARACTERS = 20_000
+MAX_IMAGE_BYTES = 4 << 30
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+CAPTION_FILES, FOLDER_NAMES, INSTANCE_PROMPT = "caption files", "the folders' names", "--instance_prompt"  # Sources.
+MASK_LABEL = "masklabel"  # OneTrainer's mask for a.jpg is a-masklabel.png. Also its key among the paired images.
 
 Form = Literal["pixels", "latents", "vae_mode", "loss_mask"]
 Transform = Callable[[Image.Image], Image.Image]
@@ -26,7 +32,13 @@ class ImageFile:
 
     @classmethod
     def at(cls, path: Path) -> "ImageFile":
-        return cls(str(path), path.read_bytes)
+        return cls(str(path), partial(_read_image_file, path))
+
+
+def _read_image_file(path: Path) -> bytes:
+    if path.stat().st_size > MAX_IMAGE_BYTES:
+        raise TrainingError(f"larger than {MAX_IMAGE_BYTES >> 30} GiB")
+    return path.read_bytes()
 
 
 @dataclass(frozen=True)
@@ -63,17 +75,23 @@ class Example:
     name: str  # Within the dataset, so the same wherever the dataset lies.
     image: ImageFile
     captions: tuple[str, ...]  # Each sample picks one.
+    caption_source: str
     paired: dict[str, ImageFile] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
     repeats: int = 1
     is_class: bool = False
     size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
+    has_alpha: bool = False  # whether it has transparency,
     hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each paired image.
 
     @property
     def stem(self) -> str:
         """Orders the examples and seeds their crops, so that neither depends on the layout or the file type."""
         return PurePosixPath(self.name).stem
+
+    @property
+    def has_own_caption(self) -> bool:
+        return self.caption_source not in (FOLDER_NAMES, INSTANCE_PROMPT)
 
     @property
     def label(self) -> str:
@@ -84,6 +102,9 @@ class Example:
 class Found:
     examples: list[Example] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Each names a file that is not among the examples.
+    unused: list[str] = field(default_factory=list)  # The other files, but for litter. Warnings have named them.
+    has_table: bool = False
+    unread_columns: list[str] = field(default_factory=list)  # Of a table from which no captions were read.
 
 
 def composed(text: str) -> str:
@@ -91,10 +112,14 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes an empty cell as NaN.
+
+
 def clean_captions(value: Any, label: str) -> tuple[str, ...]:
     """A text, a list of texts or nothing, as captions without stray white space."""
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    if not all(isinstance(text, str | int | float) for text in values):
+    values = [each for each in (value if isinstance(value, list | tuple) else [value]) if not _is_missing(each)]
+    if not all(isinstance(text, str | int | float) and not isinstance(text, bool) for text in values):
         raise TrainingError(f"{label}: the caption is not text")
     if any(len(str(text)) > MAX_CAPTION_CHARACTERS for text in values):
         raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
@@ -126,17 +151,25 @@ class Request:
     fallback_caption: str | None = None
     paired: tuple[PairedImage, ...] = ()
     excluded_folders: tuple[str, ...] = ()
-    default_caption_column: str | None = "text"
+    default_caption_columns: tuple[str, ...] = CAPTION_COLUMNS
+    metadata_file: str | None = None
+    caption_lines: str | None = None
+    wants_masks: bool = False
+    is_class: bool = False
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
-        has_default = self.default_caption_column in [plain_name(column) for column in columns]
-        if self.caption_column is None and not has_default and (optional or self.fallback_caption is not None):
+        usual = [name for name in self.default_caption_columns if name in map(plain_name, columns)]
+        if self.caption_column is None and len(usual) > 1 and usual[0] != "text":
+            raise TrainingError(f"{where} has the columns {' and '.join(usual)}; choose one with --caption_column")
+        if self.caption_column is None and not usual and (optional or self.fallback_caption is not None):
             return None
-        return choose_column([self.caption_column or "text"], columns, "--caption_column", where)
+        wanted = [self.caption_column] if self.caption_column else usual or ["text"]
+        return choose_column(wanted, columns, "--caption_column", where)
 
-    def or_fallback(self, captions: tuple[str, ...], label: str) -> tuple[str, ...]:
+    def or_fallback(self, captions: tuple[str, ...], source: str, label: str) -> tuple[tuple[str, ...], str]:
+        """The captions, and where they came from."""
         if captions:
-            return captions
+            return captions, source
         if self.fallback_caption is None:
             raise TrainingError(f"{label}: no caption; add a .txt file beside it or pass --instance_prompt")
-        return clean_captions(self.fallback_caption, "--instance_prompt") or ("",)
+        return clean_captions(self.fallback_caption, INSTANCE_PROMPT) or ("",), INSTANCE_PROMPT

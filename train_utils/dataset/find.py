@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .. import ranks
-from ..console import warn
+from ..console import listed, warn
 from ..errors import TrainingError
 from ..files import lies_in
 from ..options.groups import CacheOptions, DatasetOptions
 from ..randomness import seed_at
 from .cache import Cache
 from .examples import Example, Found, PairedImage, Request
-from .folders import Listing, existing_folder, read_folder
+from .folders import read_folder
 from .hub import has_tables, read_dataset
 from .inspection import inspect
+from .listing import Listing, existing_folder
+from .masks import check_masks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ def _read(opts: SourceOptions, request: Request, cache: Cache) -> Found:
     if not opts.train_data_dir:
         raise TrainingError("no training data: pass --train_data_dir or --dataset_name (or no model, for the demo)")
     folder = existing_folder(opts.train_data_dir, "the data folder")
-    if has_tables(listing := Listing(folder, request.excluded_folders)):
+    if not opts.metadata_file and has_tables(listing := Listing(folder, request.excluded_folders)):
         if not listing.images:
             return read_dataset(opts.train_data_dir, opts, opts, request)
         warn(f"the Parquet or Arrow tables in {folder} are not read; --dataset_name would read those instead")
@@ -49,37 +51,55 @@ def _choose(examples: list[Example], number: int, seed: int, purpose: str) -> li
     return sorted(examples, key=lambda example: (seed_at(seed, purpose, example.stem), example.name))[:number]
 
 
-def _checked(found: Found, opts: SourceOptions, cache: Cache, where: str) -> list[Example]:
+def _check(found: Found, opts: SourceOptions, cache: Cache, where: str) -> None:
     found.examples.sort(key=lambda example: (example.stem, example.name, example.captions))
-    return inspect(found, cache, opts, where)
+    inspect(found, cache, opts, where)
 
 
 def find_examples(
     opts: SourceOptions, paired: Sequence[PairedImage], cache: Cache, *, prefers_instance_prompt: bool
-) -> tuple[list[Example], list[Example]]:
-    """Those to train on, and those held out."""
-    excluded = (opts.class_data_dir,) if opts.class_data_dir else ()
-    request = Request(opts.image_column, opts.caption_column, opts.instance_prompt, tuple(paired), excluded)
+) -> Found:
+    request = Request(
+        opts.image_column,
+        opts.caption_column,
+        opts.instance_prompt,
+        tuple(paired),
+        excluded_folders=(opts.class_data_dir,) if opts.class_data_dir else (),
+        metadata_file=opts.metadata_file,
+        caption_lines=opts.caption_lines,
+        wants_masks=opts.masked_loss and not opts.mask_data_dir,
+    )
     if prefers_instance_prompt and opts.dataset_name and opts.instance_prompt is not None:
-        request = replace(request, default_caption_column=None)
+        request = replace(request, default_caption_columns=())
     with ranks.together():
         found = _read(opts, request, cache)
+    if found.unread_columns and not all(example.has_own_caption for example in found.examples):
+        columns = listed(list(dict.fromkeys(found.unread_columns)))
+        warn(f"no captions are read from the table in {opts.source}; --caption_column chooses one of: {columns}")
     if opts.max_train_samples:
         found.examples = _choose(found.examples, opts.max_train_samples, opts.seed, "subset")
-    examples = _checked(found, opts, cache, opts.source)
-    held_out_count = max(1, round(opts.validation_split * len(examples))) if opts.validation_split else 0
-    if held_out_count >= len(examples):
+    _check(found, opts, cache, opts.source)
+    mask_key = next((spec.key for spec in paired if "loss_mask" in spec.forms), None)
+    if mask_key or opts.masked_loss:
+        check_masks(found.examples, mask_key, cache, opts.dataloader_num_workers)
+    return found
+
+
+def choose_held_out(examples: list[Example], opts: SourceOptions) -> list[Example]:
+    count = max(1, round(opts.validation_split * len(examples))) if opts.validation_split else 0
+    if count >= len(examples):
         raise TrainingError(f"--validation_split {opts.validation_split} leaves no image to train on")
-    held_out = _choose(examples, held_out_count, opts.seed, "held out")
-    held_out_ids = set(map(id, held_out))
-    return [example for example in examples if id(example) not in held_out_ids], held_out
+    return _choose(examples, count, opts.seed, "held out")
 
 
-def find_class_examples(opts: SourceOptions, folder: str, caption: str, limit: int, cache: Cache) -> list[Example]:
+def find_class_examples(opts: SourceOptions, folder: str, caption: str, limit: int, cache: Cache) -> Found:
     with ranks.together():
-        request = Request(fallback_caption=caption, excluded_folders=(opts.source,))
+        request = Request(
+            fallback_caption=caption, excluded_folders=(opts.source,), caption_lines=opts.caption_lines, is_class=True
+        )
         found = read_folder(existing_folder(folder, "--class_data_dir"), request)
     found.examples = sorted(found.examples, key=lambda example: example.name)[:limit]
     for example in found.examples:
         example.is_class = True
-    return _checked(found, opts, cache, folder)
+    _check(found, opts, cache, folder)
+    return found

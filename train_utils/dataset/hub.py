@@ -8,7 +8,9 @@ from typing import Any
 from ..errors import TrainingError, summary
 from ..options.groups import CacheOptions, DatasetOptions
 from .examples import Example, Found, ImageFile, Request, choose_column, clean_captions, composed
-from .folders import Listing, PairedFolders, read_folder
+from .folders import read_folder
+from .listing import Listing, existing_folder
+from .pairs import PairedFolders
 
 
 def _load(name: str, opts: DatasetOptions, cache: CacheOptions, where: str) -> Any:
@@ -58,11 +60,13 @@ def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: 
     if folder.is_dir():
         listing = Listing(folder)
         if listing.images and not has_tables(listing) and not opts.dataset_config_name:
-            return read_folder(folder / (opts.train_data_dir or ""), request)
+            return read_folder(existing_folder(str(folder / (opts.train_data_dir or "")), "the data folder"), request)
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
 
     where = f"--{'dataset_name' if opts.dataset_name else 'train_data_dir'} {name}"
+    if request.metadata_file:
+        raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
     dataset = _load(name, opts, cache, where)
     columns, rows = dataset.column_names, dataset.with_format("arrow")
     image_column = choose_column([request.image_column], columns, "--image_column", where)
@@ -81,7 +85,10 @@ def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: 
         [p for c in dataset.data.column(image_column).chunks for p in c.field("path").to_pylist()] if has_paths else []
     )
 
-    found, paired = Found(), PairedFolders(request.paired)
+    found, paired = Found(has_table=True), PairedFolders(request.paired)
+    if caption_column is None:
+        found.unread_columns = plain_columns
+    source = f"the column {caption_column}"
     for index in range(len(dataset)):
         label, row = f"{name}, row {index}", {column: cells[index] for column, cells in values.items()}
         caption = row.pop(caption_column, None)
@@ -89,10 +96,11 @@ def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: 
             captions = clean_captions(label_names[caption] if label_names and caption is not None else caption, label)
             file_name = composed(Path(paths[index]).name) if paths and paths[index] else f"{index:09d}"
             image = ImageFile(label, partial(_cell_bytes, rows, index, image_column, folder))
-            example = Example(file_name, image, request.or_fallback(captions, label), columns=row)
+            example = Example(file_name, image, *request.or_fallback(captions, source, label), columns=row)
             for key, column in paired_columns.items():
                 example.paired[key] = ImageFile(f"{label}, {column}", partial(_cell_bytes, rows, index, column, folder))
             found.examples.append(example)
         except TrainingError as error:
             found.problems.append(str(error))
-    return paired.attach(found)
+    paired.attach(found)
+    return found

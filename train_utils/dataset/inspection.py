@@ -3,7 +3,6 @@
 import math
 
 import torch
-import xxhash
 from safetensors import SafetensorError
 
 from .. import ranks
@@ -12,15 +11,12 @@ from ..errors import TrainingError
 from ..files import hash_values
 from ..options.groups import DatasetOptions
 from .cache import Cache
-from .decoding import decode, read_bytes
+from .decoding import content_hash, decode, read_bytes
 from .examples import Example, Found, ImageFile
 from .threads import map_ahead
 
 MAX_ASPECT_MISMATCH = 1.1  # Preprocessors round a control map's sides to multiples of 64.
-
-
-def content_hash(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)
+MAX_LISTED = 200
 
 
 def _measure(file: ImageFile, cache: Cache, apply_profile: bool) -> tuple[str, tuple[int, int], bool]:
@@ -34,8 +30,8 @@ def _measure(file: ImageFile, cache: Cache, apply_profile: bool) -> tuple[str, t
     return digest, (width, height), bool(has_alpha)
 
 
-def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> list[Example]:
-    """The usable examples, with their sizes and hashes filled in."""
+def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> None:
+    """Leaves the usable examples in `found`, with their sizes and hashes filled in."""
 
     def check(example: Example) -> tuple[tuple[int, int], dict[str, str], bool] | str:
         try:
@@ -56,16 +52,16 @@ def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> lis
         share = ranks.my_share(found.examples)
         checks = map_ahead(check, share, opts.dataloader_num_workers)
         results = list(progress(checks, "Checking images", total=len(share), unit="image", delay=1))
-    usable, problems, any_alpha = [], list(found.problems), False
+    usable, problems = [], found.problems
     for example, result in zip(found.examples, ranks.gather_shares(results), strict=True):
         if isinstance(result, str):
             problems.append(result)
         else:
-            example.size, example.hashes, has_alpha = result
-            any_alpha |= has_alpha
+            example.size, example.hashes, example.has_alpha = result
             usable.append(example)
 
-    listed = "".join(f"\n  {problem}" for problem in problems)
+    listed = "".join(f"\n  {problem}" for problem in problems[:MAX_LISTED])
+    listed += f"\n  and {len(problems) - MAX_LISTED:,} more" * (len(problems) > MAX_LISTED)
     if problems and not (opts.skip_bad_images and usable):
         hint = " (--skip_bad_images leaves such images out)" if usable else ""
         message = (
@@ -76,6 +72,4 @@ def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> lis
         warn(f"skipping {len(problems)} of {len(problems) + len(usable)} images:{listed}")
     if not usable:
         raise TrainingError(f"{where} holds no images", on_every_rank=True)
-    if opts.masked_loss and not (opts.mask_data_dir or any_alpha or usable[0].is_class):
-        raise TrainingError("--masked_loss: no image has an alpha channel; pass --mask_data_dir", on_every_rank=True)
-    return usable
+    found.examples = usable

@@ -1,4 +1,4 @@
-"""imagefolder's metadata.jsonl, .csv and .parquet, as rows."""
+"""A metadata file as rows: JSON Lines, JSON, CSV or Parquet."""
 
 import csv
 import io
@@ -14,17 +14,20 @@ from ..files import read_text
 from .examples import plain_name
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+FILE_COLUMNS = ("file_name", "filename", "file", "image_path")
 
 Rows = list[tuple[str, dict[str, Any]]]  # Each with its place in the file, for messages.
 
 
 def read_metadata(path: Path, image_column: str) -> tuple[Rows, list[str]]:
     """The rows, with plain column names, and a problem for each row that cannot be read."""
-    suffix = path.suffix.lower()
-    if suffix == ".csv":
+    suffix, readers = path.suffix.lower(), {".jsonl": _read_jsonl, ".json": _read_json, ".parquet": _read_parquet}
+    if suffix in (".csv", ".tsv"):
         rows, problems = _read_csv(path, image_column)
+    elif suffix in readers:
+        rows, problems = readers[suffix](path)
     else:
-        rows, problems = _read_jsonl(path) if suffix == ".jsonl" else _read_parquet(path)
+        raise TrainingError(f"{path}: a metadata file is .jsonl, .json, .csv, .tsv or .parquet")
     return [(place, {plain_name(key): value for key, value in row.items()}) for place, row in rows], problems
 
 
@@ -44,14 +47,36 @@ def _read_jsonl(path: Path) -> tuple[Rows, list[str]]:
         place = f"{path}, line {number}"
         try:
             row = json.loads(line)
-        except json.JSONDecodeError as error:
-            problems.append(f"{place}: not valid JSON ({error.msg}); each line must be one object")
+        except (ValueError, RecursionError) as error:
+            problems.append(f"{place}: not valid JSON ({getattr(error, 'msg', error)}); each line must be one object")
             continue
         if isinstance(row, dict):
             rows.append((place, row))
         else:
             problems.append(f"{place}: each line must be one JSON object")
     return rows, problems
+
+
+def _row_for(name: str, value: Any) -> dict[str, Any]:
+    """From an object keyed by file name. kohya's has a `caption` and `tags`, and trains on both."""
+    if not isinstance(value, dict):
+        return {"file_name": name, "text": value}
+    row = {"file_name": name, **value}
+    if isinstance(row.get("tags"), str) and isinstance(caption := row.get("caption", ""), str) and "text" not in row:
+        row["caption"] = ", ".join(filter(None, [caption, row.pop("tags")]))
+    return row
+
+
+def _read_json(path: Path) -> tuple[Rows, list[str]]:
+    try:
+        content = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise TrainingError(f"{path} is not valid JSON ({error}); with one object a line, name it .jsonl") from error
+    if isinstance(content, dict):
+        return [(f"{path}, entry {name}", _row_for(name, value)) for name, value in content.items()], []
+    if not isinstance(content, list) or not all(isinstance(row, dict) for row in content):
+        raise TrainingError(f"{path} must hold a list of objects, or one object whose keys are file names")
+    return [(f"{path}, entry {number}", row) for number, row in enumerate(content, 1)], []
 
 
 def _find_header(lines: list[str], path: Path, image_column: str) -> tuple[int, str]:
@@ -62,7 +87,7 @@ def _find_header(lines: list[str], path: Path, image_column: str) -> tuple[int, 
         }
         separator = max(splits, key=lambda candidate: len(splits[candidate]))
         names = [plain_name(cell) for cell in splits[separator]]
-        if any(name in ("file_name", plain_name(image_column)) or name.endswith("_file_name") for name in names):
+        if any(name in (*FILE_COLUMNS, plain_name(image_column)) or name.endswith("_file_name") for name in names):
             return index, separator
     raise TrainingError(f"{path} has no header row with a file_name column")
 

@@ -57,7 +57,7 @@ class Report:
             data,
             images_per_prompt,
         )
-        self.examples = {example.name: example for example in self.data.examples}
+        self.examples = {example.name: example for example in (*data.held_out, *data.examples)}
         self.written_at = time.monotonic()
         self.template = page_template(Path(__file__).with_name("report.html.jinja"))
         self.thumbnail = cache(self._thumbnail)

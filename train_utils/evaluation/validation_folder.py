@@ -22,7 +22,7 @@ def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt], seed: i
     try:
         before = json.loads(read_text(index)) if index.exists() else []
     except json.JSONDecodeError as error:
-        raise TrainingError(f"{index} is damaged; delete it ({error})") from error
+        raise TrainingError(f"{index} is damaged; rename it, and a new one is written ({error})") from error
     changed = [number for number, old in enumerate(before) if [old] != now[number : number + 1]]
     if paths := [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]:
         aside.mkdir()

@@ -83,7 +83,7 @@ def log_validation(
         latents = []
         for request, own_seed in progress(mine, "Validation", unit="image", leave=False, delay=1):
             with precision.autocast() if precision else nullcontext():
-                generator = torch.Generator().manual_seed(own_seed)
+                generator = torch.Generator().manual_seed(own_seed % 2**64)
                 latents.append(
                     pipeline(**{**pipeline_arguments, **request}, generator=generator, output_type="latent").images
                 )

@@ -16,19 +16,30 @@ from ..errors import TrainingError
 from ..files import atomic, write_tensors
 from ..formats.adapter_files import write_diffusers, write_kohya
 from ..models import BaseModel, TextEncoders
-from ..models.adapter_weights import adapter_parameters, collect_layers, fits_lora_files, trained_adapters
-from ..models.peft_adapters import LORA_FILE, PEFT_FOLDER, embedding_file
+from ..models.adapter_weights import (
+    adapter_layers,
+    adapter_parameters,
+    collect_layers,
+    fits_lora_files,
+    trained_adapters,
+)
+from ..models.peft_adapters import LORA_FILE, PEFT_FOLDER, embedding_files
 from ..optimization import Updater
 from ..run import Run
 from .card import Usage
 from .common import Export, components
 from .guide import KOHYA_FILE
+from .structure import first_difference
 from .whole_models import weights_of
 
 
 def _title_of(config: Any) -> str:
     name = type(config).__name__.removesuffix("Config")
     return "DoRA" if getattr(config, "use_dora", False) else "LoRA" if name == "Lora" else name
+
+
+def _active_adapters(model: nn.Module) -> list[str]:
+    return list(dict.fromkeys(name for layer in adapter_layers(model).values() for name in layer.active_adapters))
 
 
 def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
@@ -81,6 +92,16 @@ class LoraExport(Export):
         }
         super().__init__(run, updater, base, data, parts)
 
+    def _check_parts(self) -> None:
+        for part, model in self.parts.items():
+            if name := first_difference(model, self.base.skeleton(part)):
+                self.caveats.append(
+                    f"the script has changed the {part}'s structure at `{name}`; make the same change before loading "
+                    "the result, since the model card's code does not"
+                )
+            for name in (name for name in _active_adapters(model) if (part, name) not in self.adapters):
+                self.caveats.append(f"the {part} is trained on top of the adapter `{name}`, which must be loaded too")
+
     def _covered(self) -> Iterator[nn.Parameter]:
         for part, name in self.adapters:
             yield from adapter_parameters(self.parts[part], name).values()
@@ -110,12 +131,18 @@ class LoraExport(Export):
             if self.writes_kohya:
                 write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
                 files.append(KOHYA_FILE)
-        for word, vectors in self._embeddings().items():
-            write_tensors(folder / embedding_file(word), {name: rows.float().clone() for name, rows in vectors.items()})
-            files.append(embedding_file(word))
+        for word, file in embedding_files(embeddings := self._embeddings()).items():
+            write_tensors(folder / file, {name: rows.float().clone() for name, rows in embeddings[word].items()})
+            files.append(file)
         return files
 
     def _usage(self, usage: Usage) -> str:
         has_embeddings = self.text_encoders and self.text_encoders.new_rows()
         words = self.data.tokenizers.new_words if has_embeddings else ()
-        return usage.adapter(self.title, self.peft_folders, {word: embedding_file(word) for word in words})
+        trained = {part: [name for own, name in self.adapters if own == part] for part in self.parts}
+        active = {
+            part: [name for name in _active_adapters(self.parts[part]) if name in names]
+            for part, names in trained.items()
+            if len(names) > 1
+        }
+        return usage.adapter(self.title, self.peft_folders, active, embedding_files(words))

@@ -66,6 +66,7 @@ class Usage:
 
     def _finish(self, code: str, arguments: str = "") -> str:
         imports = "import diffusers\n" + "import peft\n" * ("peft.PeftModel" in code)
+        imports += "import peft.functional\n" * ("peft.functional" in code)
         imports += "import tempfile\nfrom train_utils import lora_tool\n" * ("lora_tool.main" in code)
         imports += "from safetensors.torch import load_file\n" * ("= load_file(" in code)
         return f"{imports}\n{code}image = pipe({self.prompt!r}{arguments}).images[0]\n"
@@ -74,11 +75,18 @@ class Usage:
         code = f"extra = load_file({str(self.folder / EXTRA_FILE)!r})\n" if self.extra_parts else ""
         for part in self.extra_parts:
             own = f"{{k.removeprefix('{part}.'): v for k, v in extra.items() if k.startswith('{part}.')}}"
-            code += f"pipe.{part}.load_state_dict({own}, strict=False)\n"
+            code += f"loaded = pipe.{part}.load_state_dict({own}, strict=False)\n"
+            code += "assert not loaded.unexpected_keys, loaded.unexpected_keys\n"
         return code
 
-    def adapter(self, title: str, peft_folders: Mapping[str, tuple[str, str]], embeddings: Mapping[str, str]) -> str:
-        """`peft_folders` gives each folder's component and adapter name, and `embeddings` each new word's file."""
+    def adapter(
+        self,
+        title: str,
+        peft_folders: Mapping[str, tuple[str, str]],
+        active: Mapping[str, list[str]],
+        embeddings: Mapping[str, str],
+    ) -> str:
+        """By folder, its component and adapter; by component, which of several adapters are on; by word, its file."""
         code = _base_pipeline(self.base, "StableDiffusionXLPipeline")
         if title in LYCORIS and not peft_folders:
             code = (
@@ -89,6 +97,8 @@ class Usage:
         code += self._extra_weights()
         for path, (part, name) in peft_folders.items():
             code += f"peft.PeftModel.from_pretrained(pipe.{part}, {str(self.folder / path)!r}, {name!r})\n"
+        for part, names in active.items():
+            code += f"peft.functional.set_adapter(pipe.{part}, {names!r})\n"
         if title in ("LoRA", "DoRA") and not peft_folders:
             code += f"pipe.load_lora_weights({self.location!r}, weight_name={LORA_FILE!r})\n"
         for word, file in embeddings.items():
@@ -117,7 +127,8 @@ class Usage:
 
 def as_markdown_text(text: str) -> str:
     """Character references, which no Markdown or HTML renderer takes for markup."""
-    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};" if match[0].isascii() else match[0], text)
+    text = " ".join(text.split())  # Leading spaces would make a code block.
+    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};" if match[0] < "\xa0" else match[0], text)
 
 
 def write_card(

@@ -9,7 +9,7 @@ from torch import nn
 from .. import ranks
 from ..batches import TrainingData
 from ..console import say, warn
-from ..errors import TrainingError
+from ..errors import TrainingError, summary
 from ..files import write_tensors
 from ..models import BaseModel, TextEncoders
 from ..models.peft_adapters import ADAPTED_COMPONENTS, LORA_FILE, PEFT_FOLDER
@@ -48,6 +48,10 @@ class Export(ABC):
         self.extra = {
             names[p]: in_parts.get(p, names[p]).replace(".base_layer", "") for p in trained if p not in covered
         }
+        self.caveats: list[str] = []  # Where the card's code gives another model than was trained.
+        self._check_parts()
+        for caveat in self.caveats:
+            warn(caveat)
         self._in_parts = {names[p] for p in in_parts if p in names}
         if self.extra:
             say(f"{len(self.extra)} trained weights, such as {next(iter(self.extra))}, will be in {EXTRA_FILE}.")
@@ -56,6 +60,10 @@ class Export(ABC):
         if not self.updater.has_started:
             raise TrainingError(message, on_every_rank=True)
         warn(message)  # Stopping now would lose the result.
+
+    @abstractmethod
+    def _check_parts(self) -> None:
+        """Refuse what could not be loaded again, or add to `caveats`."""
 
     @abstractmethod
     def _covered(self) -> Iterable[nn.Parameter]:
@@ -99,8 +107,12 @@ class Export(ABC):
 
     def save(self) -> Saved:
         """The weights and the model card, in the output folder."""
+        self.run.open_output()
+        with self.run.exporting(self.updater.steps_done):
+            return self._save()
+
+    def _save(self) -> Saved:
         run, data, folder = self.run, self.data, self.run.output_dir
-        run.open_output()
         self.updater.check_weights()
         files = self.write(folder)
         prompt = data.prompts[0].text if data.prompts else next(data.captions())
@@ -110,11 +122,17 @@ class Export(ABC):
         usage = self._usage(Usage(self.base, folder, run.hub_repository or str(folder), prompt, extra_parts))
         with ranks.together():
             if ranks.is_main():
-                for_card = Saved(files, usage, programs_for(self.title, files, Path("THIS_FOLDER")))
-                write_card(
-                    folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=self.updater.steps_done
-                )
+                for_card = Saved(files, usage, self._guide(files, Path("THIS_FOLDER")))
+                try:
+                    write_card(
+                        folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=self.updater.steps_done
+                    )
+                except OSError as error:
+                    warn(f"the weights are saved, but README.md is not ({summary(error)})")
                 present = (path.relative_to(folder) for name in EXPORTS for path in folder.glob(name))
                 if stale := sorted({path.as_posix() for path in present} - set(files)):
                     warn(f"{folder} also holds earlier weights, which are not this result: {', '.join(stale)}")
-        return Saved(files, usage, programs_for(self.title, files, folder))
+        return Saved(files, usage, self._guide(files, folder))
+
+    def _guide(self, files: list[str], folder: Path) -> list[str]:
+        return programs_for(self.title, files, folder) + [f"Warning: {caveat}." for caveat in self.caveats]

@@ -15,14 +15,23 @@ from ..run import Run
 from .card import SIDE_MODELS, Usage
 from .common import Export, components
 from .guide import MODEL_FILE, SINGLE_FILE
+from .structure import as_configured, first_difference
 from .whole_models import weights_of, write_model, write_pipeline, write_single_file
 
 
 class _WholeExport(Export):
-    def _covered(self) -> Iterator[nn.Parameter]:
+    def _check_parts(self) -> None:
         for part, model in self.parts.items():
             if adapter_layers(model) or (part != "unet" and any("new_rows" in key for key in weights_of(model))):
                 self._refuse(f"the {part} has an adapter or new tokens, which only a LoraExport writes")
+            elif isinstance(model, ModelMixin) and (name := first_difference(model, as_configured(model))):
+                self._refuse(
+                    f"the {part}'s {name} is not as its config describes, so from_pretrained could not load the "
+                    "export. Record a changed size with register_to_config, and keep new layers in the Denoiser"
+                )
+
+    def _covered(self) -> Iterator[nn.Parameter]:
+        for model in self.parts.values():
             yield from model.parameters()
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import TrainingError
-from ..files import write_tensors
+from ..files import read_text, write_tensors
 from .sgm import unet_name
 from .single_file import open_tensors
 
@@ -33,6 +33,13 @@ OTHER_FEATURES = {  # Of LyCORIS, by the tensors that give them away.
     "full weight differences, algo=full": (".diff", ".diff_b"),
 }
 HEADER = "lora_adapter_metadata"
+BUNDLE = "bundle_emb."  # A1111's embeddings inside a LoRA file.
+OLD_SPELLINGS = {  # diffusers until 2023 kept a LoRA in attention processors; peft's own files have another prefix.
+    r"^(base_model\.model\.)?(?=(down|mid|up)_block)": "unet.",
+    r"\.processor\.to_out_lora\.": ".to_out.0.lora.",
+    r"\.processor\.to_([qkv])_lora\.": r".to_\1.lora.",
+    r"\.self_attn\.to_(q|k|v|out)_lora\.": r".self_attn.\1_proj.lora.",
+}
 
 
 @dataclass
@@ -179,16 +186,29 @@ def is_complete(parts: Mapping[str, Tensor]) -> bool:
     )
 
 
+def bundled_words(path: Path) -> list[str]:
+    return sorted({key.split(".")[1] for key in open_tensors(path).keys() if key.startswith(BUNDLE)})  # noqa: SIM118
+
+
+def _in_todays_spelling(key: str) -> str:
+    for old, new in OLD_SPELLINGS.items():
+        key = re.sub(old, new, key)
+    return key
+
+
 def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
     """Read either format. `models` are the base model's components without adapters; they need no weights."""
     file, spellings = open_tensors(path), _spellings(models)
     header = json.loads((file.metadata() or {}).get(HEADER, "{}"))
+    if (beside := path.with_name("adapter_config.json")).exists() and path.name == "adapter_model.safetensors":
+        header = {f"unet.{name}": value for name, value in json.loads(read_text(beside)).items()}
     modules: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    for key in file.keys():  # noqa: SIM118 (not a dict)
+    for key in (key for key in file.keys() if not key.startswith(BUNDLE)):  # noqa: SIM118 (not a dict)
         if feature := next((name for name, endings in OTHER_FEATURES.items() if key.endswith(endings)), None):
             raise _unsupported(path, feature, key)
-        suffix = next((suffix for suffix in PART_BY_SUFFIX if key.endswith(f".{suffix}")), "")
-        owner = spellings.get(key.removesuffix(f".{suffix}"))
+        name = _in_todays_spelling(key)
+        suffix = next((suffix for suffix in PART_BY_SUFFIX if name.endswith(f".{suffix}")), "")
+        owner = spellings.get(name.removesuffix(f".{suffix}"))
         if owner is None or not suffix:
             raise TrainingError(f"{path}: {key} is not a LoRA, DoRA, LoHa or LoKr tensor of this SDXL model")
         modules[owner][PART_BY_SUFFIX[suffix]] = file.get_tensor(key).float()

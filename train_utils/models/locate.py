@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_lo
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from ..errors import TrainingError, summary
+from ..options.trial import POCKET
 
 POCKET_MODEL = Path(__file__).parent.parent / "pocket" / "model"
 HUB_TIMEOUT = 30
@@ -40,7 +41,7 @@ class Repository:
     @property
     def local_path(self) -> Path | None:
         path = Path(self.name).expanduser()
-        return path if path.exists() else POCKET_MODEL if self.name == "pocket" else None
+        return path if path.exists() else POCKET_MODEL if self.name == POCKET else None
 
     @property
     def single_file(self) -> Path | None:

@@ -3,7 +3,8 @@
 import copy
 import platform
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from torch import nn
 
 from ..console import say, warn
 from ..errors import TrainingError
-from ..files import is_reserved_on_windows
-from ..formats.adapter_files import Adapter, read_adapter
+from ..files import hash_values, is_reserved_on_windows
+from ..formats.adapter_files import Adapter, bundled_words, read_adapter
 from ..formats.single_file import open_tensors
 from ..private import peft_private
 from .adapter_weights import FILE_KINDS, inject, load_layers
@@ -43,11 +44,25 @@ TEXT_TARGETS = {
 }
 
 
-def embedding_file(word: str) -> str:
-    """ComfyUI and A1111 take the file's name as the word."""
+def _plain_name(word: str) -> str:
     name = re.sub(r"[^0-9A-Za-z_-]+", "", word) or word.encode().hex()
-    is_reserved = platform.system() == "Windows" and is_reserved_on_windows(name)
-    return f"embeddings/{name}{'_' * is_reserved}.safetensors"
+    return name + "_" * (platform.system() == "Windows" and is_reserved_on_windows(name))
+
+
+def _possible_files(word: str) -> list[str]:
+    """The second is for a word whose plain name another has too."""
+    return [f"embeddings/{_plain_name(word)}{ending}.safetensors" for ending in ("", f"-{hash_values(word)[:6]}")]
+
+
+def embedding_files(words: Collection[str]) -> dict[str, str]:
+    """ComfyUI and A1111 take the file's name as the word. Windows and macOS ignore its letter case."""
+    claims = Counter(_plain_name(word).lower() for word in words)
+    return {word: _possible_files(word)[claims[_plain_name(word).lower()] > 1] for word in words}
+
+
+def _stored_embedding(folder: Path, word: str, words: Collection[str]) -> Path | None:
+    names = (_possible_files(word)[1], embedding_files(words)[word])
+    return next((path for name in names if (path := folder / name).exists()), None)
 
 
 def folder_of(location: str) -> Path:
@@ -55,18 +70,25 @@ def folder_of(location: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
+def _file_of(location: str) -> Path:
+    path = Path(location).expanduser()
+    return path / LORA_FILE if path.is_dir() else path
+
+
 def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
     folder = folder_of(location)
-    used = {folder / embedding_file(word) for word in used_words}
+    used = {_stored_embedding(folder, word, used_words) for word in used_words}
     for path in sorted(set(folder.glob("embeddings/*.safetensors")) - used):
         warn(f"{path} lies beside the adapter but {consequence}")
+    for word in bundled_words(_file_of(location)):
+        warn(f"the embedding {word}, which is bundled in {location}, is not read; it still works from that file")
 
 
 def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
     path = Path(location).expanduser()
     if (path / PEFT_FOLDER).is_dir() and not (path / LORA_FILE).exists():
         raise TrainingError(f"{path} holds an adapter in peft's own format, which only peft loads; see its README.md")
-    return read_adapter(path / LORA_FILE if path.is_dir() else path, skeletons)
+    return read_adapter(_file_of(location), skeletons)
 
 
 class InitialLora:
@@ -85,8 +107,8 @@ class InitialLora:
 
     @torch.no_grad()
     def load_embeddings(self, encoders: TextEncoders) -> None:
-        for word, vectors in encoders.new_embeddings().items():
-            if self.location and (path := folder_of(self.location) / embedding_file(word)).exists():
+        for word, vectors in (embeddings := encoders.new_embeddings()).items():
+            if self.location and (path := _stored_embedding(folder_of(self.location), word, embeddings)):
                 for name, rows in vectors.items():
                     stored = open_tensors(path).get_tensor(name)
                     if stored.shape != rows.shape:

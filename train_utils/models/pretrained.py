@@ -25,6 +25,7 @@ from ..formats import single_file
 from ..formats.header import Header
 from ..formats.sgm import single_file_key
 from ..memory.budget import VAE_TILE, MemoryBudget
+from ..options.effects import warn_of_no_effect
 from ..options.groups import CacheOptions, MemoryOptions, ModelOptions
 from ..options.parser import select
 from ..precision.devices import release_host_memory, reserve
@@ -75,6 +76,10 @@ class BaseModel:
         self.sources = {name: (self.repository, name) for name in COMPONENTS}
         if opts.pretrained_vae_model_name_or_path:
             self._use_other_vae(self.repository_for("pretrained_vae_model_name_or_path"))
+        if not self.file:
+            warn_of_no_effect(options, ["model_config"], "unless the base model is a single file")
+        if self.repository.local_path:
+            warn_of_no_effect(options, ["revision", *["variant"] * bool(self.file)], "on this local model")
         self.vae_config = self.configs["vae"]
         self.latent_stride = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
         self.vae_dtype = DTYPES[opts.vae_precision] if opts.vae_precision else precision.vae_dtype(self.vae_config)

@@ -41,9 +41,15 @@ class Tokenizers:
         self.is_in_use = False  # Captions have been encoded, so the vocabulary is final.
 
     def _ids(self, tokenizer: Any, caption: str) -> list[int]:
-        for word, tokens in self.new_words.items():
-            caption = caption.replace(word, " ".join(tokens))
-        return tokenizer(caption, add_special_tokens=False, verbose=False).input_ids
+        """Wherever the tokenizer finds a new word, in any letter case, all of that word's vectors follow."""
+        ids = tokenizer(caption, add_special_tokens=False, verbose=False).input_ids
+        runs = {run[0]: run for run in map(tokenizer.convert_tokens_to_ids, self.new_words.values())}
+        return [each for first in ids for each in runs.get(first, [first])]
+
+    def end_of(self, word: str, caption: str) -> int | None:
+        """How many of the caption's tokens it takes to reach the last of a new word's vectors."""
+        ids, last = self._ids(self.pair[0], caption), self.pair[0].convert_tokens_to_ids(self.new_words[word][-1])
+        return ids.index(last) + 1 if last in ids else None
 
     def ids(self, caption: str) -> list[list[int]]:
         return [self._ids(tokenizer, caption) for tokenizer in self.readers]
@@ -71,11 +77,11 @@ class Tokenizers:
         if not (vectors := min(map(len, self.start_ids))):
             raise TrainingError("--new_token_init must not be empty")
         for word in words:
-            if word.split() != [word] or len(self._ids(self.pair[0], word)) == 1:
-                raise TrainingError(
-                    f"--new_tokens {word!r} must be one word that the model does not know, such as <toy>"
-                )
             tokens = [word, *(f"{word}_{i}" for i in range(1, vectors))]
+            if word.split() != [word] or any(len(self.pair[0].tokenize(token)) == 1 for token in tokens):
+                raise TrainingError(
+                    f"--new_tokens {word!r} must be one word that the model does not know yet, such as <toy>"
+                )
             for tokenizer in self.pair:
                 tokenizer.add_tokens(tokens)
             self.new_words[word] = tokens

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..console import warn
-from ..errors import TrainingError
+from ..errors import Diverged
 
 MAX_BAD_STEPS = 5  # In a row. Overflows while the loss scale is still coming down do not count.
 
@@ -28,4 +28,4 @@ def report_bad_step(
         if in_a_row == step
         else "Training has probably diverged: lower --learning_rate, and resume from an earlier checkpoint"
     )
-    raise TrainingError(f"{problem}; {outcome}. {cause}", on_every_rank=True)
+    raise Diverged(f"{problem}; {outcome}. {cause}", on_every_rank=True)

@@ -19,7 +19,7 @@ def make_lr_scheduler(optimizer: Optimizer, opts: SchedulerOptions, total_steps:
         opts.lr_scheduler,
         stand_in,
         num_warmup_steps=opts.lr_warmup_steps,
-        num_training_steps=total_steps,
+        num_training_steps=max(total_steps, opts.lr_warmup_steps + 1),  # The decay is divided by its length.
         num_cycles=opts.lr_num_cycles,
         power=opts.lr_power,
     )

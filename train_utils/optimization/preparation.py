@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .. import ranks
 from ..batches import TrainingData
-from ..console import say
+from ..console import say, warn
 from ..memory.guard import MemoryGuard
 from ..options.groups import SpeedOptions
 from ..options.parser import select
@@ -55,6 +55,8 @@ def prepare(
         raise refuse(
             f"prepare takes train_utils' EMA; update a {type(ema).__name__} in the loop, as Checkpoints' state"
         )
+    if ema is None and run.opts.use_ema:
+        warn("--use_ema is given, but prepare got no EMA, so validation and the export show the plain weights")
     for group in optimizer.param_groups:  # Frozen weights may have been passed too, as `model.parameters()` does.
         group["params"] = [parameter for parameter in group["params"] if parameter.requires_grad]
     # fp16 may skip the first update, and resuming steps the scheduler without one.
@@ -73,4 +75,4 @@ def prepare(
     engine = engine_class(run.accelerator, precision, model, optimizer, opts.max_grad_norm)
     if ema:
         ema.start(engine.weights())
-    return Updater(opts, data, TrainingState(engine, lr_scheduler, ema, run.first_step), memory)
+    return Updater(opts, data, TrainingState(engine, lr_scheduler, ema, run.first_step), memory, run.stop)

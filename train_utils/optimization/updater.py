@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import ranks
 from ..batches import Batch, TrainingData
 from ..console import warn
-from ..errors import TrainingError, is_out_of_memory, summary
+from ..errors import Diverged, TrainingError, is_out_of_memory, summary
 from ..memory.budget import MemoryPlan
 from ..memory.guard import MemoryGuard
 from ..precision.devices import release_memory
@@ -42,10 +42,17 @@ class UpdateOptions:
 class Updater:
     """`prepare` returns it. The loss calls `model`, which is `module` wrapped for several processes."""
 
-    def __init__(self, opts: UpdateOptions, data: TrainingData, state: TrainingState, memory: MemoryGuard) -> None:
+    def __init__(
+        self,
+        opts: UpdateOptions,
+        data: TrainingData,
+        state: TrainingState,
+        memory: MemoryGuard,
+        stop_run: Callable[[str, str], NoReturn],
+    ) -> None:
         self.opts, self.data, self.state, self.memory, self.engine = opts, data, state, memory, (engine := state.engine)
         self.model, self.module, self.optimizer, self.ema = engine.model, engine.module, engine.optimizer, state.ema
-        self.save_before_stopping: Callable[[], str] = lambda: "Nothing was saved."  # `Checkpoints` replaces it.
+        self.is_sharded, self._stop_run = engine.is_sharded, stop_run
         self.scheduler_steps_at_update: int | None = None
         self.has_started = state.steps_done >= data.total_steps  # A finished run may be resumed only to export it.
         self._accumulation = Accumulation()
@@ -128,14 +135,16 @@ class Updater:
         warn(f"step {step} ran out of memory; repeating it{twice}, now with gradient checkpointing in {counts} blocks")
 
     def _stop_for_memory(self, shortage: str) -> NoReturn:
-        problem = f"step {self.steps_done + 1} ran out of memory ({shortage})"
-        if ranks.count() > 1:
-            outcome = "One process cannot save alone; --resume_from_checkpoint latest goes back to the last save."
-        else:
-            is_partial = self.steps_done and (self._is_updating or self._accumulation.fused_norms)
-            self._discard_step()
-            outcome = self.save_before_stopping() + " Some weights may have this step's update too." * bool(is_partial)
-        raise TrainingError(f"{problem}. {outcome} Try: {self.memory.advice(is_resuming=self.steps_done > 0)}")
+        advice = self.memory.advice(is_resuming=self.steps_done > 0)
+        self._stop_run(f"step {self.steps_done + 1} ran out of memory ({shortage})", f"Try: {advice}.")
+
+    def abandon_step(self) -> bool:
+        """After a failure, go back to the end of the last finished step. True if some weights are already past it."""
+        is_torn = self._is_updating or bool(self._accumulation.fused_norms)
+        self._discard_step()
+        if self.state.scheduler_steps == self.scheduler_steps_at_update == self.steps_done - 1:
+            self.state.step_scheduler(1)  # The script did not get to its own call.
+        return is_torn
 
     @contextmanager
     def accumulate(self, batch: Batch) -> Iterator[None]:
@@ -178,7 +187,7 @@ class Updater:
         """Unscale, clip, step the optimizer and update the EMA, unless the loss or a gradient is not finite."""
         if not self._accumulation.batch_count:
             raise refuse("updater.step() has no gradients: call updater.backward(losses, batch) for each batch first")
-        had_state, steps_before = bool(self.optimizer.state), self.steps_done
+        had_state = bool(self.optimizer.state)
         try:
             with self._stepping():
                 return self._step()
@@ -188,8 +197,6 @@ class Updater:
             traceback.clear_frames(error.__traceback__)
             if self._is_updating and not had_state:
                 self.optimizer.state.clear()  # It was only half made.
-            if self.steps_done > steps_before:  # The script will not get to its own call.
-                self.state.step_scheduler(1)
             self._stop_for_memory(summary(error))
 
     def _step(self) -> StepResult:
@@ -207,6 +214,8 @@ class Updater:
             self._update()
             self._is_updating = False
         engine.end_step()
+        if state.scheduler_steps == 0 and state.steps_done == (1 if rate == 0 else self.data.total_steps - 1) > 0:
+            warn(f"lr_scheduler.step() has never been called, so the learning rate is still {rate:g}")
         self._accumulation, self.scheduler_steps_at_update = Accumulation(), state.scheduler_steps
         state.steps_done += 1
         self.memory.settle(totals.passes)
@@ -237,7 +246,9 @@ class Updater:
         """Before anything is saved. Every rank calls it."""
         is_finite = torch.stack([weight.isfinite().all() for weight in self.engine.weights().values()]).all().item()
         if not all(ranks.gather(is_finite)):
-            raise refuse("training has diverged, and its weights are not saved; lower --learning_rate")
+            raise Diverged(
+                "training has diverged, and its weights are not saved; lower --learning_rate", on_every_rank=True
+            )
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

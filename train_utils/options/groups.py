@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .parser import option
+from .specs import option
 
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
+MAX_STEPS = 1_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +45,25 @@ class DatasetOptions:
     )
     dataset_name: str | None = option(None, "A Hub dataset or a local one.", exact=False)
     dataset_config_name: str | None = option(None, "That dataset's configuration.", exact=False)
+    metadata_file: str | None = option(
+        None, "The table of file names and captions, if it is not found by itself.", exact=False
+    )
     image_column: str = option("image", "The column of images.", exact=False)
-    caption_column: str | None = option(None, "The column of captions; `text` if not given.", exact=False)
+    caption_column: str | None = option(
+        None, "The column of captions; by default `text`, `caption` or `prompt`.", exact=False
+    )
     instance_prompt: str | None = option(None, "The caption of every image that has none.", exact=False)
-    masked_loss: bool = option(False, "Weight the loss by each image's alpha channel.")
+    caption_lines: Literal["join", "first", "random"] | None = option(
+        None, "For caption files of several lines: join them, as by default, take the first, or one for each sample."
+    )
+    masked_loss: bool = option(False, "Weight the loss by each image's `-masklabel.png` file or its alpha channel.")
     mask_data_dir: str | None = option(None, "Weight the loss by these masks, matched by stem; white counts fully.")
     max_train_samples: int | None = option(None, "Train on a seeded random subset of this size.", at_least=1)
     skip_bad_images: bool = option(False, "Leave out and count the images that have problems.", exact=False)
     dry_run: bool = option(False, "Show what would be trained, load no weights, and stop.", stored=False)
-    dataloader_num_workers: int = option(2, "Threads that load ahead; 0 loads in the loop.", at_least=0, exact=False)
+    dataloader_num_workers: int = option(
+        2, "Threads that load ahead; 0 loads in the loop.", at_least=0, at_most=256, exact=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +81,12 @@ class CropOptions:
     image_interpolation_mode: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = option(
         "lanczos", "The filter for resizing."
     )
-    crops_coords_top_left_h: int | None = option(None, "Tell the model this top edge, not the true one.", at_least=0)
-    crops_coords_top_left_w: int | None = option(None, "Tell the model this left edge, not the true one.", at_least=0)
+    crops_coords_top_left_h: int | None = option(
+        None, "Tell the model this top edge, not the true one.", at_least=0, at_most=65_536
+    )
+    crops_coords_top_left_w: int | None = option(
+        None, "Tell the model this left edge, not the true one.", at_least=0, at_most=65_536
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +94,9 @@ class CaptionOptions:
     """Captions."""
 
     max_token_length: int = option(75, "Caption tokens read, rounded up to chunks of 75.", at_least=1, at_most=900)
-    trigger_word: str | None = option(None, "Put this in front of every caption that lacks it.")
+    trigger_word: str | None = option(
+        None, "Put this in place of `[trigger]`, or in front of every caption that lacks it."
+    )
     shuffle_caption: bool = option(
         False, "Shuffle comma-separated tags for each sample. The text encoders then run live."
     )
@@ -108,13 +125,22 @@ class StepOptions:
     """Steps and batch size."""
 
     seed: int = option(0, "Fixes order, crops, noise, initial weights and validation images.", at_least=0)
-    train_batch_size: int = option(1, "Images in one forward pass of one process.", at_least=1, exact=False)
-    gradient_accumulation_steps: int = option(1, "Batches in one optimizer step.", at_least=1, exact=False)
-    num_train_epochs: int = option(100, "Passes over the data.", at_least=1, exact=False)
-    max_train_steps: int | None = option(
-        None, "Optimizer steps; overrides the epochs.", at_least=1, exact=False, instead_of="num_train_epochs"
+    train_batch_size: int = option(
+        1, "Images in one forward pass of one process.", at_least=1, at_most=1024, exact=False
     )
-    repeats: int = option(1, "How often each image is trained on in an epoch.", at_least=1)
+    gradient_accumulation_steps: int = option(
+        1, "Batches in one optimizer step.", at_least=1, at_most=4096, exact=False
+    )
+    num_train_epochs: int = option(100, "Passes over the data.", at_least=1, at_most=MAX_STEPS, exact=False)
+    max_train_steps: int | None = option(
+        None,
+        "Optimizer steps; overrides the epochs.",
+        at_least=1,
+        at_most=MAX_STEPS,
+        exact=False,
+        instead_of="num_train_epochs",
+    )
+    repeats: int = option(1, "How often each image is trained on in an epoch.", at_least=1, at_most=100_000)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,8 +171,10 @@ class SchedulerOptions:
     lr_scheduler: Literal[
         "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
     ] = option("constant", "The shape of the learning-rate curve.")
-    lr_warmup_steps: int = option(500, "Optimizer steps of warm-up. The constant schedule has none.", at_least=0)
-    lr_num_cycles: int = option(1, "Cycles of cosine_with_restarts.", at_least=1)
+    lr_warmup_steps: int = option(
+        500, "Optimizer steps of warm-up. The constant schedule has none.", at_least=0, at_most=MAX_STEPS
+    )
+    lr_num_cycles: int = option(1, "Cycles of cosine_with_restarts.", at_least=1, at_most=MAX_STEPS)
     lr_power: float = option(1.0, "The power of the polynomial schedule.", above=0)
 
 
@@ -195,9 +223,9 @@ class ValidationOptions:
     """Validation and sample images."""
 
     validation_prompt: tuple[str, ...] = option(
-        (), "Prompts for sample images, made before, during and after training.", exact=False
+        (), "Prompts for sample images, made before, during and after training; or a .txt file of them.", exact=False
     )
-    num_validation_images: int = option(4, "Images for each prompt.", at_least=0, exact=False)
+    num_validation_images: int = option(4, "Images for each prompt.", at_least=0, at_most=256, exact=False)
     validation_steps: int | None = option(
         None, "Validate every this many steps; 500 if unset.", at_least=1, exact=False
     )
@@ -241,7 +269,9 @@ class HubOptions:
     """Uploading."""
 
     push_to_hub: bool = option(False, "Upload the weights and the model card at the end.", exact=False)
-    hub_model_id: str | None = option(None, "The repository; by default the output folder's name.", exact=False)
+    hub_model_id: str | None = option(
+        None, "The repository; by default the output folder's name.", exact=False, needs="push_to_hub"
+    )
     hub_private_repo: bool = option(False, "Create that repository as private.", exact=False, needs="push_to_hub")
 
 

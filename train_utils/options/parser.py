@@ -2,122 +2,31 @@
 
 import argparse
 import dataclasses
-import difflib
-import math
 import re
+import sys
 import tomllib
-import types
-import typing
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import tomli_w
 
+from ..console import say
 from ..errors import TrainingError
-from ..files import read_text
+from ..files import check_path, read_text
+from . import trial
+from .diffusers_flags import abbreviated_by
+from .specs import Spec, specs_of
+from .suggestions import hint_for
 
 Options = TypeVar("Options")
 
-
-def option(
-    default: Any,
-    help: str,
-    *,
-    at_least: float | None = None,
-    above: float | None = None,
-    at_most: float | None = None,
-    below: float | None = None,
-    exact: bool = True,
-    stored: bool = True,
-    obsolete: bool = False,
-    instead_of: str | None = None,
-    needs: str | None = None,
-) -> Any:
-    """Declare an option.
-
-    `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
-    config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
-    `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
-    effect while that option is off, and a notice says so.
-    """
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    rules = Rules(help, bounds, exact and stored and not obsolete, stored and not obsolete, obsolete, instead_of, needs)
-    return dataclasses.field(default=default, metadata={"rules": rules})
-
-
-@dataclass(frozen=True)
-class Rules:
-    help: str = ""
-    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
-    exact: bool = True
-    stored: bool = True
-    obsolete: bool = False
-    instead_of: str | None = None
-    needs: str | None = None
-
-
-@dataclass(frozen=True)
-class Spec:
-    name: str
-    group: str
-    default: Any
-    kind: type
-    many: bool
-    choices: tuple[str, ...]
-    rules: Rules
-
-    def convert(self, value: Any) -> Any:
-        """Check a flag's text or a TOML value, and return it in the declared type."""
-        if self.many:
-            return tuple(map(self._convert_one, value if isinstance(value, list | tuple) else [value]))
-        return self._convert_one(value)
-
-    def _convert_one(self, given: Any) -> Any:
-        value = given
-        if isinstance(given, str) and self.kind is bool:
-            value = {"true": True, "1": True, "false": False, "0": False}.get(given.lower())
-        elif (isinstance(given, str) and self.kind in (int, float)) or (type(given) is int and self.kind is float):
-            try:
-                value = self.kind(given)
-            except ValueError:
-                value = None
-        if type(value) is not self.kind or (isinstance(value, float) and not math.isfinite(value)):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
-            raise TrainingError(f"--{self.name} takes {wanted}, not {given!r}")
-        if self.choices:
-            value = next((choice for choice in self.choices if choice.lower() == str(given).lower()), None)
-            if value is None:
-                raise TrainingError(f"--{self.name} takes one of {', '.join(self.choices)}, not {given!r}")
-        for relation, bound in self.rules.bounds.items():
-            if bound is not None and not _holds(value, relation, bound):
-                raise TrainingError(f"--{self.name} must be {relation} {bound}, not {given}")
-        return value
-
-
-def _holds(value: Any, relation: str, bound: float) -> bool:
-    tests = {"at least": value >= bound, "above": value > bound, "at most": value <= bound, "below": value < bound}
-    return tests[relation]
-
-
-def specs_of(cls: Any) -> dict[str, Spec]:
-    """A subclass that only changes a default keeps the option's help, limits and group."""
-    hints, specs = typing.get_type_hints(cls), {}
-    for field in dataclasses.fields(cls):
-        owners = [owner for owner in reversed(cls.__mro__) if field.name in getattr(owner, "__dataclass_fields__", ())]
-        declared = [owner.__dataclass_fields__[field.name].metadata for owner in owners]
-        rules = next((metadata["rules"] for metadata in reversed(declared) if metadata), Rules())
-        hint = hints[field.name]
-        if typing.get_origin(hint) in (typing.Union, types.UnionType):
-            hint = typing.get_args(hint)[0]
-        if many := typing.get_origin(hint) is tuple:
-            hint = typing.get_args(hint)[0]
-        choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
-        title = owners[0].__doc__.splitlines()[0].rstrip(".")
-        group = "Accepted for diffusers' sake, and ignored" if rules.obsolete else title
-        specs[field.name] = Spec(field.name, group, field.default, str if choices else hint, many, choices, rules)
-    return specs
+# A second value is meant as one more, not as a correction, so it must not replace the first.
+ONLY_ONE = ("config", "train_data_dir", "instance_data_dir", "class_data_dir", "dataset_name", "metadata_file")
+FLAG = re.compile(
+    r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
+)  # Or a dash, from a web page.
+GIVEN = "_given_names"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -133,12 +42,14 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--config", metavar="FILE.toml", help="Read options from this file; flags override it.")
+    parser.add_argument(
+        "--config", action="append", metavar="FILE.toml", help="Read options from this file; flags override it."
+    )
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(s.group for s in specs.values())}
     for spec in specs.values():
-        shape: dict[str, Any] = {"metavar": "|".join(spec.choices) or spec.kind.__name__.upper()}
+        shape: dict[str, Any] = {"action": "append", "metavar": "|".join(spec.choices) or spec.kind.__name__.upper()}
         if spec.kind is bool:
-            shape = {"nargs": "?", "const": True, "metavar": "false"}
+            shape |= {"nargs": "?", "const": True, "metavar": "false"}
         elif spec.many:
             shape |= {"nargs": "+", "action": "extend"}
         shows_default = not (spec.default is None or spec.default is False or spec.default == ())
@@ -147,25 +58,73 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
     return parser
 
 
-def _unknown(name: str, specs: Mapping[str, Spec]) -> str:
-    close = difflib.get_close_matches(name.lstrip("-").split("=")[0], specs, n=1)
-    return f"unknown option {name}" + (f"; did you mean --{close[0]}?" if close else "; see --help")
+def _known_words(argv: Sequence[str], specs: Mapping[str, Spec], problems: list[str]) -> Iterator[str]:
+    """With abbreviations spelt out, and without unknown flags and their values."""
+    is_known, names = True, [*specs, "config", "help"]
+    for word in argv:
+        if word != "-h" and (match := FLAG.fullmatch(word)):
+            dashes, name, value = match.groups("")
+            meanings = [] if dashes != "--" else [name] if name in names else abbreviated_by(name, specs)
+            if is_known := len(meanings) == 1:
+                word = f"--{meanings[0]}{value}"
+            else:
+                hint = hint_for(name, names)
+                if meanings and hint == "see --help":
+                    hint = "it could be " + " or ".join(f"--{meaning}" for meaning in meanings)
+                problems.append(f"unknown option {dashes}{name}; {hint}")
+        if is_known:
+            yield word
 
 
-def _read_config(path: Path, specs: Mapping[str, Spec]) -> dict[str, Any]:
+def _read_flags(
+    argv: Sequence[str], specs: Mapping[str, Spec], description: str | None, problems: list[str]
+) -> dict[str, Any]:
+    words = list(_known_words(argv, specs, problems))
     try:
-        table = tomllib.loads(read_text(path))
+        namespace, strays = _build_parser(specs, description).parse_known_args(words)
+    except TrainingError as error:
+        problems.append(str(error))
+        return {}
+    if strays:
+        problems.append(f"no flag takes {' '.join(strays)!r}; put quotes around a value that has spaces")
+    flags = {}
+    for name, values in vars(namespace).items():
+        if name in specs and specs[name].many:
+            flags[name] = values
+            continue
+        flags[name], distinct = values[-1], list(dict.fromkeys(values))
+        if name in ONLY_ONE and values[-1] and len(sources := list(filter(None, distinct))) > 1:
+            hint = "; put both folders into one parent folder, and give that" * name.endswith("_dir")
+            problems.append(f"--{name} is given as both {sources[0]} and {sources[1]}, but takes only one{hint}")
+        elif len(distinct) > 1:
+            say(f"--{name} is given more than once, and the last counts{f': {values[-1]}' * (name != 'hub_token')}.")
+    return flags
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
     except OSError as error:
         raise TrainingError(f"--config {path}: {error.strerror}") from error
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         hint = "; put Windows paths in 'single quotes'" if re.search(r"\\|hex value", str(error)) else ""
         raise TrainingError(f"{path} is not valid TOML: {error}{hint}") from error
-    try:
-        for key in table.keys() - specs.keys():
-            raise TrainingError(_unknown(key, specs))
-        return {key: specs[key].convert(value) for key, value in table.items()}
-    except TrainingError as error:
-        raise TrainingError(f"{path}: {error}") from error
+
+
+def _converted(table: Mapping[str, Any], specs: Mapping[str, Spec], where: str, problems: list[str]) -> dict[str, Any]:
+    values = {}
+    for key, value in table.items():
+        try:
+            if key in specs:
+                values[key] = specs[key].convert(value)
+            elif isinstance(value, dict):
+                problems.append(f"{where}[{key}] is a table; options go at the top of the file, without one")
+                _converted(value, specs, where, problems)
+            else:
+                problems.append(f"{where}unknown option {key}; {hint_for(key, specs)}")
+        except TrainingError as error:
+            problems.append(f"{where}{error}")
+    return values
 
 
 def _check_run_has_not_moved(path: Path, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
@@ -193,17 +152,39 @@ def parse_options(
     defaults: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
 ) -> Options:
     """Read `cls` from the command line. `defaults` sees what the user gave and may fill in more, as the demos do."""
-    specs = specs_of(cls)
-    namespace, unknown = _build_parser(specs, description).parse_known_args(argv)
-    if unknown:
-        raise TrainingError(_unknown(unknown[0], specs), exit_code=2)
-    flags = {name: specs[name].convert(value) for name, value in vars(namespace).items() if name != "config"}
-    given = flags
-    if "config" in namespace:
-        stored = _read_config(path := Path(namespace.config).expanduser(), specs)
-        _check_run_has_not_moved(path, stored, flags)
-        given = _overridden(stored, flags, specs)
-    return cls(**_overridden(defaults(given) if defaults else {}, given, specs))
+    problems: list[str] = []
+    specs, stored = specs_of(cls), {}
+    typed = _read_flags(sys.argv[1:] if argv is None else argv, specs, description, problems)
+    config = typed.pop("config", None)
+    flags = _converted(typed, specs, "", problems)
+    if config is not None:
+        try:
+            stored = _converted(_read_config(path := check_path("--config", config)), specs, f"{path}: ", problems)
+            _check_run_has_not_moved(path, stored, flags)
+        except TrainingError as error:
+            problems.append(str(error))
+    if problems:
+        heading = f"{len(problems)} problems with the options:" * (len(problems) > 1)
+        raise TrainingError("\n  ".join([heading, *problems]).strip(), exit_code=2)
+
+    is_resolved = len(stored) > len(specs) / 2  # A run's own config.toml also lists what nobody chose.
+    chosen = {name for name, value in stored.items() if not is_resolved or value != specs[name].default}
+    chosen -= {other for name in stored if stored.get(other := specs[name].rules.instead_of or "") == stored[name]}
+    if config is not None and trial.is_trial(stored, flags):
+        stored = trial.shrunk(stored, flags, {name: spec.default for name, spec in specs.items()})
+    given = _overridden(stored, flags, specs)
+    opts = cls(**_overridden(defaults(given) if defaults else {}, given, specs))
+    if hasattr(opts, "__dict__"):
+        vars(opts)[GIVEN] = frozenset(given.keys() & {*chosen, *flags})
+    return opts
+
+
+def given_names(opts: Any) -> frozenset[str]:
+    """The options that the user has set: if they were not parsed, those that differ from their defaults."""
+    if hasattr(opts, GIVEN):
+        return getattr(opts, GIVEN)
+    specs = specs_of(type(opts)) if dataclasses.is_dataclass(opts) else {}
+    return frozenset(name for name, spec in specs.items() if getattr(opts, name) != spec.default)
 
 
 def select(kind: type[Options], opts: object) -> Options:

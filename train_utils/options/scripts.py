@@ -5,7 +5,10 @@ from typing import Literal
 
 from ..errors import TrainingError
 from . import groups
-from .parser import option, specs_of
+from .specs import option, specs_of
+
+MAX_RANK = 4096
+LIMITS = {"num_class_images": 100_000, "sample_batch_size": 1024}  # Here, so that copied scripts get them too.
 
 
 def refuse_if(condition: object, message: str) -> None:
@@ -28,10 +31,13 @@ class TrainOptions(
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, spec.convert(getattr(self, name)))
         refuse_if(not self.pretrained_model_name_or_path, "--pretrained_model_name_or_path is empty")
-        if self.use_8bit_adam:
-            refuse_if(
-                not self.optimizer.startswith("adamw"), f"--use_8bit_adam contradicts --optimizer {self.optimizer}"
-            )
+        refuse_if(
+            str(self.dataset_config_name).endswith(".toml"),
+            "--dataset_config_name names a Hub dataset's configuration; kohya's --dataset_config files are not read",
+        )
+        for name, most in LIMITS.items():
+            refuse_if((value := getattr(self, name, 0)) > most, f"--{name} must be at most {most:,}, not {value}")
+        if self.use_8bit_adam and self.optimizer == "adamw":
             object.__setattr__(self, "optimizer", "adamw8bit")
         refuse_if(self.enable_npu_flash_attention, "--enable_npu_flash_attention: Ascend NPUs are not supported")
         refuse_if(self.center_crop and self.random_crop, "choose one of --center_crop and --random_crop")
@@ -53,7 +59,7 @@ class TrainOptions(
 class AdapterOptions(TrainOptions):
     """Adapter."""
 
-    rank: int = option(4, "The adapter's rank.", at_least=1)
+    rank: int = option(4, f"The adapter's rank: up to {MAX_RANK}, or any for LoKr.", at_least=1, below=2**31)
     lora_alpha: float | None = option(None, "The update is scaled by alpha / rank; by default alpha = rank.", above=0)
     lora_dropout: float = option(
         0.0, "Dropout on the adapter's input; for LoHa and LoKr, rank dropout.", at_least=0, below=1
@@ -69,7 +75,7 @@ class AdapterOptions(TrainOptions):
         None, "Their learning rate; by default the UNet's.", at_least=0, needs="train_text_encoder"
     )
     adam_weight_decay_text_encoder: float | None = option(
-        None, "Their weight decay; by default the UNet's.", at_least=0
+        None, "Their weight decay; by default the UNet's.", at_least=0, needs="train_text_encoder"
     )
     new_tokens: tuple[str, ...] = option((), "Textual inversion of these words, such as `<toy>` (pivotal tuning).")
     new_token_init: str = option(
@@ -83,6 +89,10 @@ class AdapterOptions(TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_if(self.use_dora and self.adapter_type != "lora", "--use_dora needs --adapter_type lora")
+        refuse_if(  # For LoKr, a huge rank means that the second factor is whole.
+            self.rank > MAX_RANK and self.adapter_type != "lokr",
+            f"--rank must be at most {MAX_RANK:,}, not {self.rank}; only --adapter_type lokr takes more",
+        )
 
     @property
     def trains_text(self) -> bool:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from ..console import say
 from ..files import cache_root, write_png, write_text
+from ..options.trial import POCKET
 from .shapes import BACKGROUNDS, COLOURS, SIZE, Scene
 
 Given = Mapping[str, Any]
@@ -131,12 +132,12 @@ def demo(name: str) -> Callable[[Given], dict[str, Any]]:
     def defaults(given: Given) -> dict[str, Any]:
         model = given.get("pretrained_model_name_or_path")
         if model is not None or any(option in given for option in DATA_OPTIONS):
-            return {"resolution": SIZE} if model == "pocket" else {}
+            return {"resolution": SIZE} if model == POCKET else {}
         lesson, prepare = LESSONS[name]
         say(f"No model and no data given, so this is the demo: the built-in pocket model learns {lesson}.")
         folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
         return {
-            "pretrained_model_name_or_path": "pocket",
+            "pretrained_model_name_or_path": POCKET,
             "resolution": SIZE,
             "output_dir": f"demo-output/{name}",
             "checkpointing_steps": 0,

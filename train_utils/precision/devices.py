@@ -66,6 +66,11 @@ def check_can_compile(device: torch.device) -> None:
         raise TrainingError("--compile on a CPU needs a C++ compiler on the PATH; install one, or drop the flag")
 
 
+def refuses_bf16(device: torch.device) -> bool:
+    """Unless --allow_mps_bf16 is given."""
+    return device.type == "mps"
+
+
 def has_8bit_optimizer(device: torch.device) -> bool:
     return device.type != "mps"
 

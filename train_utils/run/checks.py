@@ -6,13 +6,14 @@ from pathlib import Path
 from .. import ranks
 from ..console import say, warn
 from ..errors import TrainingError, require
-from ..files import check_name, lies_in
+from ..files import check_name, check_path, lies_in
 from ..options import TrainOptions
-from ..options.parser import specs_of
+from ..options.effects import check_effects, warn_of_no_effect
 from ..precision import devices
 from ..precision.manager import AutocastManager
 
 OPTIMIZER_PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt"}
+PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
 
 
 def _started_by_accelerate() -> bool:
@@ -20,15 +21,11 @@ def _started_by_accelerate() -> bool:
 
 
 def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
-    specs = specs_of(type(opts))
-    for name, spec in specs.items():
-        is_set, needs = getattr(opts, name) != spec.default, spec.rules.needs
-        if is_set and spec.rules.obsolete:
-            say(f"--{name} has no effect. {spec.rules.help}")
-        elif is_set and needs and getattr(opts, needs) in (False, (), "none"):
-            say(f"--{name} has no effect without --{needs}.")
-    if opts.lr_scheduler == "constant" and opts.lr_warmup_steps not in (0, specs["lr_warmup_steps"].default):
-        warn("--lr_warmup_steps has no effect on the constant schedule; use --lr_scheduler constant_with_warmup")
+    check_effects(opts)
+    if precision.mixed_precision == "fp32":
+        warn_of_no_effect(opts, ["no_autocast"] * opts.no_autocast, "without --mixed_precision")
+    if not devices.refuses_bf16(precision.device):
+        warn_of_no_effect(opts, ["allow_mps_bf16"] * opts.allow_mps_bf16, f"on {precision.device}")
     if opts.optimizer == "prodigy" and opts.learning_rate < 0.1:
         warn("Prodigy finds the step size itself and wants --learning_rate near 1")
     if opts.allow_tf32 and not devices.allow_tf32(precision.device):
@@ -56,9 +53,15 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
         say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
 
 
-def check_output_dir(opts: TrainOptions, folder: Path) -> None:
+def check_paths(opts: TrainOptions) -> None:
     for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
         check_name(f"--{name}", getattr(opts, name, None) or "")
+    for name, value in vars(opts).items():
+        if value and isinstance(value, str) and name.endswith(PATH_OPTIONS):
+            check_path(f"--{name}", value)
+
+
+def check_output_dir(opts: TrainOptions, folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise TrainingError(f"--output_dir {folder} is a file")
     for name, value in vars(opts).items():

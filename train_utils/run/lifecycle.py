@@ -5,7 +5,8 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,9 +14,9 @@ import torch
 from accelerate import Accelerator
 
 from .. import ranks
-from ..console import progress, say, shell_command
-from ..errors import TrainingError, require
-from ..files import write_text
+from ..console import progress, rescuer, say, shell_command
+from ..errors import Diverged, Stopped, TrainingError, require
+from ..files import lies_in, write_text
 from ..memory.budget import MemoryBudget
 from ..options import TrainOptions
 from ..options.groups import LoggingOptions, OutputOptions
@@ -25,11 +26,12 @@ from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from . import hub
-from .checks import check_options, check_output_dir
+from .checks import check_options, check_output_dir, check_paths
 from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
 from .output_folder import checkpoints_in, claim_output_dir, find_resume_point
 from .signals import StopRequest
+from .trial_files import files_of_a_trial, move_aside
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Run:
     """
 
     def __init__(self, opts: TrainOptions) -> None:
+        check_paths(opts)
         self.opts, self.output_dir = opts, Path(opts.output_dir).expanduser()
         check_gpu_is_used(opts.device)
         device = devices.resolve_device(opts.device)
@@ -76,7 +79,10 @@ class Run:
         with ranks.together():
             if ranks.is_main() and self._lock.exists() and not opts.dry_run:
                 self._lock.acquire()  # Before the slow stages, and before trusting a checkpoint to stay.
-        self.resumed = find_resume_point(select(OutputOptions, opts), self.output_dir, is_dry_run=opts.dry_run)
+        self._trial = files_of_a_trial(self.output_dir, opts.pretrained_model_name_or_path, is_dry_run=opts.dry_run)
+        self.resumed = find_resume_point(
+            select(OutputOptions, opts), self.output_dir, self._trial, is_dry_run=opts.dry_run
+        )
         self.must_resume = self.resumed is not None  # Until `Checkpoints.resume` has restored it.
         self.first_step = self.steps_done = self.resumed.step if self.resumed else 0
         self.id: str = self.resumed.state["run_id"] if self.resumed else ranks.gather(uuid.uuid4().hex)[0]
@@ -84,6 +90,9 @@ class Run:
         self._tracker = AcceleratorTracker(self.metrics)
         self.accelerator.trackers.append(self._tracker)
         self.hub_repository: str | None = None
+        self.exported_step: int | None = None
+        # `Checkpoints` replaces it. It returns what is on disk.
+        self.save_before_stopping: Callable[[BaseException], str] = lambda _: "No checkpoint was saved."
         self._bar: Any = None
         self._stop, self._step_started = StopRequest(), time.perf_counter()
         self._is_open = self._is_finished = False
@@ -109,6 +118,7 @@ class Run:
                 self.hub_repository = hub.create_repository(select(hub.UploadOptions, self.opts), self.output_dir)
             if ranks.is_main():
                 self._lock.acquire()
+                move_aside([path for path in self._trial if not (self.resumed and lies_in(self.resumed.folder, path))])
                 claim_output_dir(self.output_dir, self.resumed, overwrite=self.opts.overwrite_output_dir)
                 self.metrics.open(stored_values(self.resolved_options))
                 write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
@@ -117,33 +127,59 @@ class Run:
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
         self.open_output()
+        rescuer.follow(self._rescue)
         with self._stop.listening(), progress(None, "Training", total=total, initial=self.steps_done) as bar:
-            self._bar = bar
-            for step in range(self.steps_done + 1, total + 1):
-                self._tracker.step, self._step_started = step, time.perf_counter()
-                yield step
-                self.steps_done = step
-                bar.update()
-                if number := self._stop.signal_by(step):
-                    self._stop_after(step, number)
+            self._bar, self.exported_step = bar, None
+            try:
+                for step in range(self.steps_done + 1, total + 1):
+                    self._tracker.step, self._step_started = step, time.perf_counter()
+                    yield step
+                    self.steps_done = step
+                    bar.update()
+                    if number := self._stop.signal_by(step):
+                        bar.close()
+                        self._stop_on_signal(number)
+            finally:
+                self._bar = None
 
     def is_stopping(self, step: int) -> bool:
         """Whether a signal ends the run after this step. Every rank must call it."""
         return self._stop.signal_by(step) is not None
 
-    @property
-    def resume_command(self) -> str:
-        config = str(self.output_dir / "config.toml")
-        return shell_command(["python", sys.argv[0], "--config", config, "--resume_from_checkpoint", "latest"])
+    @contextmanager
+    def exporting(self, step: int) -> Iterator[None]:
+        """Around writing the final weights, which a signal must not cut short."""
+        with self._stop.listening():
+            yield
+            if self._bar is None:  # Inside the loop, more steps will follow, and the loop answers signals itself.
+                self.exported_step = step
+                if number := self._stop.received():
+                    self._stop_on_signal(number)
 
-    def _stop_after(self, step: int, number: int) -> NoReturn:
-        self.metrics.close()
-        how = f"with:\n  {self.resume_command}"
-        how = how if ranks.count() == 1 else "by adding --resume_from_checkpoint latest to your command"
-        is_saved = ranks.gather(step in checkpoints_in(self.output_dir))[0]
-        outcome = f"saving checkpoint-{step}. Continue {how}" if is_saved else f"step {step}, which was not saved"
-        message = f"stopped by {signal.Signals(number).name} after {outcome}"
-        raise TrainingError(message, exit_code=128 + number, on_every_rank=True)
+    def _stop_on_signal(self, number: int) -> NoReturn:
+        self.stop(f"stopped by {signal.Signals(number).name}", exit_code=128 + number, on_every_rank=True)
+
+    def stop(self, problem: str, advice: str = "", **details: Any) -> NoReturn:
+        """Save what can be saved, and raise an error that says what is on disk. `details` are the error's."""
+        outcome = self._outcome(TrainingError(problem, **details), advice)
+        raise Stopped(f"{problem}. {outcome}", **details)
+
+    def _rescue(self, error: BaseException) -> str:
+        return "" if isinstance(error, Stopped) else self._outcome(error)
+
+    def _outcome(self, error: BaseException, advice: str = "") -> str:
+        with self._stop.listening():  # When one process has failed, the launcher sends SIGTERM to the others.
+            outcome = self.save_before_stopping(error)
+            self.metrics.close()
+        can_resume = outcome and self.exported_step is None and not isinstance(error, Diverged)
+        how = self._how_to_resume() if can_resume and checkpoints_in(self.output_dir) else ""
+        return " ".join(filter(None, [outcome, advice, how]))
+
+    def _how_to_resume(self) -> str:
+        if ranks.count() > 1:
+            return "Continue by adding --resume_from_checkpoint latest to your command."
+        words = ["--config", str(self.output_dir / "config.toml"), "--resume_from_checkpoint", "latest"]
+        return f"Continue with:\n  {shell_command(['python', sys.argv[0], *words])}"
 
     def log(self, step: int, result: StepResult | None = None, **values: Any) -> None:
         """To metrics.jsonl, the trackers and the report. Calls for one step add to one row; None is left out."""
@@ -167,5 +203,6 @@ class Run:
             if self.hub_repository and saved:
                 hub.upload(select(hub.UploadOptions, self.opts), self.hub_repository, self.output_dir, saved.files)
         self._is_finished = True
+        rescuer.forget()
         self._lock.release()
         self.accelerator.end_training()

@@ -65,6 +65,13 @@ def _plain(value: Any) -> Any:
     return value.item() if is_scalar else value
 
 
+def _parsed(line: str) -> dict[str, Any] | None:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError:
+        return None
+
+
 class Metrics:
     """One row for each step, whoever adds to it and whenever. Only the first process keeps them."""
 
@@ -76,13 +83,13 @@ class Metrics:
         self.by_image: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # The sum of its losses, and their count.
         self.slowdown = SlowdownWatch()
         self._ends = [0]  # Where each row begins in the file, and where the last one ends.
+        self._unwritten: int | None = None  # The first row that is missing from the file.
         self._early: list[tuple[int, Mapping[str, Any]]] | None = []  # Logged before the folder was opened.
 
     def open(self, config: Mapping[str, Any]) -> None:
-        if self.first_step and self.path.exists():  # Later steps will be done again; a last line may be torn.
-            lines = self.path.read_text(encoding="utf-8").split("\n")[:-1]
-            rows = (json.loads(line) for line in lines if line.endswith("}"))
-            self.rows = [row for row in rows if row["step"] <= self.first_step]
+        if self.first_step and self.path.exists():  # Later steps will be done again; a full disk tears a line.
+            lines = self.path.read_text(encoding="utf-8").splitlines()
+            self.rows = [row for row in map(_parsed, lines) if row and row["step"] <= self.first_step]
         with atomic(self.path) as scratch:
             self._write_from(0, scratch)
         opts, name = self.opts, self.opts.tracker_project_name
@@ -110,6 +117,17 @@ class Metrics:
                 self._ends.append(file.tell())
             file.truncate()
 
+    def _store(self, index: int) -> None:
+        """Logging never ends a run. Rows that cannot be written now are written with the next."""
+        index = index if self._unwritten is None else min(index, self._unwritten)
+        try:
+            self._write_from(index, self.path)
+            self._unwritten = None
+        except OSError as error:
+            if self._unwritten is None:
+                warn(f"{self.path} cannot be written ({error.strerror}); training goes on, but saving may fail too")
+            self._unwritten = min(index, len(self._ends) - 1)
+
     def tell_trackers(self, action: Callable[[Any], object]) -> None:
         for tracker in list(self.trackers):
             try:
@@ -135,7 +153,7 @@ class Metrics:
                 self.rows[index][name] = None if name in not_finite else value
             elif isinstance(value, torch.Tensor | np.ndarray):
                 self.rows[index][name] = value.tolist()
-        self._write_from(index, self.path)
+        self._store(index)
         shown = {name: value for name, value in values.items() if name not in {*not_finite, "skipped"}}
         self.tell_trackers(lambda tracker: tracker.log(shown, step=step))
 

@@ -3,7 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,10 @@ from ..formats.checkpoint import STATE_FILE, Checkpoint, DamagedCheckpoint
 from ..options.groups import OutputOptions
 
 BEST_FILE = "best_checkpoint.json"
+SIDE_MODEL_FLAGS = {
+    b'"ControlNetModel"': "--controlnet_model_name_or_path",
+    b'"T2IAdapter"': "--adapter_model_name_or_path",
+}
 
 
 def checkpoints_in(output_dir: Path) -> dict[int, Path]:
@@ -37,20 +41,45 @@ def _open_together(folder: Path) -> Checkpoint:
     return result
 
 
-def _latest(output_dir: Path) -> Checkpoint | None:
-    folders = ranks.gather(checkpoints_in(output_dir))[0]
-    for folder in reversed(folders.values()):
+def _latest(opts: OutputOptions, output_dir: Path, ignored: Sequence[Path]) -> Checkpoint | None:
+    folders = ranks.gather([folder for folder in checkpoints_in(output_dir).values() if folder not in ignored])[0]
+    for folder in reversed(folders):
         try:
             return _open_together(folder)
         except DamagedCheckpoint as error:
             warn(f"{error}; passing over it")
     if folders:
-        raise TrainingError(
-            f"no checkpoint in {output_dir} can be read; to start afresh, replace --resume_from_checkpoint with "
-            "--overwrite_output_dir"
-        )
+        raise TrainingError(f"no checkpoint in {output_dir} can be resumed. {_ways_on(folders[::-1])}")
+    if not (opts.overwrite_output_dir or ignored) and how_to_continue(output_dir):
+        raise TrainingError(f"{output_dir} holds weights, but no checkpoint to resume. {_ways_on([output_dir])}")
     say(f"{output_dir} has no checkpoint yet, so this run starts from the beginning.")
     return None
+
+
+def how_to_continue(path: Path) -> str | None:
+    """The flag that starts a new run from the weights there: ours, diffusers' or kohya's."""
+    if path.is_file():
+        return f"--init_lora {path}" if path.suffix.lower() == ".safetensors" else None
+    for file in (*sorted(path.glob("pytorch_lora_weights*.safetensors")), path / "model.safetensors"):
+        if file.is_file() and (file.name != "model.safetensors" or (path / "optimizer.bin").exists()):
+            return f"--init_lora {file}"
+    if (path / "model_index.json").exists():
+        return f"--pretrained_model_name_or_path {path}"
+    for config in (*path.glob("config.json"), *path.glob("*/config.json")):
+        text = config.read_bytes()
+        if flag := next((flag for kind, flag in SIDE_MODEL_FLAGS.items() if kind in text), None):
+            return f"{flag} {config.parent}"
+    return None
+
+
+def _ways_on(paths: Sequence[Path]) -> str:
+    """The first keeps everything."""
+    flag = next(filter(None, map(how_to_continue, paths)), None)
+    keep = f"To go on from its weights, pass {flag} and" if flag else "To start afresh, pass"
+    return (
+        f"{keep} another --output_dir, without --resume_from_checkpoint. Or start afresh with --overwrite_output_dir "
+        "in its place, which deletes the checkpoints and replaces the weights in --output_dir"
+    )
 
 
 def _of_other_runs(output_dir: Path, run_id: str | None) -> list[Path]:
@@ -65,9 +94,14 @@ def _of_other_runs(output_dir: Path, run_id: str | None) -> list[Path]:
     return [folder for folder in checkpoints_in(output_dir).values() if is_foreign(folder)]
 
 
-def _to_overwrite(output_dir: Path, resumed: Checkpoint | None, *, is_allowed: bool) -> list[Path]:
+def _to_overwrite(
+    output_dir: Path, resumed: Checkpoint | None, ignored: Sequence[Path] = (), *, is_allowed: bool
+) -> list[Path]:
     others = _of_other_runs(output_dir, resumed.state["run_id"] if resumed else None)
+    others = [folder for folder in others if folder not in ignored]
     if others and not is_allowed:
+        if not (others[-1] / STATE_FILE).exists():
+            raise TrainingError(f"{others[-1]} was written by another program. {_ways_on(others[::-1])}")
         raise TrainingError(
             f"{others[-1]} belongs to another run. Continue it with --resume_from_checkpoint latest, choose another "
             "--output_dir, or delete its checkpoints with --overwrite_output_dir"
@@ -75,21 +109,31 @@ def _to_overwrite(output_dir: Path, resumed: Checkpoint | None, *, is_allowed: b
     return others
 
 
-def find_resume_point(opts: OutputOptions, output_dir: Path, *, is_dry_run: bool) -> Checkpoint | None:
+def _named_checkpoint(wanted: str, output_dir: Path) -> Checkpoint:
+    path = next((path for path in (Path(wanted).expanduser(), output_dir / wanted) if path.exists()), None)
+    if path is None:
+        raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
+    inside = list(checkpoints_in(path).values())[::-1]
+    if ours := [folder for folder in inside if (folder / STATE_FILE).exists()]:
+        raise TrainingError(
+            f"--resume_from_checkpoint {wanted} is a run's folder; name a checkpoint, such as {ours[0]}, or pass "
+            "`latest` for the newest in --output_dir"
+        )
+    if not (path / STATE_FILE).exists() and not any(path.glob("state-*")):
+        flag = next(filter(None, map(how_to_continue, [*inside, path])), None)
+        advice = f"; to go on from its weights, pass {flag} in its place, and another --output_dir" if flag else ""
+        raise TrainingError(f"--resume_from_checkpoint {wanted} is not a checkpoint of these scripts{advice}")
+    return _open_together(path)
+
+
+def find_resume_point(
+    opts: OutputOptions, output_dir: Path, ignored: Sequence[Path], *, is_dry_run: bool
+) -> Checkpoint | None:
+    """`ignored` is what will be moved out of the way."""
     resumed, wanted = None, opts.resume_from_checkpoint
-    if wanted == "latest":
-        resumed = _latest(output_dir)
-    elif wanted:
-        folder = next((path for path in (Path(wanted).expanduser(), output_dir / wanted) if path.is_dir()), None)
-        if folder is None:
-            raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
-        if inside := checkpoints_in(folder):
-            raise TrainingError(
-                f"--resume_from_checkpoint {wanted} is a run's folder; name a checkpoint, such as "
-                f"{inside[max(inside)]}, or pass `latest` for the newest in --output_dir"
-            )
-        resumed = _open_together(folder)
-    _to_overwrite(output_dir, resumed, is_allowed=opts.overwrite_output_dir or is_dry_run)
+    if wanted:
+        resumed = _latest(opts, output_dir, ignored) if wanted == "latest" else _named_checkpoint(wanted, output_dir)
+    _to_overwrite(output_dir, resumed, ignored, is_allowed=opts.overwrite_output_dir or is_dry_run)
     return resumed
 
 
@@ -116,13 +160,13 @@ def mark_best(output_dir: Path, best: Mapping[str, Any] | None) -> None:
         remove(output_dir / BEST_FILE)
 
 
-def prune(output_dir: Path, run_id: str, limit: int | None, best: Mapping[str, Any] | None) -> None:
+def prune(output_dir: Path, run_id: str, limit: int | None, spared: Sequence[int]) -> None:
     if not limit:
         return
     others = _of_other_runs(output_dir, run_id)
     own = [(step, folder) for step, folder in checkpoints_in(output_dir).items() if folder not in others]
     for step, folder in own[:-limit]:
-        if not best or step != best["step"]:
+        if step not in spared:
             try:
                 remove(folder, tries=3)
             except PermissionError:  # On Windows, whenever ComfyUI has its LoRA loaded.

@@ -1,0 +1,123 @@
+"""What people do before the real run: `--dry_run`, and a trial on the pocket model."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageEnhance, ImageOps
+
+from train_utils import TrainingError
+from train_utils.batches.disk_space import DiskOptions, output_bytes
+from train_utils.models.locate import POCKET_MODEL
+from train_utils.options import parse_options
+from train_utils.options.parser import select
+
+from .support import ROOT, base_model, encoded, flags_for, metrics, run_main, script, split, train
+from .test_runs import RESUME, checkpoints
+
+POCKET = "--pretrained_model_name_or_path pocket"
+
+
+def texture(seed):
+    """Smooth, as a photo is."""
+    cells = np.random.RandomState(seed).randint(40, 200, (5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(cells).resize((200, 200), Image.Resampling.BICUBIC)
+
+
+@pytest.mark.quick
+def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
+    (folder := Path("set")).mkdir()
+    images = {f"{n}.png": texture(n) for n in range(4)} | {
+        "copy.png": texture(0),
+        "half.jpg": texture(1).resize((100, 100)),
+        "mirrored.png": ImageEnhance.Brightness(ImageOps.mirror(texture(2))).enhance(1.2),
+        "small.png": texture(5).resize((40, 40)),
+        "strip.png": texture(6).resize((600, 60)),
+    }
+    for name, image in images.items():
+        image.save(folder / name)
+        (folder / name).with_suffix(".txt").write_text("toy, red" if name[0].isdigit() else "toy")
+    (folder / "3.txt").write_text("toy, " + "red " * 80)
+    (folder / "notes.md").touch()
+    with pytest.raises(SystemExit):
+        encoded(folder, "--dry_run")
+    facts = dict(re.findall(r"^  ([a-z -]+): (.*)", capsys.readouterr().out, re.MULTILINE))
+    expected = {
+        "captions": "9 from caption files",
+        "duplicates": "1 0.png = copy.png",
+        "near-duplicates": "2 1.png ~ half.jpg, 2.png ~ mirrored.png",
+        "upscaled": "1 small.png",
+        "heavily cropped": "1 strip.png",
+        "alone in a bucket": "1 strip.png (128x32)",
+        "cut captions": "1 3.png",
+        "unused files": "1 set/notes.md",
+    }
+    assert {name: facts[name] for name in expected} == expected
+    assert facts["commonest tags"].startswith("toy (9), red (3), ")
+    assert all(value in Path("out/dry_run.html").read_text() for value in expected.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        ("lora", "--rank 32 --lora_targets feedforward --train_text_encoder --use_ema"),
+        ("controlnet", "--checkpoints_total_limit 5"),
+        ("t2i_adapter", "--optimizer prodigy"),
+        ("fine_tune", "--output_single_file --optimizer adafactor"),
+    ],
+)
+def test_the_disk_space_is_what_the_run_takes(name, extra, data):
+    extra += " --checkpointing_steps 2"
+    opts = parse_options(script(name).Options, flags_for(name, data, "out", extra))
+    final, checkpoint, count = output_bytes(select(DiskOptions, opts), base_model(opts), 3)
+    sizes = {path: path.stat().st_size for path in train(name, data, "out", extra).rglob("*.safetensors")}
+    in_checkpoints = sum(size for path, size in sizes.items() if "checkpoint" in str(path))
+    assert (final, count * checkpoint) == pytest.approx((sum(sizes.values()) - in_checkpoints, in_checkpoints), rel=0.08)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("name", "extra", "warning"),
+    [
+        ("controlnet", "", r"1 epoch \(the default\) of this dataset is 5 steps, too few to learn from"),
+        ("lora", "--repeats 10", "are 5,000 steps, which with the repeats show each image 1,000 times"),
+        ("lora", "", None),
+    ],
+)
+def test_a_length_that_makes_no_sense_is_named(name, extra, warning, data, capsys):
+    flags = flags_for(name, data, "out", f"--dry_run {extra}")
+    del flags[flags.index("--max_train_steps") : flags.index("--max_train_steps") + 2]
+    with pytest.raises(SystemExit):
+        run_main(name, flags)
+    assert bool(re.search(warning or "epoch", capsys.readouterr().err)) == bool(warning)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.stem)
+def test_a_shipped_config_is_shrunk_for_the_pocket_model_only(config):
+    options = script("dreambooth").Options
+    real, trial = (parse_options(options, ["--config", str(config), *split(more)]) for more in ("", POCKET))
+    assert (trial.resolution, trial.max_train_steps, trial.num_validation_images) == (64, 10, 1)
+    assert real.max_train_steps >= 800 and (trial.rank, trial.learning_rate) == (real.rank, real.learning_rate)
+
+
+def test_a_trial_leaves_the_real_runs_folders_and_repository_alone(data):
+    real = shutil.copytree(POCKET_MODEL, "real")
+    Path("a.toml").write_text(
+        f"pretrained_model_name_or_path = 'real'\noutput_dir = 'out'\nresolution = 1024\ntrain_data_dir = '{data}'\n"
+        "with_prior_preservation = true\nclass_prompt = 'a toy'\nclass_data_dir = 'class'\nreport_to = 'none'\n"
+        "pretrained_vae_model_name_or_path = 'real'\npush_to_hub = true\ndevice = 'cpu'\n"
+    )
+    assert run_main("dreambooth", split(f"--config a.toml {POCKET} --max_train_steps 2")) == Path("out-pocket")
+    made = Path("class/class-00000.png").read_bytes()
+    assert not Path("out").exists() and len(list(Path("class").glob("*.png"))) == 2
+
+    small = "--resolution 96 --max_train_steps 1 --num_class_images 1 --validation_inference_steps 1 --push_to_hub false"
+    out = run_main("dreambooth", split(f"--config a.toml {small} --output_dir out-pocket {RESUME}"))
+    assert (metrics(out, "step"), checkpoints(out)) == ([1], [1]) and list(out.glob("superseded-pocket-*/checkpoint-2"))
+    assert [path.name for path in Path("class").iterdir()] == ["class-00000.png"]
+    assert Path("class/class-00000.png").read_bytes() != made
+    with pytest.raises(TrainingError, match=f"holds a run on {real}; give the pocket model another --output_dir"):
+        train("lora", data, out, "--overwrite_output_dir")

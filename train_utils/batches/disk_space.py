@@ -1,0 +1,101 @@
+"""The room that a run will take, from the options alone. A copy that trains other weights takes other room."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import peft
+import torch
+from diffusers import T2IAdapter
+
+from ..dataset.examples import Example
+from ..models import TEXT_TARGETS, UNET_TARGETS, BaseModel
+from ..models.peft_adapters import ADAPTED_COMPONENTS, read_for
+from ..models.pretrained import COMPONENTS
+from ..options.groups import MemoryOptions, OptimizerOptions, OutputOptions
+from .buckets import Size
+from .loader import Loader
+
+OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # For each weight.
+ABSENT = "absent"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions):
+    rank: int = 0
+    adapter_type: str = "lora"
+    lora_targets: str = "attention"
+    init_lora: str | None = None
+    output_kohya_format: bool | None = None
+    train_text_encoder: bool = False
+    train_full_unet: bool = False
+    output_single_file: bool = False
+    controlnet_model_name_or_path: str | None = ABSENT
+    adapter_model_name_or_path: str | None = ABSENT
+
+    @property
+    def trained_components(self) -> Sequence[str]:
+        return ADAPTED_COMPONENTS if self.train_text_encoder else ("unet",)
+
+
+def as_size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
+def cache_bytes(base: BaseModel, loader: Loader, examples: Sequence[Example], buckets: Sequence[Size]) -> int:
+    pixels = sum(w * h * len(loader.cached_keys_of(e)) for e, (w, h) in zip(examples, buckets, strict=True))
+    numbers = pixels // base.latent_stride**2 * base.vae_config["latent_channels"] * 2  # A mean and a deviation.
+    total = 4 * numbers * (1 + loader.opts.random_flip)
+    if loader.caches_text:
+        captions = len({caption for example in examples for caption in loader.captions_of(example)})
+        numbers = 77 * loader.chunks * base.configs["unet"]["cross_attention_dim"]
+        total += captions * numbers * base.precision.compute_dtype.itemsize
+    return total
+
+
+def _adapter_weights(opts: DiskOptions, base: BaseModel) -> int:
+    skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
+    stored = read_for(skeletons, opts.init_lora) if opts.init_lora else {}
+    count = sum(t.numel() for layers in stored.values() for layer in layers.values() for t in layer.tensors.values())
+    kind = {"lora": peft.LoraConfig, "loha": peft.LoHaConfig, "lokr": peft.LoKrConfig}[opts.adapter_type]
+    for name in set(opts.trained_components) - stored.keys():
+        targets = (UNET_TARGETS if name == "unet" else TEXT_TARGETS)[opts.lora_targets]
+        with torch.device("meta"):
+            model = peft.inject_adapter_in_model(kind(r=opts.rank, target_modules=list(targets)), skeletons[name])
+        count += sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return count
+
+
+def _side_model_weights(opts: DiskOptions, base: BaseModel) -> int:
+    if opts.adapter_model_name_or_path != ABSENT:
+        widths, factor = base.configs["unet"]["block_out_channels"], 2 * base.latent_stride
+        with torch.device("meta"):
+            model = T2IAdapter(channels=[*widths, widths[-1]], downscale_factor=factor, adapter_type="full_adapter_xl")
+    else:
+        del (model := base.skeleton("unet")).up_blocks
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def output_bytes(opts: DiskOptions, base: BaseModel, steps: int) -> tuple[int, int, int]:
+    """The final weights, one checkpoint, and the most checkpoints that are there at once."""
+    width, in_checkpoint = 2 if opts.full_bf16 else 4, 0
+    if opts.rank and not opts.train_full_unet:
+        trained = _adapter_weights(opts, base)
+        final = in_checkpoint = 4 * trained * (1 + (opts.output_kohya_format is not False))
+    elif {opts.controlnet_model_name_or_path, opts.adapter_model_name_or_path} != {ABSENT}:
+        final = width * (trained := _side_model_weights(opts, base))
+    else:
+        trained, whole = (sum(map(base.weight_count, names)) for names in (opts.trained_components, COMPONENTS))
+        final = (
+            width * trained + 4 * (whole - trained) + 2 * (whole + base.weight_count("vae")) * opts.output_single_file
+        )
+    checkpoint = in_checkpoint + trained * (width + OPTIMIZER_BYTES[opts.optimizer] + 4 * opts.use_ema)
+    count = math.ceil(steps / opts.checkpointing_steps) if opts.checkpointing_steps else 0
+    # A new one is whole before the oldest goes.
+    return final, checkpoint, min(count, (opts.checkpoints_total_limit or count) + 1)

@@ -1,0 +1,103 @@
+"""A folder's files, and an account of them: each is used, known litter, or named in a warning."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..console import counted, listed, warn
+from ..errors import TrainingError
+from .examples import composed
+
+IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".gif"}
+UNSUPPORTED_IMAGES = {".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
+CAPTION_SUFFIXES = (".txt", ".caption")
+TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+LITTER = re.compile(  # Hidden files, what systems leave behind, and the caches of kohya and ai-toolkit.
+    r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|.*Zone\.Identifier"
+    r"|.*\.npz|metadata_cache\.json|_latent_cache|_t_e_cache",
+    re.IGNORECASE | re.DOTALL,
+)
+MAX_DEPTH = 64
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1].lower()
+
+
+def without_suffix(name: str) -> str:
+    return os.path.splitext(name)[0]
+
+
+def stem_of(name: str) -> str:
+    return without_suffix(name.rpartition("/")[2])
+
+
+def _printable(path: Path) -> str:
+    """A ZIP file from Windows can leave names that are not UTF-8, which no page or log could hold."""
+    return composed(os.fsencode(path.as_posix()).decode(errors="backslashreplace"))
+
+
+def existing_folder(location: str, what: str) -> Path:
+    folder = Path(location).expanduser()
+    if not folder.is_dir():
+        raise TrainingError(f"{what} {location}: {'not a folder' if folder.exists() else 'no such folder'}")
+    return folder
+
+
+class Listing:
+    """By relative name, without litter and without the `excluded` folders."""
+
+    def __init__(self, root: Path, excluded: Iterable[str | Path] = ()) -> None:
+        self.root = root
+        self.files: dict[str, Path] = {}
+        visited = {os.path.realpath(os.path.expanduser(folder)) for folder in excluded}
+
+        def fail(error: OSError) -> None:
+            raise error
+
+        for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
+            visited.add(os.path.realpath(folder))
+            if len((prefix := Path(folder).relative_to(root)).parts) > MAX_DEPTH:
+                raise TrainingError(f"{root / prefix.parts[0]} is more than {MAX_DEPTH} folders deep")
+            subfolders[:] = [
+                name
+                for name in sorted(subfolders)
+                if not LITTER.fullmatch(name) and os.path.realpath(Path(folder, name)) not in visited
+            ]
+            self.files |= {_printable(prefix / n): Path(folder, n) for n in sorted(names) if not LITTER.fullmatch(n)}
+        self.images = [name for name in self.files if suffix_of(name) in IMAGES | UNSUPPORTED_IMAGES]
+        self.by_stem: dict[str, list[str]] = defaultdict(list)  # Keyed by the whole path without its suffix.
+        for name in self.files:
+            self.by_stem[without_suffix(name)].append(name)
+        self._by_lower_case = {name.lower(): name for name in self.files}
+        self._accounted_for: set[str] = set()
+        self.unused: list[str] = []  # The paths that warnings have named.
+
+    def find(self, name: str) -> str | None:
+        """In any letter case if need be, as on the system where the name may have been typed."""
+        return name if name in self.files else self._by_lower_case.get(name.lower())
+
+    def images_with_stem(self, stem: str) -> list[str]:
+        return [name for name in self.by_stem.get(stem, []) if suffix_of(name) in IMAGES]
+
+    def use(self, name: str) -> Path:
+        """Also for a file that an error will name."""
+        self._accounted_for.add(name)
+        return self.files.get(name, self.root / name)
+
+    def leave_out(self, names: Sequence[str], noun: str, why: str) -> None:
+        if names := [name for name in names if name not in self._accounted_for]:
+            verb = "is" if len(names) == 1 else "are"
+            warn(f"{counted(len(names), noun)} in {self.root} {verb} {why}: {listed(names)}")
+            self._accounted_for.update(names)
+            self.unused += [_printable(self.root / name) for name in names]
+
+    def name_the_rest(self) -> None:
+        def having(suffixes: Sequence[str]) -> list[str]:
+            return [name for name in self.files if suffix_of(name) in suffixes]
+
+        self.leave_out(having(CAPTION_SUFFIXES), "text file", "not read as the caption of any image")
+        self.leave_out(having(TABLE_SUFFIXES), "table", "not read (--metadata_file reads captions from one)")
+        self.leave_out(list(self.files), "file", "not used")

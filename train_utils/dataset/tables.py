@@ -1,0 +1,134 @@
+"""Examples from tables of file names and captions that lie among the images."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..console import say
+from ..errors import TrainingError
+from .caption_files import CaptionFiles
+from .examples import (
+    CAPTION_COLUMNS,
+    CAPTION_FILES,
+    Example,
+    Found,
+    ImageFile,
+    Request,
+    choose_column,
+    clean_captions,
+    composed,
+    plain_name,
+)
+from .layout import kohya_folder
+from .listing import Listing, suffix_of, without_suffix
+from .metadata import FILE_COLUMNS, METADATA_FILES, Rows, read_metadata
+
+
+def _file_column(column: str, columns: list[str], where: str) -> str:
+    spellings = [f"{column}_file_name", column]
+    wanted = ["file_name", *spellings, *FILE_COLUMNS] if column == "image" else spellings
+    if column == "edited_image":
+        wanted.append("file_name")
+    return choose_column(wanted, columns, "its --*_column flag", where)
+
+
+def _columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(column for _, row in rows for column in row))
+
+
+def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
+    """Relative to the table, or else to the data folder. kohya's tables leave out the suffix."""
+    if not isinstance(value, str) or not value.strip():
+        raise TrainingError(f"{place}: a file name is missing")
+    for folder in (table.parent, listing.root):
+        path = os.path.join(folder, composed(value.strip().replace("\\", "/")))
+        with suppress(ValueError):  # On another of Windows' drives, it stays absolute.
+            path = os.path.relpath(path, listing.root)
+        name = Path(path).as_posix()
+        if listed := listing.find(name) or listing.find(composed(name)):
+            return listed
+        if os.path.isfile(listing.root / name):
+            return name
+        if len(by_stem := listing.images_with_stem(name)) == 1:
+            return by_stem[0]
+    raise TrainingError(f"{place}: {value} does not exist")
+
+
+def _has_captions(table: Path, listing: Listing, request: Request) -> bool:
+    """For any of the folder's images."""
+    with suppress(TrainingError, OSError):
+        rows, _ = read_metadata(table, request.image_column)
+        image_column = _file_column(request.image_column, columns := _columns(rows), str(table))
+        wanted = [plain_name(request.caption_column)] if request.caption_column else CAPTION_COLUMNS
+        for place, row in rows if set(wanted) & set(columns) else ():
+            with suppress(TrainingError):
+                return bool(_locate(listing, table, row.get(image_column), place))
+    return False
+
+
+def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list[Path]:
+    """The one that is named; else imagefolder's; else any other, if nothing else in the folder gives captions."""
+    if named := request.metadata_file:
+        path = next((path for path in (Path(named).expanduser(), listing.root / named) if path.is_file()), None)
+        if path is None:
+            raise TrainingError(f"--metadata_file {named}: no such file, here or in {listing.root}")
+        for name, other in listing.files.items():
+            if other.name == path.name and other.samefile(path):
+                listing.use(name)
+        return [path]
+    names = [name for name in listing.files if PurePosixPath(name).name.lower() in METADATA_FILES]
+    if not names and not any(files.names_for(image) or kohya_folder(image) for image in listing.images):
+        names = [
+            name
+            for name, path in listing.files.items()
+            if "/" not in name
+            and suffix_of(name) in (".json", ".jsonl", ".csv", ".tsv")
+            and not listing.images_with_stem(without_suffix(name))
+            and _has_captions(path, listing, request)
+        ]
+        if len(names) == 1:
+            say(f"Reading {names[0]} as the metadata file.")
+    by_folder: dict[str, str] = {}
+    for name in names:
+        if (first := by_folder.setdefault(os.path.dirname(name), name)) != name:
+            raise TrainingError(
+                f"{listing.files[first]} and {name} describe the same folder; choose one with --metadata_file"
+            )
+    return list(map(listing.use, names))
+
+
+def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
+    found.has_table, has_caption_files = True, any(map(files.names_for, listing.images))
+    for table in tables:
+        rows, problems = read_metadata(table, request.image_column)
+        found.problems += problems
+        if not rows:
+            continue
+        columns, where = _columns(rows), str(table)
+        image_column = _file_column(request.image_column, columns, where)
+        caption_column = request.caption_column_in(columns, where, optional=has_caption_files)
+        paired_columns = {
+            spec.key: _file_column(spec.column, columns, where) for spec in request.paired if not spec.folder
+        }
+        file_columns = {image_column, *paired_columns.values(), *(c for c in columns if c.endswith("file_name"))}
+        if caption_column is None:
+            found.unread_columns += [column for column in columns if column not in file_columns]
+        for place, row in rows:
+            for column in file_columns:
+                with suppress(TrainingError):  # Reported below if this run needs the file.
+                    listing.use(_locate(listing, table, row.get(column), place))
+            try:
+                name = _locate(listing, table, row.get(image_column), place)
+                captions, source = clean_captions(row.get(caption_column or ""), place), table.name
+                if not captions:
+                    captions, source = files.read(name), CAPTION_FILES
+                extra = {key: value for key, value in row.items() if key not in file_columns and key != caption_column}
+                captions, source = request.or_fallback(captions, source, f"{place} ({name})")
+                example = Example(name, ImageFile.at(listing.use(name)), captions, source, columns=extra)
+                for key, column in paired_columns.items():
+                    example.paired[key] = ImageFile.at(listing.use(_locate(listing, table, row.get(column), place)))
+                found.examples.append(example)
+            except (TrainingError, OSError) as error:
+                found.problems.append(str(error))

@@ -1,0 +1,33 @@
+"""Whether a loader will build the model that was trained. A script may have replaced or reshaped its layers."""
+
+import re
+from typing import Any
+
+from accelerate import init_empty_weights
+from diffusers.models.modeling_utils import no_init_weights
+from torch import nn
+from torch.random import fork_rng
+
+from ..models.adapter_weights import adapter_parameters
+
+WRAPPERS = re.compile(r"\.(base_layer|original_module|table)(?=\.)")  # peft's, and that of new tokens.
+
+
+def as_configured(model: Any) -> nn.Module:
+    """A diffusers model as its own config describes it, without weights."""
+    with init_empty_weights(), no_init_weights(), fork_rng(devices=[]):
+        return type(model).from_config(model.config)
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    added = {name for adapter in getattr(model, "peft_config", ()) for name in adapter_parameters(model, adapter)}
+    return {
+        WRAPPERS.sub("", name): tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 keeps the shape there.
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if name not in added and not name.endswith("new_rows")
+    }
+
+
+def first_difference(model: nn.Module, as_loaded: nn.Module) -> str | None:
+    """A weight that only one of them has, or that has another shape. Adapters do not count."""
+    return min((name for name, _ in _shapes(model).items() ^ _shapes(as_loaded).items()), default=None)

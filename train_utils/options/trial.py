@@ -1,0 +1,45 @@
+"""Trying a real run's config on the pocket model, in seconds and without touching what the real run uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..console import say
+
+POCKET, POCKET_RESOLUTION = "pocket", 64
+AT_MOST = {
+    "max_train_steps": 10,
+    "train_batch_size": 4,
+    "gradient_accumulation_steps": 2,
+    "lr_warmup_steps": 2,
+    "num_class_images": 2,
+    "num_validation_images": 1,
+    "validation_inference_steps": 8,
+}
+ONLY_FOR_THE_REAL_MODEL = (
+    *("pretrained_vae_model_name_or_path", "controlnet_model_name_or_path", "adapter_model_name_or_path", "init_lora"),
+    *("revision", "variant", "model_config", "tokenizer_name", "vae_precision", "resolution", "bucket_step"),
+    *("num_train_epochs", "push_to_hub", "hub_model_id", "hub_private_repo"),
+    *("resume_from_checkpoint", "overwrite_output_dir"),
+)
+
+
+def is_trial(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> bool:
+    model = "pretrained_model_name_or_path"
+    is_for_pocket = stored.get(model) == POCKET or stored.get("resolution", 1024) <= 2 * POCKET_RESOLUTION
+    return flags.get(model) == POCKET and not is_for_pocket
+
+
+def shrunk(stored: Mapping[str, Any], flags: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """In place of the config's values. Flags still override them."""
+    values = {name: value for name, value in stored.items() if name not in ONLY_FOR_THE_REAL_MODEL}
+    for name, most in AT_MOST.items():
+        if name in defaults and ((now := values.get(name, defaults[name])) is None or now > most):
+            values[name] = most
+    values["resolution"] = POCKET_RESOLUTION
+    if "output_dir" in stored:
+        values["output_dir"] = stored["output_dir"].rstrip("/\\") + "-pocket"
+    changes = [f"{name} = {values[name]}" for name in values if values[name] != stored.get(name) and name not in flags]
+    say(f"A trial on the pocket model, so in place of the config's values: {', '.join(changes)}.")
+    if dropped := [name for name in stored if name not in values and name not in flags]:
+        say(f"Left out of the trial: {', '.join(dropped)}.")
+    return values
