@@ -13,7 +13,8 @@ HEADER = """# Options
 
 Each flag is also a key in a `--config` TOML file, without the dashes. A flag overrides the file, also
 its other way of saying the same: `--num_train_epochs` overrides a file's `max_train_steps`. A switch takes an
-optional `true` or `false`. Flags cannot be abbreviated, and an unknown flag or key is an error.
+optional `true` or `false`. Only diffusers' flags can be abbreviated. Unknown flags and keys are reported together, and
+an option that is given but can have no effect gets a warning with the reason.
 """
 
 

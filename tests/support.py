@@ -121,14 +121,17 @@ def edited(name, edits, folder=ROOT):
     return path.resolve()
 
 
-def run_copy(name, edits, data, out, extra="", *, validate=False, folder=ROOT, **names):
-    """Trains with an edited copy. `names` become its globals, through which an edit can hand things to the test."""
+def run_copy(name, edits, data, out, extra="", *, validate=False, folder=ROOT, as_typed=False, **names):
+    """Trains with an edited copy. `names` become its globals, through which an edit can hand things to the test.
+
+    Errors reach the test, unless `as_typed` lets the script turn them into a message.
+    """
     path = edited(name, edits, folder)
     spare_the_collector()
     AcceleratorState._reset_state(reset_partial_state=True)
     with (
         patch.object(sys, "argv", [path.name, *flags_for(name, data, out, extra, validate=validate)]),
-        patch("train_utils.console.clear_errors", contextlib.nullcontext),
+        contextlib.nullcontext() if as_typed else patch("train_utils.console.clear_errors", contextlib.nullcontext),
     ):
         runpy.run_path(str(path), names, run_name="__main__")
     return Path(out)

@@ -75,7 +75,9 @@ def test_none_of_kohyas_flags_gets_a_guess():
     assert hint_for("reg_data_dir", options) == "here it is --class_data_dir"
     assert hint_for("save_every_n_steps", options) == "here it is --checkpointing_steps"
     assert hint_for("reg_data_dir", specs_of(script("lora").Options)) == hint_for("adam_beta3", options) == "see --help"
-    assert hint_for("train-data-dir", options) == hint_for("trian_data_dir", options) == "did you mean --train_data_dir?"
+    assert (
+        hint_for("train-data-dir", options) == hint_for("trian_data_dir", options) == "did you mean --train_data_dir?"
+    )
 
 
 def test_a_flag_that_is_given_twice(capsys):
@@ -120,7 +122,11 @@ def test_a_flag_without_effect_says_why(name, idle, context, cure, capsys):
 
 def test_flags_that_the_data_or_model_leave_idle_say_why(data, capsys):
     load_data(data, "--validation_steps 5 --revision main --model_config pocket --num_train_epochs 30")
-    assert re.findall(r"--(\w+) has no effect", capsys.readouterr().err) == ["model_config", "revision", "validation_steps"]
+    assert re.findall(r"--(\w+) has no effect", capsys.readouterr().err) == [
+        "model_config",
+        "revision",
+        "validation_steps",
+    ]
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -172,7 +178,9 @@ def test_a_huge_seed_and_lokrs_huge_rank_train(data):
 
 
 @only_posix
-@pytest.mark.parametrize("flag", ["--output_dir", "--train_data_dir", "--config", "--init_lora", "--encoding_cache_dir"])
+@pytest.mark.parametrize(
+    "flag", ["--output_dir", "--train_data_dir", "--config", "--init_lora", "--encoding_cache_dir"]
+)
 def test_a_path_that_cannot_be_followed_is_named(flag, data):
     Path("loop").symlink_to("loop")
     paths = {"loop": "levels of symbolic links", "~nobody-at-all/x": "no such home", "x" * 300: "too long"}

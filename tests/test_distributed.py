@@ -199,6 +199,16 @@ def test_trouble_on_one_rank_stops_both_with_one_message(data):
     assert len(list(Path("SIGTERM").glob("checkpoint-*"))) == 1
 
 
+def test_a_rank_that_fails_alone_saves_a_checkpoint(data):
+    log = "        run.log(step, result"
+    path = edited("lora", [(log, f"        assert (step, run.accelerator.process_index) != (2, 1)\n{log}")])
+    result = command(*torchrun(path, *flags_for("lora", data, "out", COMMON)))
+    assert result.returncode != 0 and "AssertionError\n[rank1]: checkpoint-2 is saved" in result.stderr
+    alone = f"{COMMON} --gradient_accumulation_steps 2"
+    resumed = train("lora", data, "out", f"{alone} --resume_from_checkpoint out/checkpoint-2")
+    torch.testing.assert_close(weights(resumed), weights(train("lora", data, "one", alone)), atol=2e-5, rtol=0)
+
+
 def test_a_bad_file_is_reported_once(tmp_path):
     folder = make_dataset(tmp_path / "set")
     (folder / "p1.png").write_bytes(b"")

@@ -546,6 +546,11 @@ MISTAKES = {
     "a resizing transform": ([("transform=None", "transform=lambda image: image.resize((8, 8))")], "made a 8x8 one"),
     "a number as state": ([("also_write=export.write", "state={'count': 0}")], "'count' is a int"),
     "a function as state": ([("also_write=export.write", "state={'x': [print]}")], "cannot hold the builtin_function"),
+    "an unannotated default": ([("output_dir: str = ", "output_dir = ")], "output_dir would be ignored"),
+    "a misspelt validation column": (
+        [("transform=None", "validation_inputs=[ValidationInput('toy', columns={'qality': 1})]")],
+        "has the column 'qality'",
+    ),
     "prompt tuning": ([config("PromptTuningConfig()")], "peft cannot add this PromptTuningConfig"),
     "no such target": ([config("LoraConfig(target_modules=['nothing'])")], "peft cannot add this LoraConfig"),
 }
@@ -559,8 +564,70 @@ def test_an_edit_that_cannot_work_stops_before_any_weight_changes(mistake, data)
         register_optimizer_step_post_hook(lambda *_: updates.append(None)),
         pytest.raises(TrainingError, match=cause),
     ):
-        run(edits, data)
+        run(edits, data, ValidationInput=ValidationInput)
     assert not updates
+
+
+WIDER = "unet.conv_out = nn.Sequential(unet.conv_out, nn.Conv2d(4, 4, 1))"
+
+
+def test_a_whole_model_that_its_config_does_not_describe_is_refused(data):
+    with recorded_updates() as updates, pytest.raises(TrainingError, match=r"conv_out\S+ is not as its config"):
+        run([before("    model = Denoiser", WIDER)], data, name="fine_tune")
+    assert not updates
+
+
+@pytest.mark.parametrize(
+    ("code", "caveat"),
+    [
+        (WIDER, "has changed the unet's structure at `conv_out"),
+        (
+            "add_adapter(unet, adapter_config(opts, ('to_v',)), adapter_name='old'); "
+            "unet.set_adapter(['default', 'old']); "
+            "[p.requires_grad_(False) for n, p in unet.named_parameters() if '.old.' in n]",
+            "trained on top of the adapter `old`",
+        ),
+    ],
+    ids=["a new layer", "a frozen adapter"],
+)
+def test_what_a_loader_must_repeat_is_in_a_warning_and_the_card(code, caveat, data, capsys):
+    out, _ = run([before("    model = Denoiser", code)], data)
+    assert caveat in capsys.readouterr().err and caveat in (out / "README.md").read_text()
+
+
+def test_two_trained_adapters_are_both_on_in_the_cards_code(data):
+    code = "add_adapter(unet, adapter_config(opts, ('to_v',)), adapter_name='b'); unet.set_adapter(['default', 'b'])"
+    out, _ = run([before("    model = Denoiser", code)], data, extra="--learning_rate 2e-2", validate=True)
+    assert_the_card_gives_the_trained_image(out, 3)
+
+
+def test_nested_state_is_restored_in_place(data):
+    edits = [
+        (CHECKPOINTS, "    sums = {'loss': (total := torch.zeros(()))}\n" + CHECKPOINTS),
+        ("also_write=export.write", "state={'sums': sums}"),
+        before(LOG, "total += result.loss; run.log(step, total=total)"),
+    ]
+    out, _, _ = whole_and_resumed(edits, data)
+    assert metrics("resumed", "total")[-1] == pytest.approx(sum(metrics(out, "loss")))
+
+
+def test_state_that_becomes_unsavable_does_not_cost_the_checkpoint(data, capsys):
+    edits = [("also_write=export.write", "state={'notes': notes}"), before(LOG, "notes.append(print)")]
+    out, _ = run(edits, data, extra="--checkpointing_steps 3", notes=[])
+    assert "The checkpoint is saved without 'notes'" in capsys.readouterr().err
+    assert Checkpoint.open(out / "checkpoint-3").step == 3
+
+
+@pytest.mark.parametrize(
+    ("edit", "extra", "warning"),
+    [
+        ((STEP_SCHEDULER, ""), "--lr_scheduler cosine", "has never been called, so the learning rate is still 0"),
+        (("lr_scheduler, ema)", "lr_scheduler)"), "--use_ema", "--use_ema is given, but prepare got no EMA"),
+    ],
+)
+def test_a_dropped_line_that_idles_a_flag_is_named(edit, extra, warning, data, capsys):
+    run([edit], data, extra=extra)
+    assert warning in capsys.readouterr().err
 
 
 def test_a_scheduler_stepped_after_the_checkpoint_is_noticed(data):

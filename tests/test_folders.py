@@ -52,7 +52,8 @@ def jsonl(rows):
 
 
 @pytest.mark.parametrize(
-    "guide", ["{n}-masklabel.png", "{n}-condlabel.png", "{n}_mask.png", "{n}.png.mask.png", "masks/{n}.png", "depth/{n}.png"]
+    "guide",
+    ["{n}-masklabel.png", "{n}-condlabel.png", "{n}_mask.png", "{n}.png.mask.png", "masks/{n}.png", "depth/{n}.png"],
 )
 def test_masks_are_not_learnt_as_the_subject(guide, capsys):
     assert names(checked(write({"{n}.png": None, guide: 255}))) == ["0.png", "1.png", "2.png", "3.png"]
@@ -210,7 +211,10 @@ def test_other_trainers_markup_in_captions(caption, extra, expected, capsys):
 
 
 def test_diffusers_controlnet_layout_is_read_with_its_captions():
-    rows = [{"text": OWN[n], "image": f"images/{n}.png", "conditioning_image": f"conditioning_images/{n}.png"} for n in range(4)]
+    rows = [
+        {"text": OWN[n], "image": f"images/{n}.png", "conditioning_image": f"conditioning_images/{n}.png"}
+        for n in range(4)
+    ]
     folder = write({"images/{n}.png": None, "conditioning_images/{n}.png": 255, "train.jsonl": jsonl(rows)})
     for spec in (PairedImage("c", "conditioning_image"), PairedImage("c", "", "set/conditioning_images")):
         data = load_data(folder, PROMPT, paired=[spec])
@@ -230,8 +234,12 @@ def test_a_long_note_or_a_bad_profile_does_not_spoil_a_png():
 
 
 def test_validation_prompts_in_kohyas_style_are_not_taken_as_text(capsys):
-    Path("prompts.txt").write_text("\ufeff# mine\r\na [trigger] dog --n blurry, dark --w 832\r\n\r\na cat -- asleep\r\n", "utf-8")
-    data = load_data(write({"0.png": None}), f"{PROMPT} --trigger_word sks --validation_prompt prompts.txt 'a cow --d 1'")
+    Path("prompts.txt").write_text(
+        "\ufeff# mine\r\na [trigger] dog --n blurry, dark --w 832\r\n\r\na cat -- asleep\r\n", "utf-8"
+    )
+    data = load_data(
+        write({"0.png": None}), f"{PROMPT} --trigger_word sks --validation_prompt prompts.txt 'a cow --d 1'"
+    )
     assert [prompt.text for prompt in data.prompts] == ["a sks dog", "a cat -- asleep", "a cow"]
     assert "kohya's --n, --w in 'a [trigger] dog' are not read" in capsys.readouterr().err
     with pytest.raises(TrainingError, match="--validation_prompt gone.txt"):

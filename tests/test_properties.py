@@ -22,11 +22,17 @@ from train_utils.options.specs import specs_of
 from .support import script
 
 pytestmark = pytest.mark.quick
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+)
 
-FOLDERS = st.sampled_from(["", "", "", "a/", "5_toy/", "0_x/", "masks/", "captions/", "a/2_b/", "img/", "reg/", ".git/"])
+FOLDERS = st.sampled_from(
+    ["", "", "", "a/", "5_toy/", "0_x/", "masks/", "captions/", "a/2_b/", "img/", "reg/", ".git/"]
+)
 STEMS = st.sampled_from(["0", "1", "0-masklabel", "1_mask", "é", "0.png", "0.txt", "notes"])
-SUFFIXES = st.sampled_from([".png", ".png", ".JPG", ".txt", ".txt", ".caption", ".json", ".csv", ".npz", ".psd", ".mp4"])
+SUFFIXES = st.sampled_from(
+    [".png", ".png", ".JPG", ".txt", ".txt", ".caption", ".json", ".csv", ".npz", ".psd", ".mp4"]
+)
 
 
 @contextlib.contextmanager
@@ -71,7 +77,10 @@ def test_any_caption_comes_back_from_any_table(texts, kind, is_from_windows):
         csv.writer(buffer := io.StringIO(), delimiter=kind).writerows([rows[0], *(row.values() for row in rows)])
         content = buffer.getvalue()
     name = f"metadata.{kind if kind.startswith('json') else 'csv'}"
-    files = {name: content.encode("utf-8-sig" if is_from_windows else "utf-8"), **{row["file_name"]: b"" for row in rows}}
+    files = {
+        name: content.encode("utf-8-sig" if is_from_windows else "utf-8"),
+        **{row["file_name"]: b"" for row in rows},
+    }
     with folder_of(files) as (root, _):
         found = read_folder(root, Request(fallback_caption="sks"))
     expected = [" ".join(unicodedata.normalize("NFC", text).split()) or "sks" for text in texts]
@@ -80,13 +89,18 @@ def test_any_caption_comes_back_from_any_table(texts, kind, is_from_windows):
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.floats() | TEXT | st.sampled_from(["0.png", "0", "../0.png", "\0", "x" * 300]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["file_name", "text", "tags", "0"]), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["file_name", "text", "tags", "0"]), inner)
+    ),
     max_leaves=6,
 )
 
 
 @seeded
-@given(st.sampled_from(["jsonl", "json", "csv"]), JSON.map(lambda value: json.dumps(value).encode()) | st.binary(max_size=30))
+@given(
+    st.sampled_from(["jsonl", "json", "csv"]),
+    JSON.map(lambda value: json.dumps(value).encode()) | st.binary(max_size=30),
+)
 def test_any_metadata_gives_examples_or_a_message(suffix, content):
     files = {"0.png": b"", f"metadata.{suffix}": b"file_name,text\n" * (suffix == "csv") + content}
     with folder_of(files) as (root, warnings):
@@ -102,7 +116,9 @@ def test_any_metadata_gives_examples_or_a_message(suffix, content):
 OPTIONS = script("dreambooth").Options
 FLAGS = st.sampled_from([f"--{name}" for name in specs_of(OPTIONS)])
 VALUES = st.sampled_from(["0", "1", "2", "0.5", "-1", "true", "fp16", "nan", "1e999", "9" * 30, "", "a b"]) | TEXT
-WORDS = st.lists(st.tuples(FLAGS, VALUES) | st.tuples(FLAGS) | st.tuples(FLAGS.map(lambda flag: flag[:-2]), VALUES), max_size=3)
+WORDS = st.lists(
+    st.tuples(FLAGS, VALUES) | st.tuples(FLAGS) | st.tuples(FLAGS.map(lambda flag: flag[:-2]), VALUES), max_size=3
+)
 
 
 @seeded

@@ -74,7 +74,9 @@ def test_the_disk_space_is_what_the_run_takes(name, extra, data):
     final, checkpoint, count = output_bytes(select(DiskOptions, opts), base_model(opts), 3)
     sizes = {path: path.stat().st_size for path in train(name, data, "out", extra).rglob("*.safetensors")}
     in_checkpoints = sum(size for path, size in sizes.items() if "checkpoint" in str(path))
-    assert (final, count * checkpoint) == pytest.approx((sum(sizes.values()) - in_checkpoints, in_checkpoints), rel=0.08)
+    assert (final, count * checkpoint) == pytest.approx(
+        (sum(sizes.values()) - in_checkpoints, in_checkpoints), rel=0.08
+    )
 
 
 @pytest.mark.quick
@@ -114,7 +116,9 @@ def test_a_trial_leaves_the_real_runs_folders_and_repository_alone(data):
     made = Path("class/class-00000.png").read_bytes()
     assert not Path("out").exists() and len(list(Path("class").glob("*.png"))) == 2
 
-    small = "--resolution 96 --max_train_steps 1 --num_class_images 1 --validation_inference_steps 1 --push_to_hub false"
+    small = (
+        "--resolution 96 --max_train_steps 1 --num_class_images 1 --validation_inference_steps 1 --push_to_hub false"
+    )
     out = run_main("dreambooth", split(f"--config a.toml {small} --output_dir out-pocket {RESUME}"))
     assert (metrics(out, "step"), checkpoints(out)) == ([1], [1]) and list(out.glob("superseded-pocket-*/checkpoint-2"))
     assert [path.name for path in Path("class").iterdir()] == ["class-00000.png"]

@@ -26,7 +26,8 @@ def _state_of(name: str, owner: Any) -> Any:
 
 def pack_state(owners: Mapping[str, Any], tensors: MutableMapping[str, Any], *, is_strict: bool) -> dict[str, Any]:
     """Once training has begun, state that cannot be saved must not cost the weights."""
-    packed, own = {}, {}
+    packed: dict[str, Any] = {}
+    own: dict[str, Tensor] = {}
     for name, owner in owners.items():
         try:
             its_tensors: dict[str, Tensor] = {}
