@@ -237,7 +237,7 @@ def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_pat
 def test_images_that_the_metadata_omits_are_counted(bad_rows, tmp_path, capsys):
     jsonl(images_in(tmp_path / "set"), ROWS[:1] + bad_rows)
     assert len(load_data(tmp_path / "set", "--skip_bad_images").examples) == 1
-    assert "2 images are not in the metadata" in capsys.readouterr().err
+    assert "are not in the metadata and not trained on: b.png, c.png" in capsys.readouterr().err
 
 
 def test_missing_and_misshapen_pairs_are_named(tmp_path):
@@ -305,7 +305,8 @@ def test_masked_loss_uses_the_alpha_channel(tmp_path):
     assert batch.mask[0, 0].tolist() == [[0] * 4 + [1] * 4] * 8
     image.putalpha(0)
     image.save(folder / "a.png")
-    assert metrics(train("lora", folder, "out", "--instance_prompt a --masked_loss"), "loss") == [0, 0, 0]
+    with pytest.raises(TrainingError, match=r"nothing would be learnt from 1 image.*a\.png"):
+        train("lora", folder, "out", "--instance_prompt a --masked_loss")
 
 
 def test_a_second_run_encodes_nothing_and_a_change_is_never_served_stale(tmp_path, capsys, monkeypatch):

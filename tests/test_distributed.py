@@ -188,7 +188,7 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
 
 
 def test_trouble_on_one_rank_stops_both_with_one_message(data):
-    causes = {"SIGTERM": "stopped by SIGTERM after saving", "nan": "not finite for p", "file": "p9.png cannot be read"}
+    causes = {"SIGTERM": "SIGTERM. checkpoint-1 is saved", "nan": "not finite for p", "file": "p9.png cannot be read"}
     jobs = [job("lora", data, trouble, "--max_train_steps 20", trouble) for trouble in causes]
     jobs.append(job(edited("lora", [("compute_loss(updater.model", "compute_loss(model")]).stem, data, "unwrapped"))
     causes["unwrapped"] = "the loss must call updater.model"

@@ -247,7 +247,7 @@ def test_without_the_checkpoints_lines_only_the_checkpoints_are_missing(data, pl
     with pytest.raises(TrainingError, match=r"needs a call of checkpoints.resume\(\)"):
         run(NO_CHECKPOINTS, data, "other", f"--resume_from_checkpoint {plain}/checkpoint-2")
     signalled = [*NO_CHECKPOINTS, before(LOG, "import signal; signal.raise_signal(signal.SIGTERM)")]
-    with pytest.raises(TrainingError, match="stopped by SIGTERM after step 1, which was not saved"):
+    with pytest.raises(TrainingError, match=r"stopped by SIGTERM\. No checkpoint was saved"):
         run(signalled, data, "stopped")
 
 

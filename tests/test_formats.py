@@ -328,4 +328,4 @@ def test_exclamation_marks_can_be_read_as_comfyui_does_and_escaped_brackets_are_
     with pytest.raises(SystemExit):
         train("lora", Path("tagged"), "out", "--dry_run")
     printed = capsys.readouterr()
-    assert "escaped brackets: 1 p3.png" in printed.out and "ComfyUI and A1111 strip them" in printed.err
+    assert "escaped brackets: 1 p3.png" in printed.out and "ComfyUI and A1111 strip the backslashes" in printed.err

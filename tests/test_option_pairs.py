@@ -71,6 +71,12 @@ def test_a_run_starts_from_the_base_models_loss_and_resumes_exactly(row, data, b
     assert_same_bits(out, train("lora", data, "resumed", f"{extra} --resume_from_checkpoint out/checkpoint-1"))
 
 
+def test_dora_with_dropout_on_convolutions_takes_a_narrow_base(data):
+    extra = "--use_dora --lora_dropout 0.1 --lora_targets convolutions --learning_rate 1e-2"
+    wide, narrow = (train("lora", data, f"out{len(more)}", extra + more) for more in ("", " --frozen_dtype fp16"))
+    assert metrics(narrow, "loss") == pytest.approx(metrics(wide, "loss"), rel=0.01)
+
+
 @pytest.fixture(scope="module")
 def base_loss(data, tmp_path_factory):
     return metrics(train("lora", data, tmp_path_factory.mktemp("base"), "--max_train_steps 1"), "loss")[0]

@@ -79,6 +79,12 @@ def test_the_card(out):
     assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
 
 
+def test_a_prompt_that_starts_with_spaces_is_no_code_block(data):
+    out = train("lora", data, "out", "--validation_prompt '    a toy' --trigger_word '    sks'", validate=True)
+    tags = [tag for tag, _ in Page(MarkdownIt().render(ModelCard.load(out / "README.md").text)).tags]
+    assert tags.count("pre") == 1  # The code that loads the result.
+
+
 def test_the_report_is_refreshed_during_the_run(data, monkeypatch):
     seen, real = [], script("lora").compute_loss
     monkeypatch.setattr("train_utils.evaluation.report.REFRESH_SECONDS", -1)

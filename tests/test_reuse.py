@@ -72,7 +72,7 @@ def test_any_checkpoint_can_be_exported_as_the_docs_say(data):
 
 def test_the_advice_for_unreadable_checkpoints_works(data):
     Path("out/checkpoint-500").mkdir(parents=True)
-    with pytest.raises(TrainingError, match="replace --resume_from_checkpoint with --overwrite_output_dir"):
+    with pytest.raises(TrainingError, match=r"pass another --output_dir.* Or start afresh with --overwrite_output_dir"):
         train("lora", data, "out", RESUME)
     assert metrics(train("lora", data, "out", "--overwrite_output_dir"), "step") == [1, 2, 3]
 

@@ -162,7 +162,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
 @pytest.mark.parametrize(
     ("name", "extra", "cause"),
     [
-        ("lora", "--learning_rat 1", "did you mean --learning_rate"),
+        ("lora", "--lerning_rate 1", "did you mean --learning_rate"),
         ("lora", "--rank four", "--rank takes a whole number"),
         ("lora", "--rank 0", "--rank must be at least 1"),
         ("lora", "--learning_rate nan", "--learning_rate takes a number"),
@@ -346,7 +346,7 @@ def test_class_images_never_mix_with_the_subjects(data, tmp_path, monkeypatch, c
 def test_options_that_have_no_effect_are_named_and_not_advertised(data, capsys):
     out = train("dreambooth", data, "out", "--instance_prompt 'a sks dog' --class_prompt dog --ema_decay 0.9")
     printed = capsys.readouterr()
-    assert re.findall(r"--(\w+) has no effect without --(\w+)", printed.out) == [
+    assert re.findall(r"--(\w+) has no effect without --(\w+)", printed.err) == [
         ("ema_decay", "use_ema"),
         ("class_prompt", "with_prior_preservation"),
     ]

@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 
 import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
-from PIL import Image
+from PIL import Image, PngImagePlugin
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -113,9 +113,12 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_png(path: Path, image: Image.Image) -> None:
+def write_png(path: Path, image: Image.Image, comment: str = "") -> None:
+    texts = PngImagePlugin.PngInfo()
+    if comment:
+        texts.add_text("Comment", comment)
     with atomic(path, durable=False) as scratch:
-        image.save(scratch, format="PNG")
+        image.save(scratch, format="PNG", pnginfo=texts)
 
 
 def write_tensors(

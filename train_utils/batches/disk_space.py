@@ -8,7 +8,8 @@ from pathlib import Path
 
 import peft
 import torch
-from diffusers import T2IAdapter
+from diffusers import ControlNetModel, T2IAdapter
+from torch import Tensor
 
 from ..dataset.examples import Example
 from ..models import TEXT_TARGETS, UNET_TARGETS, BaseModel
@@ -18,7 +19,7 @@ from ..options.groups import MemoryOptions, OptimizerOptions, OutputOptions
 from .buckets import Size
 from .loader import Loader
 
-OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # For each weight.
+OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # For each weight.
 ABSENT = "absent"
 
 
@@ -59,43 +60,50 @@ def cache_bytes(base: BaseModel, loader: Loader, examples: Sequence[Example], bu
     return total
 
 
-def _adapter_weights(opts: DiskOptions, base: BaseModel) -> int:
+def _adapter_weights(opts: DiskOptions, base: BaseModel) -> list[Tensor]:
     skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
     stored = read_for(skeletons, opts.init_lora) if opts.init_lora else {}
-    count = sum(t.numel() for layers in stored.values() for layer in layers.values() for t in layer.tensors.values())
+    weights = [t for layers in stored.values() for layer in layers.values() for t in layer.tensors.values()]
     kind = {"lora": peft.LoraConfig, "loha": peft.LoHaConfig, "lokr": peft.LoKrConfig}[opts.adapter_type]
     for name in set(opts.trained_components) - stored.keys():
         targets = (UNET_TARGETS if name == "unet" else TEXT_TARGETS)[opts.lora_targets]
         with torch.device("meta"):
             model = peft.inject_adapter_in_model(kind(r=opts.rank, target_modules=list(targets)), skeletons[name])
-        count += sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    return count
+        weights += [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return weights
 
 
-def _side_model_weights(opts: DiskOptions, base: BaseModel) -> int:
-    if opts.adapter_model_name_or_path != ABSENT:
-        widths, factor = base.configs["unet"]["block_out_channels"], 2 * base.latent_stride
-        with torch.device("meta"):
+def _side_model_weights(opts: DiskOptions, base: BaseModel) -> list[Tensor]:
+    unet, widths = base.skeleton("unet"), base.configs["unet"]["block_out_channels"]
+    with torch.device("meta"):
+        if opts.adapter_model_name_or_path != ABSENT:
+            factor = 2 * base.latent_stride
             model = T2IAdapter(channels=[*widths, widths[-1]], downscale_factor=factor, adapter_type="full_adapter_xl")
-    else:
-        del (model := base.skeleton("unet")).up_blocks
-    return sum(parameter.numel() for parameter in model.parameters())
+        else:
+            model = ControlNetModel.from_unet(unet, load_weights_from_unet=False)
+    return list(model.parameters())
+
+
+def _optimizer_bytes(optimizer: str, weights: Sequence[Tensor]) -> int:
+    if optimizer == "adafactor":  # A mean for each row and each column of the last two dimensions.
+        return 4 * sum(w.numel() // side for w in weights for side in (w.shape[-2:] if w.ndim > 1 else [1]))
+    return OPTIMIZER_BYTES[optimizer] * sum(map(Tensor.numel, weights))
 
 
 def output_bytes(opts: DiskOptions, base: BaseModel, steps: int) -> tuple[int, int, int]:
     """The final weights, one checkpoint, and the most checkpoints that are there at once."""
     width, in_checkpoint = 2 if opts.full_bf16 else 4, 0
     if opts.rank and not opts.train_full_unet:
-        trained = _adapter_weights(opts, base)
+        trained = sum(map(Tensor.numel, weights := _adapter_weights(opts, base)))
         final = in_checkpoint = 4 * trained * (1 + (opts.output_kohya_format is not False))
     elif {opts.controlnet_model_name_or_path, opts.adapter_model_name_or_path} != {ABSENT}:
-        final = width * (trained := _side_model_weights(opts, base))
+        final = width * (trained := sum(map(Tensor.numel, weights := _side_model_weights(opts, base))))
     else:
-        trained, whole = (sum(map(base.weight_count, names)) for names in (opts.trained_components, COMPONENTS))
-        final = (
-            width * trained + 4 * (whole - trained) + 2 * (whole + base.weight_count("vae")) * opts.output_single_file
-        )
-    checkpoint = in_checkpoint + trained * (width + OPTIMIZER_BYTES[opts.optimizer] + 4 * opts.use_ema)
+        weights = [weight for name in opts.trained_components for weight in base.skeleton(name).parameters()]
+        trained, whole = sum(map(Tensor.numel, weights)), sum(map(base.weight_count, COMPONENTS))
+        single_file = 2 * (whole + base.weight_count("vae")) * opts.output_single_file
+        final = width * trained + 4 * (whole - trained) + single_file
+    checkpoint = in_checkpoint + trained * (width + 4 * opts.use_ema) + _optimizer_bytes(opts.optimizer, weights)
     count = math.ceil(steps / opts.checkpointing_steps) if opts.checkpointing_steps else 0
     # A new one is whole before the oldest goes.
     return final, checkpoint, min(count, (opts.checkpoints_total_limit or count) + 1)

@@ -36,12 +36,22 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
         except ValueError as error:
             raise TrainingError(f"peft cannot add this {type(config).__name__}: {error}") from error
     peft_private.mark_as_adapted(model)
+    for layer in adapter_layers(model).values() if getattr(config, "use_dora", False) else ():
+        if isinstance(layer.get_base_layer(), nn.Conv2d) and adapter_name in layer.lora_magnitude_vector:
+            layer.lora_magnitude_vector[adapter_name].register_forward_pre_hook(_call_base_layer, with_kwargs=True)
     for name, parameter in model.named_parameters():
         # peft has frozen whatever the script had made trainable. An earlier adapter stays frozen, since it is now off.
         if parameter in trainable and not _is_of_an_adapter(name, model):
             parameter.requires_grad_()
         if parameter.requires_grad:  # peft gives adapters the dtype of the frozen layer.
             parameter.data = parameter.data.float()
+
+
+def _call_base_layer(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """With dropout, peft's DoRA convolves an fp32 input with the frozen weight itself, which only autocast allows."""
+    x, base_layer = args[0], kwargs["base_layer"]
+    if kwargs["base_result"] is None and x.dtype != base_layer.weight.dtype:
+        kwargs["base_result"] = None if torch.is_autocast_enabled(x.device.type) else base_layer(x)
 
 
 def _is_of_an_adapter(name: str, model: Any) -> bool:

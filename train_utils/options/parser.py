@@ -22,7 +22,7 @@ from .suggestions import hint_for
 Options = TypeVar("Options")
 
 # A second value is meant as one more, not as a correction, so it must not replace the first.
-ONLY_ONE = ("config", "train_data_dir", "instance_data_dir", "class_data_dir", "dataset_name", "metadata_file")
+ONLY_ONE = ("train_data_dir", "instance_data_dir", "metadata_file")
 FLAG = re.compile(
     r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
 )  # Or a dash, from a web page.

@@ -77,5 +77,5 @@ def hint_for(typed: str, options: Collection[str]) -> str:
     if name not in options and (scripts := [script for script, flags in FLAGS.items() if name in flags]):
         return f"it belongs to {' and '.join(scripts)}"
     close = [name] if name in options else [option for option in options if _is_misspelling(name, option)]
-    close = close or [option for option in options if option.startswith(name)]
+    close = close or [option for option in options if option.startswith(name) and name != "dataset_config"]
     return f"did you mean --{close[0]}?" if len(close) == 1 else "see --help"
