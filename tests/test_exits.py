@@ -69,6 +69,21 @@ def test_a_failure_in_the_users_code_saves_a_checkpoint_that_resumes_exactly(edi
     assert_same_bits(train("lora", data, "out", f"{FLAGS} {RESUME}"), unbroken)
 
 
+def test_a_loss_that_turns_nan_leaves_the_last_good_weights(data, capsys):
+    flags = "--max_train_steps 20 --lr_scheduler constant"
+    spoil = before("    return (errors", "if batch.places[0][-1] >= 6: errors = errors * float('nan')")
+    told = failing([spoil], data, capsys, flags)
+    assert "stops with the weights of step 3" in told and "checkpoint-8 is saved" in told and "Continue" not in told
+    three = train("lora", data, "three", f"{FLAGS} {flags} --max_train_steps 3")
+    assert_same_bits("out/checkpoint-8", three)
+    assert metrics(train("lora", data, "out", f"{FLAGS} {flags} --max_train_steps 9 {RESUME}"), "skipped")[-1] is None
+
+
+def test_a_loss_that_was_never_finite_leaves_no_checkpoint(data, capsys):
+    told = failing([before("    return (errors", "errors = errors * float('nan')")], data, capsys)
+    assert "No step has worked" in told and "out holds no checkpoint" in told and checkpoints("out") == []
+
+
 @pytest.mark.parametrize(
     ("harm", "extra", "cause"),
     [

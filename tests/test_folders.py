@@ -251,3 +251,40 @@ def test_control_characters_do_not_reach_the_terminal(capsys):
         encoded(write({"0.png": None, "0.txt": "\x1b[2Ja \x9b1m toy"}), "--dry_run --validation_prompt '\x1b]0; --w 1'")
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed and "\x9b" not in printed and r"0.png: \x1b[2Ja \x9b1m toy" in printed
+
+
+def test_rows_that_name_their_caption_differently_are_an_error_that_names_both():
+    folder = write({"{n}.png": None, "metadata.jsonl": jsonl([*ROWS[:3], {"file_name": "3.png", "caption": "a"}])})
+    with pytest.raises(TrainingError, match="line 4 has a caption but no text"):
+        checked(folder)
+    assert checked(folder, f"{PROMPT} --caption_column text").summary["default caption"] == ["3.png"]
+
+
+def test_a_caption_file_that_the_metadata_overrides_is_named_as_that(capsys):
+    data = checked(write({"{n}.png": None, "metadata.jsonl": jsonl(ROWS), "1.txt": "newer"}), "")
+    assert [example.captions[0] for example in data.examples] == OWN
+    assert re.search(r"1 caption file .* the metadata's captions come first.*: 1.txt", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("old", ["C:\\data\\set\\", "/home/me/set/"])
+def test_a_table_of_absolute_paths_is_read_after_the_folder_has_moved(old):
+    table = {f"{old}{n}.png": {"caption": text} for n, text in enumerate(OWN)}
+    folder = write({"{n}.png": None, "meta_cap.json": json.dumps(table)})
+    assert [example.captions[0] for example in checked(folder).examples] == OWN
+    write({"meta_cap.json": json.dumps(table | {old.replace("set", "other") + "0.png": {"caption": "a cat"}})})
+    with pytest.raises(TrainingError, match=r"other.0.png does not exist"):
+        checked(folder)
+
+
+def test_folders_named_by_a_date_or_a_camera_have_no_repeats(capsys):
+    data = checked(write({"12_25_2023/a.png": 1, "100_PANA/b.png": 2, "100_OHWX/c.png": 3, "10_1/d.png": 4}))
+    assert [example.repeats for example in data.examples] == [1, 1, 100, 10]
+    assert "100_PANA, 12_25_2023 is taken for a date or an order" in capsys.readouterr().err
+
+
+def test_captions_that_are_not_plain_text_are_named(capsys):
+    odd = ['{"caption": "a"}', "{\\rtf1 a}", "a\nNegative prompt: b", "a <lora:b:1>", "(a:1.3)", "{a|b} c"]
+    plain = ['a sign, "open" (16:9), :3, {braces}', "a ||| b, c"]
+    captions = {f"{n}.txt": text for n, text in enumerate([*odd, *plain])}
+    checked(write(captions | {f"{n}.png": n for n in range(8)}), "")
+    assert "syntax as words: 0.png, 1.png, 2.png, 3.png, 4.png, 5.png. Keep" in capsys.readouterr().err

@@ -128,7 +128,7 @@ def test_changes_that_break_exactness_are_named(tmp_path, capsys):
     assert "changes in: --learning_rate (was 0.001); the captions; the images in a step" in capsys.readouterr().err
     assert metrics("out", "lr")[-1] == 5e-4
     for extra, cause in (
-        ("--rank 8", "has shape"),
+        ("--rank 8", r"has shape.*Changed since then: --rank \(was 4\)"),
         ("--train_text_encoder", "only one has"),
         ("--max_train_steps 2", "past --max_train_steps"),
     ):

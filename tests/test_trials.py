@@ -13,6 +13,7 @@ from train_utils.batches.disk_space import DiskOptions, output_bytes
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
 from train_utils.options.parser import select
+from train_utils.pocket.demos import demo
 
 from .support import ROOT, base_model, encoded, flags_for, metrics, run_main, script, split, train
 from .test_runs import RESUME, checkpoints
@@ -125,3 +126,13 @@ def test_a_trial_leaves_the_real_runs_folders_and_repository_alone(data):
     assert Path("class/class-00000.png").read_bytes() != made
     with pytest.raises(TrainingError, match=f"holds a run on {real}; give the pocket model another --output_dir"):
         train("lora", data, out, "--overwrite_output_dir")
+
+
+@pytest.mark.quick
+def test_a_dry_run_on_the_pocket_model_says_what_differs_from_sdxl(data, capsys):
+    flags = split(f"{POCKET} --variant fp16 --train_data_dir {data} --validation_split 0.2 --output_dir out --dry_run")
+    with pytest.raises(SystemExit) as stop:
+        run_main("lora", flags, demo("lora"))
+    said = capsys.readouterr()
+    assert stop.value.code == 0 and "--variant has no effect on the pocket model" in said.err
+    assert "pocket model's 64 px; add --resolution 1024" in said.out and "and 1 held out;" in said.out

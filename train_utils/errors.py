@@ -15,7 +15,11 @@ class TrainingError(Exception):
         self.on_every_rank = on_every_rank
 
 
-class Diverged(TrainingError):
+class NotFinite(TrainingError):
+    """Steps keep failing, and the same command would fail again. None of them has changed the weights."""
+
+
+class Diverged(NotFinite):
     """The weights cannot be trusted, so they are not saved."""
 
 

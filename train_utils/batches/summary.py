@@ -15,6 +15,11 @@ from .captions import PLACEHOLDER, tags_of
 from .loader import Loader
 
 HEAVY_CROP = 0.25  # The share of an image's area that is cut off.
+NOT_PLAIN_TEXT = re.compile(
+    r'^\[? ?\{ ?"|^\{\\rtf'  # JSON; what TextEdit saves.
+    r"|Negative prompt: |Steps: \d+, Sampler: "  # A generator's settings.
+    r"|<lora:|\([^()]+:\d\.\d+\)|\{[^{}|]+\|[^{}]+\}"  # A generator's prompt syntax.
+)
 TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
 TOO_MANY_PASSES, TOO_MANY_UNASKED_STEPS = 500, 20_000
 
@@ -67,6 +72,8 @@ def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Token
     if loader.opts.shuffle_caption and not any(len(tags_of(text)) > 1 for e in subject for text in e.captions):
         warn("--shuffle_caption has no effect, since no caption has tags with commas between them")
     _named(unfilled, "caption", f"trained with the word {PLACEHOLDER} itself", ". --trigger_word replaces it")
+    raw = [e.label for e in examples if any(map(NOT_PLAIN_TEXT.search, e.captions))]
+    _named(raw, "caption", "trained with JSON, RTF or a generator's syntax as words", ". Keep only the description")
     strip = ". ComfyUI and A1111 strip the backslashes from a prompt; remove them from the captions"
     return {
         "default caption": defaulted,

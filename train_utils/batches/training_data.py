@@ -192,7 +192,9 @@ class TrainingData:
     def _check(self) -> dict[str, Any]:
         """What can be wrong once the script has added its class images and tokens. Returns the summary."""
         buckets = count_buckets([self.bucket_of(example) for example in self.examples])
-        say(f"{len(self.examples)} images ({buckets}); {self.samples_per_step} a step, {self.total_steps} steps")
+        held_out = f" and {len(self.held_out)} held out" * bool(self.held_out)
+        length = f"{self.samples_per_step} a step, {self.total_steps} steps"
+        say(f"{len(self.examples)} images ({buckets}){held_out}; {length}")
         say(f"Captions: {(sources := count_caption_sources(self._found.examples))}")
         flaws = caption_flaws(self.all_examples, self.loader, self.tokenizers)
         flaws |= image_flaws(self.all_examples, self.bucket_of)

@@ -79,7 +79,11 @@ class Checkpoints:
         changes = self._changes_since(resumed)
         is_same = not changes and resumed.state["total_steps"] == self.total_steps
         with closing(resumed):
-            self.training.load(resumed, has_same_settings=is_same)
+            try:
+                self.training.load(resumed, has_same_settings=is_same)
+            except TrainingError as error:
+                error.args = (f"{error}. Changed since then: {'; '.join(changes)}",) if changes else error.args
+                raise
             restore_state(self.state, resumed, self.run.device)
         self.run.must_resume = False
         say(f"Resuming from {resumed.folder}")

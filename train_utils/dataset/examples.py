@@ -166,6 +166,14 @@ class Request:
         wanted = [self.caption_column] if self.caption_column else usual or ["text"]
         return choose_column(wanted, columns, "--caption_column", where)
 
+    def check_has_no_other_caption(self, row: Mapping[str, Any], column: str | None, label: str) -> None:
+        """For a row whose `column` is empty. Tables that were joined may name their captions differently."""
+        for other, value in row.items() if column and self.caption_column is None else ():
+            if plain_name(other) in self.default_caption_columns and clean_captions(value, label):
+                raise TrainingError(
+                    f"{label} has a {other} but no {column}; use one name in all rows, or pass --caption_column"
+                )
+
     def or_fallback(self, captions: tuple[str, ...], source: str, label: str) -> tuple[tuple[str, ...], str]:
         """The captions, and where they came from."""
         if captions:

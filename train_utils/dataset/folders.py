@@ -48,7 +48,8 @@ def read_folder(root: Path, request: Request) -> Found:
 
     how = "--masked_loss uses -masklabel.png files, and --mask_data_dir a folder; rename any that are the subject"
     listing.leave_out(sorted(guides), "image", f"taken for masks or control maps and not trained on ({how})")
-    listing.leave_out(listing.images, "image", "not in the metadata and not trained on")
+    rows = "a usable row of the metadata" if found.problems else "the metadata"
+    listing.leave_out(listing.images, "image", f"not in {rows} and not trained on")
     listing.name_the_rest()
     caption_files.warn_of_joined_lines()
     found.unused += listing.unused

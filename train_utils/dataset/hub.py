@@ -94,6 +94,8 @@ def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: 
         caption = row.pop(caption_column, None)
         try:
             captions = clean_captions(label_names[caption] if label_names and caption is not None else caption, label)
+            if not captions:
+                request.check_has_no_other_caption(row, caption_column, label)
             file_name = composed(Path(paths[index]).name) if paths and paths[index] else f"{index:09d}"
             image = ImageFile(label, partial(_cell_bytes, rows, index, image_column, folder))
             example = Example(file_name, image, *request.or_fallback(captions, source, label), columns=row)

@@ -8,7 +8,8 @@ from ..console import listed, say, warn
 from ..errors import TrainingError
 from .listing import CAPTION_SUFFIXES, Listing, stem_of, without_suffix
 
-KOHYA_FOLDER = re.compile(r"([1-9]\d{0,2})_(.+)")  # Not 2024_holiday, and not 01_first.
+DATE_OR_CAMERA = r"\d\d?_\d\d?_\d{2,4}$|\d{3}_(?:CANON|FUJI|PANA)$"
+KOHYA_FOLDER = re.compile(rf"(?!{DATE_OR_CAMERA})([1-9]\d{{0,2}})_(.+)")  # Not 2024_holiday, and not 01_first.
 NUMBERED_FOLDER = re.compile(r"(\d+)_.+")
 GUIDES = "masks?|depth|canny|edges|controls?|conditioning"
 GUIDE_FOLDER = re.compile(rf"({GUIDES})([-_ ]?(images|maps))?", re.IGNORECASE)
@@ -101,8 +102,8 @@ def explain_repeats(root: Path, images: list[str], *, are_read: bool) -> None:
             warn(f"kohya would ignore these, which are trained on once an epoch here: {listed(plain)}")
     if numbered := [name for name in plain if NUMBERED_FOLDER.fullmatch(name)]:
         warn(
-            f"the number of {listed(numbered)} is taken for a date or an order, since repeats run from 1 to 999 with "
-            "no leading zero; for more, use --repeats"
+            f"the number of {listed(numbered)} is taken for a date or an order. For repeats, name a folder like "
+            "10_dog, from 1 to 999 with no leading zero, or use --repeats"
         )
     if nested:
         warn(f"repeats are read only from the data folder's own subfolders, and not from {listed(nested)}")

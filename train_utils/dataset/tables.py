@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ..console import say
@@ -42,8 +42,12 @@ def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
     """Relative to the table, or else to the data folder. kohya's tables leave out the suffix."""
     if not isinstance(value, str) or not value.strip():
         raise TrainingError(f"{place}: a file name is missing")
-    for folder in (table.parent, listing.root):
-        path = os.path.join(folder, composed(value.strip().replace("\\", "/")))
+    written = composed(value.strip().replace("\\", "/"))
+    paths = [os.path.join(folder, written) for folder in (table.parent, listing.root)]
+    _, is_below, rest = written.rpartition(f"/{listing.root.absolute().name}/")
+    if is_below and PureWindowsPath(written).anchor:  # The folder has moved, perhaps from another machine.
+        paths.append(os.path.join(listing.root, rest))
+    for path in paths:
         with suppress(ValueError):  # On another of Windows' drives, it stays absolute.
             path = os.path.relpath(path, listing.root)
         name = Path(path).as_posix()
@@ -101,6 +105,7 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
 
 def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
     found.has_table, has_caption_files = True, any(map(files.names_for, listing.images))
+    overridden: list[str] = []
     for table in tables:
         rows, problems = read_metadata(table, request.image_column)
         found.problems += problems
@@ -122,7 +127,10 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
             try:
                 name = _locate(listing, table, row.get(image_column), place)
                 captions, source = clean_captions(row.get(caption_column or ""), place), table.name
-                if not captions:
+                if captions:
+                    overridden += files.names_for(name)
+                else:
+                    request.check_has_no_other_caption(row, caption_column, place)
                     captions, source = files.read(name), CAPTION_FILES
                 extra = {key: value for key, value in row.items() if key not in file_columns and key != caption_column}
                 captions, source = request.or_fallback(captions, source, f"{place} ({name})")
@@ -132,3 +140,5 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
                 found.problems.append(str(error))
+    why = "not read, since the metadata's captions come first (to use them, move the metadata out of the folder)"
+    listing.leave_out(list(dict.fromkeys(overridden)), "caption file", why)

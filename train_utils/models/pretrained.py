@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
 from ..speed.fused import joint_weight_of
 from .latents import use_tiles
-from .locate import Repository
+from .locate import POCKET, Repository
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash
 
@@ -56,6 +56,9 @@ class BaseModel:
         self, options: object, precision: AutocastManager, budget: MemoryBudget, *, input_latents: int | None = None
     ) -> None:
         self.opts = opts = select(BaseModelOptions, options)
+        if opts.pretrained_model_name_or_path == POCKET:  # A trial of a command that was written for SDXL.
+            warn_of_no_effect(options, ["variant"], "on the pocket model")
+            self.opts = opts = replace(opts, variant=None)
         self.precision, self.budget, self.device = precision, budget, precision.device
         self.repository = self.repository_for(
             "pretrained_model_name_or_path", revision=opts.revision, variant=opts.variant

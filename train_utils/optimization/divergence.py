@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..console import warn
-from ..errors import Diverged
+from ..errors import Diverged, NotFinite
 
 MAX_BAD_STEPS = 5  # In a row. Overflows while the loss scale is still coming down do not count.
 
@@ -16,16 +16,21 @@ def report_bad_step(
     at_fault = [name for name, loss in losses if not math.isfinite(loss)]
     names = dict.fromkeys(at_fault or [name for name, _ in losses])
     problem = f"step {step}: the {'loss' if at_fault else 'gradient'} is not finite for {', '.join(names)}"
-    if was_applied:
-        outcome = "--fused_backward had already changed the weights, so nothing more is saved"
-    elif in_a_row >= MAX_BAD_STEPS or (is_last and (in_a_row > 1 or step == 1)):
-        outcome = f"that makes {in_a_row} in a row, so training stops and nothing more is saved"
-    else:
+    stops = in_a_row >= MAX_BAD_STEPS or (is_last and (in_a_row > 1 or step == 1))
+    if not (stops or was_applied):
         warn(f"{problem}; the weights were left as they were")
         return
-    cause = (
-        "No step has worked: check the base model and the loss, or use another --mixed_precision"
-        if in_a_row == step
-        else "Training has probably diverged: lower --learning_rate, and resume from an earlier checkpoint"
-    )
-    raise Diverged(f"{problem}; {outcome}. {cause}", on_every_rank=True)
+    if in_a_row == step:
+        cause = "No step has worked: check the base model and the loss, or use another --mixed_precision."
+    else:
+        cause = (
+            "Check the loss and those images. If the loss had been rising, training has diverged: "
+            "lower --learning_rate, and start again or resume from before the rise."
+        )
+    if was_applied:
+        outcome = "--fused_backward had already changed the weights, so nothing more is saved"
+    else:
+        outcome = f"that makes {in_a_row} in a row, so training stops"
+        outcome += f" with the weights of step {step - in_a_row}" * (in_a_row < step)
+    kind = Diverged if was_applied or in_a_row == step else NotFinite
+    raise kind(f"{problem}; {outcome}. {cause}", on_every_rank=True)

@@ -132,6 +132,8 @@ def demo(name: str) -> Callable[[Given], dict[str, Any]]:
     def defaults(given: Given) -> dict[str, Any]:
         model = given.get("pretrained_model_name_or_path")
         if model is not None or any(option in given for option in DATA_OPTIONS):
+            if model == POCKET and given.get("dry_run") and "resolution" not in given:
+                say(f"Sizes are checked for the pocket model's {SIZE} px; add --resolution 1024 for SDXL's.")
             return {"resolution": SIZE} if model == POCKET else {}
         lesson, prepare = LESSONS[name]
         say(f"No model and no data given, so this is the demo: the built-in pocket model learns {lesson}.")

@@ -15,7 +15,7 @@ from accelerate import Accelerator
 
 from .. import ranks
 from ..console import progress, rescuer, say, shell_command
-from ..errors import Diverged, Stopped, TrainingError, require
+from ..errors import NotFinite, Stopped, TrainingError, require
 from ..files import lies_in, write_text
 from ..memory.budget import MemoryBudget
 from ..options import TrainOptions
@@ -171,7 +171,7 @@ class Run:
         with self._stop.listening():  # When one process has failed, the launcher sends SIGTERM to the others.
             outcome = self.save_before_stopping(error)
             self.metrics.close()
-        can_resume = outcome and self.exported_step is None and not isinstance(error, Diverged)
+        can_resume = outcome and self.exported_step is None and not isinstance(error, NotFinite)
         how = self._how_to_resume() if can_resume and checkpoints_in(self.output_dir) else ""
         return " ".join(filter(None, [outcome, advice, how]))
 
