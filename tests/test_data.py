@@ -237,7 +237,8 @@ def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_pat
 def test_images_that_the_metadata_omits_are_counted(bad_rows, tmp_path, capsys):
     jsonl(images_in(tmp_path / "set"), ROWS[:1] + bad_rows)
     assert len(load_data(tmp_path / "set", "--skip_bad_images").examples) == 1
-    assert "are not in the metadata and not trained on: b.png, c.png" in capsys.readouterr().err
+    where = "a usable row of the metadata" if bad_rows else "the metadata"  # A bad row may have meant one of them.
+    assert f"are not in {where} and not trained on: b.png, c.png" in capsys.readouterr().err
 
 
 def test_missing_and_misshapen_pairs_are_named(tmp_path):
