@@ -16,7 +16,7 @@ class TrainingError(Exception):
 
 
 class NotFinite(TrainingError):
-    """Steps keep failing, and the same command would fail again. None of them has changed the weights."""
+    """Steps keep failing, and the same command would fail again, so resuming is not advised."""
 
 
 class Diverged(NotFinite):

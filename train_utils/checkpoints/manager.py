@@ -82,7 +82,8 @@ class Checkpoints:
             try:
                 self.training.load(resumed, has_same_settings=is_same)
             except TrainingError as error:
-                error.args = (f"{error}. Changed since then: {'; '.join(changes)}",) if changes else error.args
+                if changes:
+                    error.args = (f"{error}. Changed since then: {'; '.join(changes)}",)
                 raise
             restore_state(self.state, resumed, self.run.device)
         self.run.must_resume = False

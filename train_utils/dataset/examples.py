@@ -168,7 +168,9 @@ class Request:
 
     def check_has_no_other_caption(self, row: Mapping[str, Any], column: str | None, label: str) -> None:
         """For a row whose `column` is empty. Tables that were joined may name their captions differently."""
-        for other, value in row.items() if column and self.caption_column is None else ():
+        if not column or self.caption_column is not None:
+            return
+        for other, value in row.items():
             if plain_name(other) in self.default_caption_columns and clean_captions(value, label):
                 raise TrainingError(
                     f"{label} has a {other} but no {column}; use one name in all rows, or pass --caption_column"

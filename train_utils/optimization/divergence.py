@@ -20,7 +20,8 @@ def report_bad_step(
     if not (stops or was_applied):
         warn(f"{problem}; the weights were left as they were")
         return
-    if in_a_row == step:
+    last_good_step = step - in_a_row
+    if last_good_step == 0:
         cause = "No step has worked: check the base model and the loss, or use another --mixed_precision."
     else:
         cause = (
@@ -28,9 +29,12 @@ def report_bad_step(
             "lower --learning_rate, and start again or resume from before the rise."
         )
     if was_applied:
+        kind: type[NotFinite] = Diverged
         outcome = "--fused_backward had already changed the weights, so nothing more is saved"
-    else:
+    elif last_good_step == 0:
+        kind = Diverged
         outcome = f"that makes {in_a_row} in a row, so training stops"
-        outcome += f" with the weights of step {step - in_a_row}" * (in_a_row < step)
-    kind = Diverged if was_applied or in_a_row == step else NotFinite
+    else:
+        kind = NotFinite
+        outcome = f"that makes {in_a_row} in a row, so training stops with the weights of step {last_good_step}"
     raise kind(f"{problem}; {outcome}. {cause}", on_every_rank=True)
