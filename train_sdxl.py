@@ -16,12 +16,10 @@ from torch import Tensor, nn
 from train_utils.batches import Batch, TrainingData
 from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.diffusion import NoiseSchedule, squared_error
+from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation
 from train_utils.export import PipelineExport
-from train_utils.models import (
-    BaseModel,
-)
+from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
@@ -76,11 +74,13 @@ def timestep_weights(length: int, opts: Options) -> Tensor:
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each sample."""
-    noise = batch.noise(opts.noise_offset)
+    noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    prediction = model(schedule.add_noise(batch.latents, noise, timesteps), timesteps, batch)
-    errors = squared_error(prediction, schedule.target(batch.latents, noise, timesteps), opts.huber_delta)
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * schedule.loss_weights(timesteps, opts.snr_gamma)
+    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
+    prediction = model(noisy_latents, timesteps, batch)
+    target = schedule.target(batch.latents, noise, timesteps)
+    errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
+    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
 
 
 def main(opts: Options) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from train_utils.batches import Batch, TrainingData
 from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.diffusion import NoiseSchedule, is_edm, squared_error
+from train_utils.diffusion import NoiseSchedule, is_edm, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation, add_class_images
 from train_utils.export import LoraExport, PipelineExport
 from train_utils.models import (
@@ -93,19 +93,22 @@ class Denoiser(nn.Module):
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each sample. A step has a class image for each instance image, and adds the two losses."""
-    noise = batch.noise(opts.noise_offset)
+    noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    prediction = model(schedule.add_noise(batch.latents, noise, timesteps), schedule.model_time(timesteps), batch)
-    errors = squared_error(prediction, schedule.target(batch.latents, noise, timesteps), opts.huber_delta)
-    losses = (errors * batch.mask).mean(dim=(1, 2, 3)) * schedule.loss_weights(timesteps, opts.snr_gamma)
+    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
+    target = schedule.target(batch.latents, noise, timesteps)
+    errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
     return torch.where(batch.is_class, opts.prior_loss_weight * losses, losses)
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
-    """Any peft config works here. `targets` are the endings of module names."""
+    """Any peft config works here. `targets` are the endings of module names; `add_adapter` applies the patterns."""
     alpha = opts.lora_alpha or opts.rank
     if opts.adapter_type != "lora":
-        lycoris = {"loha": LoHaConfig, "lokr": LoKrConfig}[opts.adapter_type]
+        lokr = partial(LoKrConfig, decompose_factor=opts.lokr_factor or -1)
+        lycoris = LoHaConfig if opts.adapter_type == "loha" else lokr
         return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
     return LoraConfig(
         r=opts.rank,
@@ -134,10 +137,10 @@ def main(opts: Options) -> None:
     unet = base.load_unet(trainable=opts.train_full_unet)
     text_encoders = base.load_text_encoders(trainable=opts.train_full_unet) if opts.trains_text else None
     if not opts.train_full_unet:
-        add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial)
+        add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
         if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
             config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
-            add_text_adapters(text_encoders, config, initial)
+            add_text_adapters(text_encoders, config, initial, options=opts)
     model = Denoiser(unet, text_encoders).train()
 
     # Any torch optimizer and scheduler work here.

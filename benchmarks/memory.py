@@ -91,7 +91,7 @@ SMALLEST_CARDS = [  # For the table in the docs.
 def _script(name: str, folder: Path) -> Path:
     if name in SCRIPTS:
         return ROOT / SCRIPTS[name]
-    code, line = (ROOT / SCRIPTS["lora"]).read_text(encoding="utf-8"), "    errors = squared_error("
+    code, line = (ROOT / SCRIPTS["lora"]).read_text(encoding="utf-8"), "    errors = prediction_error("
     path = folder / "two_passes.py"
     path.write_text(code.replace(line, f"    prediction = prediction + model(noise, timesteps, batch)\n{line}"))
     return path

@@ -54,7 +54,7 @@ VALIDATION = "    validation = Validation(run, updater, base, data, loss, text_e
 RESUME = "    checkpoints.resume()  # If --resume_from_checkpoint asks for it.\n"
 BASELINE = "    validation.sample_baseline()\n"
 ENCODE = "    data.encode()  # Fills the cache and releases the encoders.\n"
-ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial)\n"
+ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)\n"
 STEP_SCHEDULER = "        lr_scheduler.step()\n"
 LOG = "        run.log(step, result, held_out_loss=held_out_loss)\n"
 SAVE = "        checkpoints.save_if_due(step, held_out_loss)\n"
@@ -270,7 +270,7 @@ def test_buffers_other_weights_and_state_are_resumed_and_exported(data):
 
 
 def test_buffers_do_not_see_a_repeated_step_twice(data):
-    failing = before("    errors = squared_error", "next(tries) == 1 and exec('raise MemoryError')")
+    failing = before("    errors = prediction_error", "next(tries) == 1 and exec('raise MemoryError')")
     edits = recipe("More trained weights, and state of your own")
     repeated, _ = run([*edits, failing], data, "repeated", tries=iter(range(9)))
     expected = load_file(run(edits, data)[0] / "extra_weights.safetensors")
@@ -318,7 +318,7 @@ def test_another_peft_adapter_resumes_and_is_saved_in_pefts_format(edits, data):
 @pytest.mark.parametrize(
     "line",
     [
-        ADAPTER.replace("initial)", "initial, adapter_name='style')"),
+        ADAPTER.replace("initial,", "initial, adapter_name='style',"),
         "    unet.add_adapter(adapter_config(opts, UNET_TARGETS['attention']), adapter_name='style')\n",
     ],
     ids=["ours", "diffusers'"],

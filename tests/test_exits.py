@@ -56,7 +56,7 @@ def failing(edits, data, capsys, extra="", **names):
 @pytest.mark.parametrize(
     ("edit", "saved"),
     [
-        (before("    noise = batch", f"{IN_STEP_3}1 / 0"), 2),
+        (before("    noise = sample_noise", f"{IN_STEP_3}1 / 0"), 2),
         (before(STEP_SCHEDULER, "if step == 2: raise SystemExit(3)"), 2),
         (before(LOG, "if step == 3: raise KeyError"), 3),
         (before("    saved = export.save()", "raise KeyboardInterrupt"), 4),

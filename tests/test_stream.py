@@ -50,7 +50,7 @@ def test_crops_cover_the_bucket_without_distortion(size, bucket, seed, flipped):
 @given(datasets, st.integers(1, 9), st.integers(0, 3), st.booleans())
 def test_an_epoch_visits_everything_in_full_steps(dataset, per_step, epoch, mix):
     buckets, repeats = zip(*dataset, strict=True)
-    order = Order(buckets, repeats, per_step, 0, mix=mix)
+    order = Order(buckets, repeats, per_step, 0, pad_to=0 if mix else per_step)
     numbers = range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1)
     steps = [order[number] for number in numbers]
     visits = Counter(index for step in steps for index in step)
@@ -59,7 +59,7 @@ def test_an_epoch_visits_everything_in_full_steps(dataset, per_step, epoch, mix)
     if mix:
         assert visits.total() - sum(repeats) < per_step
     assert sum(len({buckets[i] for i in step}) > 1 for step in steps) <= (len(set(buckets)) if mix else 0)
-    fresh = Order(buckets, repeats, per_step, 0, mix=mix)
+    fresh = Order(buckets, repeats, per_step, 0, pad_to=0 if mix else per_step)
     assert [fresh[number] for number in reversed(numbers)] == steps[::-1]
 
 

@@ -19,7 +19,8 @@ from .files import read_text
 from .formats.adapter_files import write_diffusers, write_kohya
 from .memory.budget import MemoryBudget
 from .models.adapter_weights import merge_layers
-from .models.peft_adapters import ADAPTED_COMPONENTS, folder_of, read_for, warn_of_unused_embeddings
+from .models.layer_patterns import ADAPTED_COMPONENTS
+from .models.peft_adapters import folder_of, read_for, warn_of_unused_embeddings
 from .models.pretrained import BaseModel
 from .options import TrainOptions
 from .options.groups import ModelOptions

@@ -46,7 +46,7 @@ class Batch:
     time_ids: Tensor  # Integers: original height and width, crop top and left, target height and width.
     tokens: Tensor  # [batch, 2 tokenizers, chunks, 77]
     text: Text | None  # None while the text encoders are being trained.
-    mask: Tensor  # Weights for the loss at each latent pixel; all ones without --masked_loss.
+    mask: Tensor  # Weights for the loss at each latent pixel; all ones without masks or a subset's loss_weight.
     is_class: Tensor  # True for the class images of prior preservation.
     pixels: dict[str, Tensor]  # RGB from 0 to 1, by the key of a `PairedImage`, or "image".
     paired_latents: dict[str, Tensor]  # Sampled and scaled, as `latents`.
@@ -80,14 +80,16 @@ class Batch:
             raise TrainingError("TrainingData has trains_text=True, so pass the text encoders to batch.encoded_text")
         return trained_encoders(self.tokens)
 
+    def random(self, purpose: str, make: Callable[[torch.Generator], Tensor]) -> Tensor:
+        """What `make` returns on the host for each sample's generator, stacked on the device."""
+        return send(torch.stack([make(generator_at(*place, purpose)) for place in self.places]), self.latents.device)
+
     def uniform(self, purpose: str) -> Tensor:
         """One number from [0, 1) for each sample. Another `purpose` gives independent numbers."""
-        draws = [torch.rand((), generator=generator_at(*place, purpose)) for place in self.places]
-        return send(torch.stack(draws), self.latents.device)
+        return self.random(purpose, lambda generator: torch.rand((), generator=generator))
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
-        draws = [torch.randn(shape, generator=generator_at(*place, purpose)) for place in self.places]
-        return send(torch.stack(draws), self.latents.device)
+        return self.random(purpose, lambda generator: torch.randn(shape, generator=generator))
 
     def noise(self, offset: float = 0.0) -> Tensor:
         """Shaped as the latents. `offset` adds noise that is constant over each channel, which frees the brightness."""

@@ -25,13 +25,50 @@ def make_buckets(resolution: int, step: int) -> list[Size]:
     return sorted(buckets | {(square, square)})
 
 
-def buckets_for(opts: CropOptions, multiple: int) -> list[Size]:
-    """`multiple` is what the model needs of each side."""
-    usual_step = math.gcd(64 if opts.resolution >= 512 else 32, opts.resolution)
-    step = opts.bucket_step or math.lcm(usual_step, multiple)
-    if step % multiple or opts.resolution % multiple or step > opts.resolution:
-        raise TrainingError(f"--resolution and --bucket_step must be multiples of {multiple}, the step no larger")
-    return [(opts.resolution,) * 2] if opts.no_buckets else make_buckets(opts.resolution, step)
+def buckets_within(area: int, step: int, shortest: int, longest: int) -> list[Size]:
+    """kohya's: for each width between the limits, the greatest height that `area` and the limits allow."""
+    shortest, longest = max(step, shortest // step * step), math.ceil(longest / step) * step
+    sizes = [(side, min(longest, area // side // step * step)) for side in range(shortest, longest + 1, step)]
+    square = math.isqrt(area) // step * step
+    return sorted({(square, square)} | {size[::way] for size in sizes if size[1] >= shortest for way in (1, -1)})  # type: ignore[arg-type]
+
+
+def own_bucket(size: Size, area: int, step: int) -> Size:
+    """kohya's without upscaling: shrink until one side is a multiple of `step`, the one that then crops less."""
+    aspect = size[0] / size[1]
+
+    def rounded(side: float) -> int:
+        return max(step, int(side + 0.5) // step * step)
+
+    if math.prod(size) <= area:
+        return rounded(size[0]), rounded(size[1])
+    width, height = rounded(math.sqrt(area * aspect)), rounded(math.sqrt(area / aspect))
+    choices = ((rounded(height * aspect), height), (width, rounded(width / aspect)))
+    return min(choices, key=lambda bucket: abs(bucket[0] / bucket[1] - aspect))
+
+
+class Buckets:
+    """Those of one subset. `multiple` is what the model needs of each side."""
+
+    def __init__(self, opts: CropOptions, multiple: int) -> None:
+        size = opts.image_size
+        self.area, self.are_own = math.prod(size), opts.bucket_no_upscale and not opts.no_buckets
+        side = math.isqrt(self.area)
+        self.step = step = opts.bucket_step or math.lcm(math.gcd(64 if side >= 512 else 32, *size), multiple)
+        if step % multiple or math.gcd(*size) % multiple or step > side:
+            raise TrainingError(f"--resolution and --bucket_step must be multiples of {multiple}, the step no larger")
+        shortest, longest = opts.min_bucket_reso or min(side // 2, *size), opts.max_bucket_reso or max(2 * side, *size)
+        if opts.no_buckets:
+            self.sizes = [size]
+        elif not (self.are_own or shortest <= side <= longest):
+            raise TrainingError(f"the resolution, {side}, must lie between --min_bucket_reso and --max_bucket_reso")
+        elif opts.min_bucket_reso or opts.max_bucket_reso or opts.resolution_height:
+            self.sizes = buckets_within(self.area, step, shortest, longest)
+        else:
+            self.sizes = make_buckets(side, step)
+
+    def choose(self, size: Size) -> Size:
+        return own_bucket(size, self.area, self.step) if self.are_own else nearest_bucket(size, self.sizes)
 
 
 def nearest_bucket(size: Size, buckets: list[Size]) -> Size:
@@ -40,7 +77,7 @@ def nearest_bucket(size: Size, buckets: list[Size]) -> Size:
 
 @dataclass(frozen=True, slots=True)
 class Crop:
-    """Scale the image to `resized`, which just covers the bucket, then cut the bucket out, then perhaps mirror it."""
+    """Scale the image to `resized`, which covers the bucket, then cut the bucket out, then perhaps mirror it."""
 
     original: Size
     resized: Size
@@ -50,9 +87,11 @@ class Crop:
     flipped: bool = False
 
     @classmethod
-    def choose(cls, original: Size, bucket: Size, rng: Random | None, flipped: bool = False) -> "Crop":
+    def choose(
+        cls, original: Size, bucket: Size, rng: Random | None, flipped: bool = False, least_scale: float = 0
+    ) -> "Crop":
         """Centred if there is no `rng`."""
-        scale = max(bucket[0] / original[0], bucket[1] / original[1])
+        scale = max(bucket[0] / original[0], bucket[1] / original[1], least_scale)
         resized = (max(bucket[0], round(original[0] * scale)), max(bucket[1], round(original[1] * scale)))
         left, top = (rng.randint(0, r - b) if rng else (r - b) // 2 for r, b in zip(resized, bucket, strict=True))
         return cls(original, resized, bucket, left, top, flipped)

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -12,19 +13,21 @@ from diffusers import ControlNetModel, T2IAdapter
 from torch import Tensor
 
 from ..dataset.examples import Example
+from ..memory.budget import STATE_BYTES, state_kind
 from ..models import TEXT_TARGETS, UNET_TARGETS, BaseModel
-from ..models.peft_adapters import ADAPTED_COMPONENTS, read_for
+from ..models.layer_patterns import ADAPTED_COMPONENTS, config_for_layers
+from ..models.peft_adapters import read_for
 from ..models.pretrained import COMPONENTS
-from ..options.groups import MemoryOptions, OptimizerOptions, OutputOptions
+from ..options.groups import LayerOptions, MemoryOptions, OptimizerOptions, OutputOptions
 from .buckets import Size
 from .loader import Loader
 
-OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # For each weight.
 ABSENT = "absent"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions):
+class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions, LayerOptions):
+    lokr_factor: int | None = None
     rank: int = 0
     adapter_type: str = "lora"
     lora_targets: str = "attention"
@@ -50,9 +53,10 @@ def free_bytes(folder: Path) -> int:
 
 
 def cache_bytes(base: BaseModel, loader: Loader, examples: Sequence[Example], buckets: Sequence[Size]) -> int:
-    pixels = sum(w * h * len(loader.cached_keys_of(e)) for e, (w, h) in zip(examples, buckets, strict=True))
+    entries = (len(loader.cached_keys_of(e)) * (1 + loader.options_for(e).random_flip) for e in examples)
+    pixels = sum(count * math.prod(bucket) for count, bucket in zip(entries, buckets, strict=True))
     numbers = pixels // base.latent_stride**2 * base.vae_config["latent_channels"] * 2  # A mean and a deviation.
-    total = 4 * numbers * (1 + loader.opts.random_flip)
+    total = 4 * numbers
     if loader.caches_text:
         captions = len({caption for example in examples for caption in loader.captions_of(example)})
         numbers = 77 * loader.chunks * base.configs["unet"]["cross_attention_dim"]
@@ -64,12 +68,14 @@ def _adapter_weights(opts: DiskOptions, base: BaseModel) -> list[Tensor]:
     skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
     stored = read_for(skeletons, opts.init_lora) if opts.init_lora else {}
     weights = [t for layers in stored.values() for layer in layers.values() for t in layer.tensors.values()]
-    kind = {"lora": peft.LoraConfig, "loha": peft.LoHaConfig, "lokr": peft.LoKrConfig}[opts.adapter_type]
+    lokr = partial(peft.LoKrConfig, decompose_factor=opts.lokr_factor or -1)
+    kind = {"lora": peft.LoraConfig, "loha": peft.LoHaConfig, "lokr": lokr}[opts.adapter_type]
     for name in set(opts.trained_components) - stored.keys():
         targets = (UNET_TARGETS if name == "unet" else TEXT_TARGETS)[opts.lora_targets]
-        with torch.device("meta"):
-            model = peft.inject_adapter_in_model(kind(r=opts.rank, target_modules=list(targets)), skeletons[name])
-        weights += [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if config := config_for_layers(name, skeletons[name], kind(r=opts.rank, target_modules=list(targets)), opts):
+            with torch.device("meta"):
+                model = peft.inject_adapter_in_model(config, skeletons[name])
+            weights += [parameter for parameter in model.parameters() if parameter.requires_grad]
     return weights
 
 
@@ -85,9 +91,9 @@ def _side_model_weights(opts: DiskOptions, base: BaseModel) -> list[Tensor]:
 
 
 def _optimizer_bytes(optimizer: str, weights: Sequence[Tensor]) -> int:
-    if optimizer == "adafactor":  # A mean for each row and each column of the last two dimensions.
+    if state_kind(optimizer) == "adafactor":  # A mean for each row and each column of the last two dimensions.
         return 4 * sum(w.numel() // side for w in weights for side in (w.shape[-2:] if w.ndim > 1 else [1]))
-    return OPTIMIZER_BYTES[optimizer] * sum(map(Tensor.numel, weights))
+    return STATE_BYTES[state_kind(optimizer)] * sum(map(Tensor.numel, weights))
 
 
 def output_bytes(opts: DiskOptions, base: BaseModel, steps: int) -> tuple[int, int, int]:

@@ -73,7 +73,7 @@ class Encodings:
         return hash_values(self._vae_identity, example.hashes[key], crop, self.opts.image_interpolation_mode)
 
     def text_key(self, tokens: Tensor) -> str:
-        return hash_values(self._text_identity, tokens.tolist())
+        return hash_values(self._text_identity, tokens.tolist(), *["merged"] * self.tokenizers.merges_chunks)
 
     def cropped(self, example: Example, key: str, crop: Crop, *, apply_profile: bool = True) -> Image.Image:
         image = on_background(open_image(example, key, apply_profile=apply_profile))

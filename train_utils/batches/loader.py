@@ -1,7 +1,9 @@
 """From a sample to tensors, and from those to a batch on the device."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 import torch
@@ -14,16 +16,17 @@ from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
 from ..models.text import Text, chunks_for
 from ..options.groups import CaptionOptions, CropOptions
+from ..options.subsets import SubsetOptions
 from ..precision.devices import send
 from ..randomness import generator_at, random_at, seeded_at
 from .batch import Batch, Images, Place
 from .buckets import Crop, Size
-from .captions import as_trained, caption_for_sample
+from .captions import as_trained, caption_for_sample, varies
 from .encodings import Encodings, Entry
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoaderOptions(CropOptions, CaptionOptions):
+class LoaderOptions(CropOptions, CaptionOptions, SubsetOptions):
     seed: int
     masked_loss: bool
 
@@ -72,31 +75,44 @@ class Loader:
     ) -> None:
         self.opts, self.encodings, self.specs, self.trains_text = opts, encodings, specs, trains_text
         self.chunks = chunks_for(opts.max_token_length)
-        self.cached_keys = {s.key for s in specs if s.is_encoded and not (opts.random_crop or s.transform)}
-        self.runs_vae = any(spec.is_encoded and spec.key not in self.cached_keys for spec in specs)
-        self.caches_text = not (trains_text or opts.shuffle_caption)
+        self.by_subset, self.loss_weights = opts.by_subset(), [subset.own.loss_weight for subset in opts.all_subsets]
+        crops_anew = any(own.random_crop for own in self.by_subset)
+        self.runs_vae = any(spec.is_encoded and (crops_anew or spec.transform) for spec in specs)
+        self.caches_text = not (trains_text or any(map(varies, self.by_subset)))
         self.mask_key = next((spec.key for spec in specs if "loss_mask" in spec.forms), None)
 
+    def options_for(self, example: Example) -> LoaderOptions:
+        return self.by_subset[example.subset]
+
     def trigger_for(self, example: Example) -> str | None:
-        return None if example.is_class else self.opts.trigger_word
+        return None if example.is_class else self.options_for(example).trigger_word
 
     def captions_of(self, example: Example) -> list[str]:
-        return [as_trained(caption, self.trigger_for(example)) for caption in example.captions]
+        return [as_trained(text, self.trigger_for(example), self.options_for(example)) for text in example.captions]
 
     def specs_for(self, example: Example) -> list[PairedImage]:
         return [spec for spec in self.specs if spec.key == "image" or spec.key in example.paired]
 
     def cached_keys_of(self, example: Example) -> list[str]:
-        return [spec.key for spec in self.specs_for(example) if spec.key in self.cached_keys]
+        crops_anew = self.options_for(example).random_crop
+        return [spec.key for spec in self.specs_for(example) if spec.is_encoded and not (crops_anew or spec.transform)]
+
+    def _crop(self, example: Example, bucket: Size, rng: Random | None, flipped: bool) -> Crop:
+        opts = self.options_for(example)
+        is_only_cut = (
+            opts.bucket_no_upscale and not opts.no_buckets and math.prod(example.size) <= math.prod(opts.image_size)
+        )
+        return Crop.choose(example.size, bucket, rng, flipped, least_scale=int(is_only_cut))
 
     def fixed_crop(self, example: Example, bucket: Size, flipped: bool = False) -> Crop:
-        rng = None if self.opts.center_crop else random_at(self.opts.seed, "crop", example.stem)
-        return Crop.choose(example.size, bucket, rng, flipped)
+        rng = None if self.options_for(example).center_crop else random_at(self.opts.seed, "crop", example.stem)
+        return self._crop(example, bucket, rng, flipped)
 
     def crop_for(self, sample: Sample) -> Crop:
-        flipped = sample.augmented and self.opts.random_flip and random_at(*sample.place, "flip").random() < 0.5
-        if sample.augmented and self.opts.random_crop:
-            return Crop.choose(sample.example.size, sample.bucket, random_at(*sample.place, "crop"), flipped)
+        opts = self.options_for(sample.example)
+        flipped = sample.augmented and opts.random_flip and random_at(*sample.place, "flip").random() < 0.5
+        if sample.augmented and opts.random_crop:
+            return self._crop(sample.example, sample.bucket, random_at(*sample.place, "crop"), flipped)
         return self.fixed_crop(sample.example, sample.bucket, flipped)
 
     def caption_for(self, sample: Sample) -> str:
@@ -104,16 +120,16 @@ class Loader:
         if not sample.augmented:
             return self.captions_of(example)[0]
         rng = random_at(*sample.place, "caption")
-        return caption_for_sample(example.captions, self.trigger_for(example), self.opts, rng)
+        return caption_for_sample(example.captions, self.trigger_for(example), self.options_for(example), rng)
 
     def cropped(self, example: Example, spec: PairedImage, crop: Crop) -> Image.Image:
         return self.encodings.cropped(example, spec.key, crop, apply_profile=spec.is_encoded)
 
     def _mask(self, example: Example, crop: Crop) -> Tensor:
-        stride = self.encodings.latent_stride
-        if (source := mask_source(example, self.mask_key, uses_alpha=self.opts.masked_loss)) is None:
-            return torch.ones(1, crop.bucket[1] // stride, crop.bucket[0] // stride)
-        return to_tensor(crop.apply(open_mask(example, source), "box").reduce(stride))
+        stride, weight = self.encodings.latent_stride, self.loss_weights[example.subset]
+        if (source := mask_source(example, self.mask_key, uses_alpha=self.options_for(example).masked_loss)) is None:
+            return torch.full((1, crop.bucket[1] // stride, crop.bucket[0] // stride), weight)
+        return weight * to_tensor(crop.apply(open_mask(example, source), "box").reduce(stride))
 
     def load(self, sample: Sample) -> LoadedSample:
         """Reads files and touches no device, so any thread may call it."""
@@ -136,22 +152,22 @@ class Loader:
         return ids
 
     def _stack(self, tensors: Iterable[Tensor]) -> Tensor:
-        return send(torch.stack(list(tensors)), self.encodings.device)
+        parts, device = list(tensors), self.encodings.device
+        if len({part.device for part in parts}) > 1:  # One subset's are cached, and another's were just encoded.
+            parts = [send(part, device) for part in parts]
+        return send(torch.stack(parts), device)
 
     def _forms_of(self, spec: PairedImage, loaded: Sequence[LoadedSample]) -> dict[str, Tensor]:
         places, encodings, forms = [each.sample.place for each in loaded], self.encodings, {}
-        images = [each.images[spec.key] for each in loaded if spec.key in each.images]
-        pixels = [
-            image if isinstance(image, Tensor) else to_tensor(transformed(image, spec, place))
-            for image, place in zip(images, places, strict=False)
-        ]
+        images = {row: each.images[spec.key] for row, each in enumerate(loaded) if spec.key in each.images}
+        pixels = {
+            row: image if isinstance(image, Tensor) else to_tensor(transformed(image, spec, places[row]))
+            for row, image in images.items()
+        }
         if "pixels" in spec.forms:
-            forms["pixels"] = self._stack(pixels)
+            forms["pixels"] = self._stack(pixels.values())
         if spec.is_encoded:
-            is_cached = spec.key in self.cached_keys
-            entries = (
-                [each.cached[spec.key] for each in loaded] if is_cached else list(map(encodings.encode_pixels, pixels))
-            )
+            entries = [each.cached.get(spec.key) or encodings.encode_pixels(pixels[i]) for i, each in enumerate(loaded)]
             forms["vae_mode"] = mean = self._stack(entry["mean"] for entry in entries)
             if "latents" in spec.forms:
                 purpose = "latents" if spec.key == "image" else f"latents of {spec.key}"

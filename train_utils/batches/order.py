@@ -6,6 +6,7 @@ The order is defined by optimizer step, so it is the same for every split into p
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import cycle, islice
 from typing import TypeVar
 
 from ..errors import TrainingError
@@ -23,18 +24,23 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+def _cut(items: list[T], size: int) -> list[list[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
 class Order:
     """An endless stream of steps of `per_step` example indices.
 
     An epoch has each example `repeats` times. Steps come from one bucket where they can. What is left over from the
     buckets shares mixed steps, and the last of those is topped up with examples drawn evenly from the whole epoch.
-    Without `mix`, each bucket is topped up from itself instead, so that images in small buckets are seen more often.
+    With `pad_to`, each bucket is topped up from itself to a multiple of that, so that images in small buckets are seen
+    more often. It divides `per_step`.
     """
 
     def __init__(
-        self, buckets: Sequence[Hashable], repeats: Sequence[int], per_step: int, *seed: int | str, mix: bool = True
+        self, buckets: Sequence[Hashable], repeats: Sequence[int], per_step: int, *seed: int | str, pad_to: int = 0
     ) -> None:
-        self.buckets, self.per_step, self.seed, self.mix = buckets, per_step, seed, mix
+        self.buckets, self.per_step, self.seed, self.pad_to = buckets, per_step, seed, pad_to
         if sum(repeats) > MAX_EPOCH:
             raise TrainingError(
                 f"with the repeats, an epoch has {sum(repeats):,} samples, and the limit is {MAX_EPOCH:,}; lower "
@@ -48,15 +54,15 @@ class Order:
                 on_every_rank=True,
             )
         self.slots = [index for index, count in enumerate(repeats) for _ in range(count)]
-        groups = [self.slots] if mix else _grouped(self.slots, buckets.__getitem__)
-        self.steps_per_epoch = sum(math.ceil(len(group) / per_step) for group in groups)
+        groups = _grouped(self.slots, buckets.__getitem__) if pad_to else []
+        self.steps_per_epoch = math.ceil((len(self.slots) + sum(-len(group) % pad_to for group in groups)) / per_step)
         self._current: tuple[int, list[list[int]]] = (-1, [])
 
     def _epoch(self, number: int) -> list[list[int]]:
-        rng, size = random_at(*self.seed, "epoch", number), self.per_step
+        rng, size = random_at(*self.seed, "epoch", number), self.pad_to or self.per_step
         whole, left_over = [], []
         for group in _grouped(rng.sample(self.slots, len(self.slots)), self.buckets.__getitem__):
-            if not self.mix:
+            if self.pad_to:
                 group += rng.choices(group, k=-len(group) % size)
             cut = len(group) - len(group) % size
             whole += group[:cut]
@@ -64,8 +70,9 @@ class Order:
         while missing := -len(left_over) % size:
             left_over += rng.sample(self.slots, min(missing, len(self.slots)))
         stream = whole + left_over
-        steps = [stream[start : start + size] for start in range(0, len(stream), size)]
-        return rng.sample(steps, len(steps))
+        runs = _cut(stream, size)
+        stream = [index for run in rng.sample(runs, len(runs)) for index in run]
+        return _cut(list(islice(cycle(stream), self.steps_per_epoch * self.per_step)), self.per_step)
 
     def __getitem__(self, step: int) -> list[int]:
         """Steps count from 1."""
@@ -76,5 +83,4 @@ class Order:
 
 
 def cut_into_batches(samples: Sequence[T], bucket_of: Callable[[T], Hashable], batch_size: int) -> list[list[T]]:
-    groups = _grouped(samples, bucket_of)
-    return [group[start : start + batch_size] for group in groups for start in range(0, len(group), batch_size)]
+    return [batch for group in _grouped(samples, bucket_of) for batch in _cut(group, batch_size)]

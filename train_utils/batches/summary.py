@@ -8,18 +8,21 @@ from typing import Any
 
 from ..console import counted, listed, warn
 from ..dataset.examples import INSTANCE_PROMPT, Example
+from ..dataset.find import SourceOptions
 from ..errors import TrainingError
 from ..models.text import CHUNK, Tokenizers
 from .buckets import Size
 from .captions import PLACEHOLDER, tags_of
 from .loader import Loader
+from .order import Order
 
 HEAVY_CROP = 0.25  # The share of an image's area that is cut off.
 NOT_PLAIN_TEXT = re.compile(
     r'^\[? ?\{ ?"|^\{\\rtf'  # JSON; what TextEdit saves.
     r"|Negative prompt: |Steps: \d+, Sampler: "  # A generator's settings.
-    r"|<lora:|\([^()]+:\d\.\d+\)|\{[^{}|]+\|[^{}]+\}"  # A generator's prompt syntax.
+    r"|<lora:|\([^()]+:\d\.\d+\)"  # A generator's prompt syntax.
 )
+CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
 TOO_MANY_PASSES, TOO_MANY_UNASKED_STEPS = 500, 20_000
 
@@ -31,6 +34,11 @@ def count_buckets(buckets: Sequence[Size]) -> str:
 def count_caption_sources(examples: Sequence[Example]) -> str:
     sources = Counter(example.caption_source for example in examples)
     return ", ".join(f"{count:,} from {source}" for source, count in sources.most_common())
+
+
+def count_subsets(examples: Sequence[Example], order: Order, by_subset: Sequence[SourceOptions]) -> str:
+    samples = Counter(examples[index].subset for index in order.slots)
+    return ", ".join(f"{counted(count, 'sample')} of {by_subset[i].source}" for i, count in sorted(samples.items()))
 
 
 def _named(names: list[str], noun: str, flaw: str, advice: str = "") -> list[str]:
@@ -69,11 +77,19 @@ def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Token
     if len(defaulted) < len(subject):  # If it is all of them, that is what was meant.
         default = next((e.caption_source for e in subject if not e.has_own_caption), INSTANCE_PROMPT)
         _named(defaulted, "image", f"captioned by {default}, since the own caption is missing or empty")
-    if loader.opts.shuffle_caption and not any(len(tags_of(text)) > 1 for e in subject for text in e.captions):
+    if loader.opts.shuffle_caption and not any(
+        len(tags_of(text)) > 1 for e in subject for text in loader.captions_of(e)
+    ):
         warn("--shuffle_caption has no effect, since no caption has tags with commas between them")
     _named(unfilled, "caption", f"trained with the word {PLACEHOLDER} itself", ". --trigger_word replaces it")
     raw = [e.label for e in examples if any(map(NOT_PLAIN_TEXT.search, e.captions))]
     _named(raw, "caption", "trained with JSON, RTF or a generator's syntax as words", ". Keep only the description")
+    choices = [
+        e.label for e in examples if not loader.options_for(e).caption_wildcards and CHOICE.search(" ".join(e.captions))
+    ]
+    _named(
+        choices, "caption", "trained with a generator's syntax, {a|b}, as words", ". --caption_wildcards chooses one"
+    )
     strip = ". ComfyUI and A1111 strip the backslashes from a prompt; remove them from the captions"
     return {
         "default caption": defaulted,
@@ -89,7 +105,7 @@ def check_new_tokens(captions: set[str], loader: Loader, tokenizers: Tokenizers)
         ends = (end for caption in captions if (end := tokenizers.end_of(word, caption)))
         if (earliest := min(ends, default=None)) is None:
             raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")
-        if earliest > limit and not loader.opts.shuffle_caption:
+        if earliest > limit and not any(own.shuffle_caption for own in loader.by_subset):
             raise TrainingError(
                 f"--new_tokens {word}: every caption has it past the cut at {limit} tokens, so it would not be "
                 "trained; move it to the front or raise --max_token_length"

@@ -13,7 +13,7 @@ from .. import ranks
 from ..console import say, warn
 from ..dataset.cache import Cache
 from ..dataset.examples import Example, PairedImage, Transform, clean_captions
-from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples
+from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples, regularization_repeats
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
@@ -23,16 +23,25 @@ from ..models.cpu_time import state_cpu_time
 from ..options.effects import warn_of_no_effect
 from ..options.groups import StepOptions
 from ..options.parser import given_names, select
+from ..options.subsets import largest_side
 from ..precision.devices import longest_reduction
 from .batch import Batch
-from .buckets import Size, buckets_for, nearest_bucket
+from .buckets import Buckets, Size
 from .columns import check_numeric
 from .disk_space import DiskOptions
 from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
 from .loader import LoadedSample, Loader, LoaderOptions, Sample, transformed
 from .order import Order, cut_into_batches
-from .summary import caption_flaws, check_length, check_new_tokens, count_buckets, count_caption_sources, image_flaws
+from .summary import (
+    caption_flaws,
+    check_length,
+    check_new_tokens,
+    count_buckets,
+    count_caption_sources,
+    count_subsets,
+    image_flaws,
+)
 from .validation_inputs import ValidationInput, check_columns, encode_images, inputs_from_flags, prepare_prompt
 
 COLUMN_FLAGS = ("image_column", "caption_column", "edited_image_column", "edit_prompt_column")
@@ -71,7 +80,7 @@ class TrainingData:
     ) -> None:
         self.opts, self.source_opts = opts, source = select(StreamOptions, options), select(SourceOptions, options)
         self.base, self.tokenizers, self.trains_text, self.is_encoded = base, base.tokenizers, trains_text, False
-        if source.mask_data_dir:
+        if any(own.mask_data_dir for own in source.by_subset()):
             mask = PairedImage("mask", "mask", source.mask_data_dir, ("loss_mask",), folder_flag="--mask_data_dir")
             paired = [*paired, mask]
         own = PairedImage("image", "", forms=("latents", "pixels") if pixels else ("latents",), transform=transform)
@@ -80,9 +89,11 @@ class TrainingData:
         self.cache = Cache(source)
         self.encodings = Encodings(select(EncodingOptions, options), base, self.cache)
         self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, [own, *paired], trains_text)
-        self.resolution, self.trigger_word = crops.resolution, crops.trigger_word
+        self.image_size, self.trigger_word = crops.image_size, crops.trigger_word
+        self.resolution = largest_side(crops)
         multiple = math.lcm(base.latent_stride, size_multiple)
-        self.buckets = buckets_for(crops, multiple)
+        self._buckets = [Buckets(own, multiple) for own in crops.by_subset()]
+        self.buckets = self._buckets[0].sizes
 
         if validation_inputs is None and opts.num_validation_images:
             validation_inputs = inputs_from_flags(opts.validation_prompt, paired)
@@ -90,12 +101,14 @@ class TrainingData:
         self.prompts = [prepare_prompt(each, self.loader, self.buckets, multiple) for each in validation_inputs]
 
         self._found = find_examples(source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
+        self._subject = [example for example in self._found.examples if not example.is_class]
+        self.regularization = [example for example in self._found.examples if example.is_class]
         self.class_examples: list[Example] = []
         self.numeric_columns = numeric_columns
         self.check_column = cache(lambda column: check_numeric(column, self.all_examples))
         self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
         self.streams: dict[str, tuple[list[Example], Order]] = {}
-        self._hold_out(choose_held_out(self._found.examples, source))
+        self._hold_out(choose_held_out(self._subject, source))
         check_columns(self.prompts, self.all_examples)
         self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
         self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
@@ -120,20 +133,23 @@ class TrainingData:
             check_length(
                 self.total_steps,
                 self.opts.num_train_epochs,
-                self.total_steps * self.samples_per_step / len(self.examples),
+                self.total_steps * self.samples_per_step / len(self.examples) / (1 + bool(self.regularization)),
                 epochs_are_given="num_train_epochs" in given_names(options),
                 has_new_input=has_new_input,
             )
 
     def _hold_out(self, held_out: list[Example]) -> None:
         ids = set(map(id, held_out))
-        self.examples, self.held_out = [e for e in self._found.examples if id(e) not in ids], held_out
-        self.streams["main"] = (self.examples, self._order(self.examples, self.opts.repeats, "main"))
+        self.examples, self.held_out = [e for e in self._subject if id(e) not in ids], held_out
+        repeats = self.source_opts.repeats_of(self.examples)
+        repeats += regularization_repeats(self.source_opts.repeats_of(self.regularization), sum(repeats))
+        mixed = [*self.examples, *self.regularization][: len(repeats)]
+        self.streams["main"] = (mixed, self._order(mixed, repeats, "main"))
 
     def _by_unique_name(self) -> dict[str, Example]:
         """A table may have several rows for one file."""
         numbers: dict[str, Iterator[int]] = defaultdict(count)
-        return {f"{example.name}#{next(numbers[example.name])}": example for example in self._found.examples}
+        return {f"{example.name}#{next(numbers[example.name])}": example for example in self._subject}
 
     def held_out_record(self) -> dict[str, Any]:
         names = {id(example): name for name, example in self._by_unique_name().items()}
@@ -148,30 +164,36 @@ class TrainingData:
             self._hold_out(kept)
             self.summary |= {"images": len(self.examples), "held out": len(kept)}
 
-    def _order(self, examples: list[Example], repeats: int, stream: str) -> Order:
-        buckets, counts = [self.bucket_of(e) for e in examples], [e.repeats * repeats for e in examples]
-        return Order(buckets, counts, self.samples_per_step, self.opts.seed, stream, mix=not self.opts.fused_backward)
+    def _order(self, examples: list[Example], repeats: list[int], stream: str) -> Order:
+        opts, buckets = self.opts, list(map(self.bucket_of, examples))
+        pad_to = opts.train_batch_size if opts.pad_buckets or opts.fused_backward else 0
+        return Order(buckets, repeats, self.samples_per_step, opts.seed, stream, pad_to=pad_to)
 
     def bucket_of(self, example: Example) -> Size:
-        return nearest_bucket(example.size, self.buckets)
+        return self._buckets[example.subset].choose(example.size)
 
     def add_class_images(self, folder: str, caption: str, limit: int) -> None:
         """Prior preservation: each step then also holds one class image for each instance image."""
         found = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
         self.class_examples = found.examples
         self._found.unused += found.unused
-        self.streams["class"] = (self.class_examples, self._order(self.class_examples, 1, "class"))
+        self.streams["class"] = (
+            self.class_examples,
+            self._order(found.examples, [e.repeats for e in found.examples], "class"),
+        )
 
     @property
     def all_examples(self) -> list[Example]:
-        return [*self.examples, *self.class_examples, *self.held_out]
+        return [*self.examples, *self.regularization, *self.class_examples, *self.held_out]
 
     @cached_property
     def used_instance_prompt(self) -> str | None:
-        given = self.source_opts.instance_prompt
-        prompt = " ".join(clean_captions(given, "--instance_prompt"))
-        is_used = any(prompt in text for example in self.examples for text in example.captions)
-        return given if is_used else None
+        subsets = sorted({example.subset for example in self.examples})
+        for given in filter(None, (self.source_opts.by_subset()[index].instance_prompt for index in subsets)):
+            prompt = " ".join(clean_captions(given, "--instance_prompt"))
+            if any(prompt in text for example in self.examples for text in example.captions):
+                return given
+        return None
 
     @property
     def trigger(self) -> str | None:
@@ -195,7 +217,9 @@ class TrainingData:
         held_out = f" and {len(self.held_out)} held out" * bool(self.held_out)
         length = f"{self.samples_per_step} a step, {self.total_steps} steps"
         say(f"{len(self.examples)} images ({buckets}){held_out}; {length}")
-        say(f"Captions: {(sources := count_caption_sources(self._found.examples))}")
+        if self.source_opts.subsets:
+            say(f"In an epoch: {count_subsets(*self.streams['main'], self.source_opts.by_subset())}")
+        say(f"Captions: {(sources := count_caption_sources(self._subject))}")
         flaws = caption_flaws(self.all_examples, self.loader, self.tokenizers)
         flaws |= image_flaws(self.all_examples, self.bucket_of)
         if self.source_opts.instance_prompt and not self.used_instance_prompt:
@@ -207,7 +231,11 @@ class TrainingData:
         first = self.samples(1)[0]
         for spec in (spec for spec in self.loader.specs if spec.transform):
             transformed(self.loader.cropped(first.example, spec, self.loader.crop_for(first)), spec, first.place)
-        counts = {"images": self.examples, "class images": self.class_examples, "held out": self.held_out}
+        counts = {
+            "images": self.examples,
+            "class images": self.regularization + self.class_examples,
+            "held out": self.held_out,
+        }
         steps = {"images a step": self.samples_per_step, "steps an epoch": self.steps_per_epoch}
         return {name: len(each) for name, each in counts.items()} | {
             "buckets": buckets,
@@ -219,7 +247,7 @@ class TrainingData:
         }
 
     def _dry_run(self) -> None:
-        examples, own, loader = self.all_examples, self._found.examples, self.loader
+        examples, own, loader = self.all_examples, self._subject, self.loader
         facts = self.summary | closer_look(own, list(map(self.bucket_of, own)), loader)
         buckets = list(map(self.bucket_of, examples))
         facts |= disk_facts(self._disk_opts, self.base, loader, examples, buckets, self.total_steps)
@@ -238,7 +266,7 @@ class TrainingData:
             self.base.fetch(component)  # Now, though some are first needed in a step, in validation or in the export.
         if not self.trains_text:
             captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
-            captions += [""] * bool(loader.opts.proportion_empty_prompts)
+            captions += [""] * any(own.proportion_empty_prompts for own in loader.by_subset)
             training = [(caption, loader.chunks) for caption in captions if loader.caches_text]
             guidance = [(text, self.tokenizers.chunks(p.text)) for p in self.prompts for text in (p.text, "")]
             encodings.fill_text([*training, *guidance])
@@ -248,7 +276,7 @@ class TrainingData:
             (example, key, loader.fixed_crop(example, self.bucket_of(example), flipped))
             for example in self.all_examples
             for key in loader.cached_keys_of(example)
-            for flipped in {False, loader.opts.random_flip}
+            for flipped in {False, loader.options_for(example).random_flip}
         )
         self.is_encoded = True
 

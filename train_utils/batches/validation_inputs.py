@@ -104,7 +104,7 @@ def prepare_prompt(given: ValidationInput, loader: Loader, buckets: list[Size], 
         raise TrainingError(f"a ValidationInput's size must be in multiples of {multiple}, not {given.size}")
     images = {key: _open(source, specs[key]) for key, source in given.images.items()}
     first_bucket = next((nearest_bucket(image.size, buckets) for image in images.values()), None)
-    size = given.size or first_bucket or (opts.resolution, opts.resolution)
+    size = given.size or first_bucket or opts.image_size
     for key, image in images.items():
         cropped = Crop.choose(image.size, size, None).apply(image, opts.image_interpolation_mode)
         images[key] = transformed(cropped, specs[key], (opts.seed, "validation"))

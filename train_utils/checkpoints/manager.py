@@ -14,8 +14,8 @@ from ..errors import TrainingError
 from ..files import remove
 from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
-from ..options.groups import CropOptions, LossOptions, ModelOptions
-from ..options.parser import select, stored_values
+from ..options.groups import CropOptions, LossOptions, ModelOptions, NoiseOptions
+from ..options.parser import as_stored, select, stored_values
 from ..options.specs import specs_of
 from ..run import Run
 from ..run.output_folder import mark_best, prune
@@ -24,8 +24,9 @@ from .script_state import pack_state, restore_state
 
 IMAGES_AND_CAPTIONS = ("the set of images", "the images' content", "the captions")
 HELD_OUT_LOSS_OPTIONS = {
-    *(name for group in (ModelOptions, CropOptions, LossOptions) for name in specs_of(group)),
+    *(name for group in (ModelOptions, CropOptions, NoiseOptions, LossOptions) for name in specs_of(group)),
     *("seed", "masked_loss", "mask_data_dir", "trigger_word", "max_token_length", "use_ema"),
+    *("subsets", "caption_prefix", "caption_suffix", "merge_token_chunks"),
 }
 
 
@@ -34,6 +35,7 @@ class CheckpointOptions:
     checkpointing_steps: int
     checkpoints_total_limit: int | None
     lr_scheduler: str
+    lr_warmup_ratio: float | None
 
 
 class Checkpoints:
@@ -65,7 +67,7 @@ class Checkpoints:
 
     def _fingerprint(self) -> dict[str, str]:
         inputs = self.data.fingerprint()
-        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup"):
+        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup") or self.opts.lr_warmup_ratio:
             inputs["the length of the learning-rate curve"] = str(self.total_steps)
         return inputs
 
@@ -91,10 +93,15 @@ class Checkpoints:
         if changes:
             warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
 
+    def _changed_options(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """With their old values. An option that did not exist then had its default's effect."""
+        now = self.run.resolved_options
+        before = {name: as_stored(spec.default) for name, spec in specs_of(type(now)).items()} | state["options"]
+        return {name: before[name] for name, value in stored_values(now).items() if before[name] != value}
+
     def _keep_split(self, before: Mapping[str, Any]) -> None:
         """Every image stays on its side of the held-out split, so that the losses before and after compare."""
-        now, held_out = stored_values(self.run.resolved_options), before.get("held_out")
-        changed = {name for name, value in now.items() if before["options"].get(name, value) != value}
+        changed, held_out = self._changed_options(before).keys(), before.get("held_out")
         if held_out and "validation_split" not in changed:
             self.data.keep_held_out(held_out["images"])
             self.inputs = self._fingerprint()
@@ -111,13 +118,9 @@ class Checkpoints:
             self.best, self.spared = None, [*self.spared, step]
 
     def _changes_since(self, resumed: Checkpoint) -> list[str]:
-        now, before, inputs = self.run.resolved_options, resumed.state["options"], resumed.state["inputs"]
-        specs = specs_of(type(now))
-        options = [
-            f"--{name} (was {before[name]!r})"
-            for name, value in stored_values(now).items()
-            if specs[name].rules.exact and before.get(name, value) != value
-        ]
+        specs, inputs = specs_of(type(self.run.opts)), resumed.state["inputs"]
+        changed = self._changed_options(resumed.state)
+        options = [f"--{name} (was {old!r})" for name, old in changed.items() if specs[name].rules.exact]
         return options + [name for name, value in self.inputs.items() if inputs.get(name, value) != value]
 
     def _contents(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,9 +17,13 @@ from ..dataset.examples import Form
 from ..diffusion import NoiseSchedule
 from ..memory.budget import MemoryBudget
 from ..models.adapter_weights import adapter_layers
+from ..options import refuse_if
+from ..options.groups import LossOptions, NoiseOptions
+from ..options.specs import specs_of
 from ..randomness import seed_at
 
 TEXT_TARGETS, UNET_TARGETS = models.TEXT_TARGETS, models.UNET_TARGETS
+RELEASED_LOSS_OPTIONS = {"snr_gamma", "noise_offset", "huber_delta", "min_timestep", "max_timestep"}
 
 
 @dataclass
@@ -54,6 +59,15 @@ class Run(run.Run):
     held_out_loss: float | None = None
     saved: run.Saved | None = None
 
+    def __init__(self, opts: Any) -> None:
+        """Such a script's `compute_loss` was written before most loss options, and would ignore them."""
+        own = {name for kind in type(opts).__mro__ if "train_utils" not in kind.__module__ for name in vars(kind)}
+        defaults = specs_of(NoiseOptions) | specs_of(LossOptions)
+        newer = defaults.keys() - RELEASED_LOSS_OPTIONS - own
+        flags = ", ".join(f"--{name}" for name in sorted(newer) if getattr(opts, name) != defaults[name].default)
+        refuse_if(flags, f"this copy of an earlier script cannot read {flags}; start from a copy of today's")
+        super().__init__(opts)
+
     def log(self, step: int, result: run.StepResult, held_out_loss: float | None = None) -> None:  # type: ignore[override]
         self.steps_done, self.held_out_loss = step, held_out_loss
         super().log(step, result, held_out_loss=held_out_loss)
@@ -88,16 +102,17 @@ class Adapters:
         if opts.adapter_type == "lora":
             own = {"lora_dropout": dropout, "use_dora": opts.use_dora, "init_lora_weights": "gaussian"}
             return peft.LoraConfig(**shared, lora_alpha=alpha, **own)
-        lycoris = peft.LoHaConfig if opts.adapter_type == "loha" else peft.LoKrConfig
+        lokr = partial(peft.LoKrConfig, decompose_factor=opts.lokr_factor or -1)
+        lycoris = peft.LoHaConfig if opts.adapter_type == "loha" else lokr
         return lycoris(**shared, alpha=alpha, rank_dropout=dropout)
 
     def add_to_unet(self, unet: nn.Module, targets: Sequence[str]) -> None:
-        models.add_adapter(unet.requires_grad_(False), self._config(targets), self.initial)
+        models.add_adapter(unet.requires_grad_(False), self._config(targets), self.initial, options=self.opts)
 
     def add_to_text_encoders(self, encoders: models.TextEncoders, targets: Sequence[str]) -> None:
         if config := self._config(targets) if self.opts.train_text_encoder else None:
             encoders.requires_grad_(False)
-        models.add_text_adapters(encoders, config, self.initial)
+        models.add_text_adapters(encoders, config, self.initial, options=self.opts)
 
 
 class TrainingData(batches.TrainingData):

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..console import counted, listed, warn
 from ..errors import TrainingError
 from ..files import read_text
-from .examples import MAX_CAPTION_CHARACTERS, clean_captions
+from .examples import MAX_CAPTION_CHARACTERS, Request, clean_captions
 from .listing import CAPTION_SUFFIXES, Listing, stem_of, suffix_of, without_suffix
 
 ENDINGS = (*CAPTION_SUFFIXES, ".txt.txt")  # Windows hides suffixes, so people type a second one.
@@ -14,20 +14,21 @@ MAX_BYTES = 50 * MAX_CAPTION_CHARACTERS
 
 
 class CaptionFiles:
-    """`lines` is --caption_lines. `images` are those that may claim a file in a `captions` folder."""
+    """`images` are those that may claim a file in a `captions` folder."""
 
-    def __init__(self, listing: Listing, images: list[str], lines: str | None) -> None:
-        self.listing, self.lines = listing, lines
+    def __init__(self, listing: Listing, images: list[str], request: Request) -> None:
+        self.listing, self.lines, extension = listing, request.caption_lines, request.caption_extension
+        self.endings = (f".{extension.lstrip('.').lower()}",) if extension else ENDINGS
         self._joined: list[str] = []
         self._apart: dict[str, list[str]] = defaultdict(list)
         claims = Counter(map(stem_of, images))
         for name in listing.files:
-            is_apart = suffix_of(name) in CAPTION_SUFFIXES and "/captions/" in f"/{name.lower()}"
+            is_apart = suffix_of(name) in self.endings and "/captions/" in f"/{name.lower()}"
             if is_apart and claims[stem_of(name)] == 1:
                 self._apart[stem_of(name)].append(name)
 
     def names_for(self, image: str) -> list[str]:
-        beside = (self.listing.find(stem + ending) for stem in (without_suffix(image), image) for ending in ENDINGS)
+        beside = (self.listing.find(stem + end) for stem in (without_suffix(image), image) for end in self.endings)
         return list(dict.fromkeys(filter(None, [*beside, *self._apart.get(stem_of(image), ())])))
 
     def read(self, image: str) -> tuple[str, ...]:
@@ -35,7 +36,9 @@ class CaptionFiles:
         by_captions.pop((), None)
         if len(by_captions) > 1:
             first, second, *_ = by_captions.values()
-            raise TrainingError(f"{first} and {second} give different captions; move one out of the folder")
+            raise TrainingError(
+                f"{first} and {second} give different captions; move one out of the folder, or set --caption_extension"
+            )
         return next(iter(by_captions), ())
 
     def _read_file(self, path: Path) -> tuple[str, ...]:

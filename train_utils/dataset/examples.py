@@ -79,7 +79,8 @@ class Example:
     paired: dict[str, ImageFile] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
     repeats: int = 1
-    is_class: bool = False
+    is_class: bool = False  # For prior preservation or regularization.
+    subset: int = 0  # Whose options apply to it: the run's own, or those of one of --subsets, counted from 1.
     size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
     has_alpha: bool = False  # whether it has transparency,
     hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each paired image.
@@ -95,7 +96,7 @@ class Example:
 
     @property
     def label(self) -> str:
-        return f"class/{self.name}" if self.is_class else self.name
+        return f"class/{self.name}" if self.is_class and not self.subset else self.name
 
 
 @dataclass
@@ -105,6 +106,11 @@ class Found:
     unused: list[str] = field(default_factory=list)  # The other files, but for litter. Warnings have named them.
     has_table: bool = False
     unread_columns: list[str] = field(default_factory=list)  # Of a table from which no captions were read.
+
+    def add(self, other: "Found") -> None:
+        for name in ("examples", "problems", "unused", "unread_columns"):
+            getattr(self, name).extend(getattr(other, name))
+        self.has_table |= other.has_table
 
 
 def composed(text: str) -> str:
@@ -154,6 +160,8 @@ class Request:
     default_caption_columns: tuple[str, ...] = CAPTION_COLUMNS
     metadata_file: str | None = None
     caption_lines: str | None = None
+    caption_extension: str | None = None
+    is_repeated: bool = False  # Repeats are given for this very folder.
     wants_masks: bool = False
     is_class: bool = False
 

@@ -18,7 +18,7 @@ OTHER_SPLITS = ("test", "val", "valid", "validation")
 def read_folder(root: Path, request: Request) -> Found:
     found, paired = Found(), PairedFolders(request.paired)
     excluded = [*request.excluded_folders, *(spec.folder for spec in request.paired if spec.folder)]
-    splits = [name for name in OTHER_SPLITS if (root / name).is_dir()]
+    splits = [name for name in OTHER_SPLITS if (root / name).is_dir() and str(root / name) not in excluded]
     has_metadata = request.metadata_file or any((root / name).exists() for name in METADATA_FILES)
     if splits and (root / "train").is_dir() and not has_metadata:
         say(f"Reading the train split of {root}, not {' or '.join(splits)}.")
@@ -29,7 +29,7 @@ def read_folder(root: Path, request: Request) -> Found:
     listing = Listing(root, excluded)
     guides = layout.guides_in(listing)
     images = [name for name in listing.images if name not in guides]
-    caption_files = CaptionFiles(listing, images, request.caption_lines)
+    caption_files = CaptionFiles(listing, images, request)
     if tables := find_tables(listing, caption_files, request):
         read_tables(tables, listing, caption_files, request, found)
     else:
@@ -41,7 +41,7 @@ def read_folder(root: Path, request: Request) -> Found:
         _read_plain(
             [name for name in images if not layout.has_no_repeats(name)], listing, caption_files, request, found
         )
-    if not request.is_class:
+    if not (request.is_class or request.is_repeated):
         layout.explain_repeats(root, [example.name for example in found.examples], are_read=not tables)
     if request.wants_masks:
         attach_mask_labels(listing, found.examples)

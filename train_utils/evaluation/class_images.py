@@ -35,6 +35,7 @@ class ClassImageOptions(SamplingOptions):
     sample_batch_size: int = 4
     prior_generation_precision: str | None = None
     resolution: int
+    resolution_height: int | None
     no_autocast: bool
     dry_run: bool
 
@@ -52,7 +53,10 @@ class _Untrained(nn.Module):
 
 @torch.no_grad()
 def _generate(opts: ClassImageOptions, base: BaseModel, paths: list[Path], vae_tile: int | None) -> None:
-    precision, prompt = base.precision, Prompt(opts.class_prompt, (opts.resolution, opts.resolution))
+    precision, prompt = (
+        base.precision,
+        Prompt(opts.class_prompt, (opts.resolution, opts.resolution_height or opts.resolution)),
+    )
     chunks, encoders = base.tokenizers.chunks(prompt.text), precision.prepare(base.load_text_encoders())
     with precision.autocast():
         text, empty = [encoders(base.tokenizers(each, chunks)[None].to(base.device)) for each in (prompt.text, "")]
@@ -108,9 +112,9 @@ def add_class_images(options: object, base: BaseModel, data: TrainingData) -> No
     present = ranks.gather(set(Listing(root, [source]).images if root.is_dir() else []))[0]
     unused = (name for number in count() if (name := f"class-{number:05d}.png") not in present)
     missing = [root / name for name in islice(unused, max(0, opts.num_class_images - len(present)))]
-    if lies_in(root, source) and lies_in(source, root):
+    if source and lies_in(root, source) and lies_in(source, root):
         raise TrainingError(f"--class_data_dir {folder} is the subject's own folder; choose another")
-    if lies_in(root, source) and missing:
+    if source and lies_in(root, source) and missing:
         warn(f"{folder} lies in {source}, so a run without --class_data_dir would train on the class images")
     say(f"Class images: {len(present)} found, {len(missing)} to generate")
     if missing and not opts.dry_run:

@@ -33,7 +33,7 @@ def guidance_batch(
 ) -> Batch:
     """`copies` rows for each term of guidance: the prompt, no prompt, and then without each guided image too."""
     device, stride, (width, height) = base.device, base.latent_stride, prompt.size
-    rows, chunks = copies * (2 + len(guided)), text.states.shape[1] // 77
+    rows, chunks = copies * (2 + len(guided)), math.ceil(text.states.shape[1] / 77)
     if base.index.get("force_zeros_for_empty_prompt", True):
         empty = Text(*map(torch.zeros_like, empty))
     forms = {

@@ -76,10 +76,10 @@ class Export(ABC):
     def _usage(self, usage: Usage) -> str: ...
 
     def _model_spec(self) -> dict[str, str]:
-        resolution, trigger = self.data.resolution, self.data.trigger
+        (width, height), trigger = self.data.image_size, self.data.trigger
         return {
             "modelspec.title": self.run.output_dir.resolve().name,
-            "modelspec.resolution": f"{resolution}x{resolution}",
+            "modelspec.resolution": f"{width}x{height}",
             "modelspec.prediction_type": "v"
             if self.base.scheduler_config["prediction_type"] == "v_prediction"
             else "epsilon",

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
+from ..options.effects import finds_one_rate
 from ..options.groups import MemoryOptions
 from ..options.parser import select
+from ..options.subsets import SubsetOptions, largest_side
 from ..precision import devices
 from ..precision.manager import AutocastManager
 from .footprint import Arithmetic, Footprint
@@ -27,10 +29,11 @@ STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "sgd":
 
 
 @dataclass(frozen=True, kw_only=True)
-class BudgetOptions(MemoryOptions):
+class BudgetOptions(MemoryOptions, SubsetOptions):
     """With the other options that change what a run needs, or which advice applies to it."""
 
     resolution: int
+    resolution_height: int | None
     random_crop: bool
     train_batch_size: int
     optimizer: str
@@ -38,6 +41,20 @@ class BudgetOptions(MemoryOptions):
     no_fusion: bool
     adapter_type: str = "lora"
     use_dora: bool = False
+
+
+def state_kind(optimizer: str) -> str:
+    """The entry of STATE_BYTES for an optimizer of this name. An unknown one counts as AdamW."""
+    name = optimizer.rpartition(".")[2].lower()
+    return (
+        "adamw8bit"
+        if "8bit" in name
+        else "prodigy"
+        if finds_one_rate(name)
+        else name
+        if name in STATE_BYTES
+        else "adamw"
+    )
 
 
 def parse_size(text: str) -> int:
@@ -137,7 +154,8 @@ class MemoryBudget:
     """Create it before any weights load: what the process holds by then is taken as fixed."""
 
     def __init__(self, opts: object, precision: AutocastManager) -> None:
-        self.opts, self.precision = select(BudgetOptions, opts), precision
+        own, self.precision = select(BudgetOptions, opts), precision
+        self.opts = replace(own, optimizer=state_kind(own.optimizer))
         asked = self.opts.max_memory
         self.limit = parse_size(asked) if asked else devices.memory_available(precision.device)
         # Libraries that load on first use, and their workspaces.
@@ -145,10 +163,8 @@ class MemoryBudget:
         self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0.0, 0.0)
 
     def expect(self, optimizer: torch.optim.Optimizer, *, has_ema: bool) -> None:
-        """Plan for what the script has built, whatever the flags say. An unknown optimizer counts as AdamW."""
-        name = type(optimizer).__name__.lower()
-        kind = "adamw8bit" if "8bit" in name else name if name in STATE_BYTES else "adamw"
-        self.opts = replace(self.opts, optimizer=kind, use_ema=has_ema)
+        """Plan for what the script has built, whatever the flags say."""
+        self.opts = replace(self.opts, optimizer=state_kind(type(optimizer).__name__), use_ema=has_ema)
 
     def prepare_for_loading(self) -> None:
         if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
@@ -201,7 +217,7 @@ class MemoryBudget:
     @property
     def _vae_side(self) -> int:
         """The most that the VAE works on at once."""
-        return min(self.opts.resolution, VAE_TILE) if self.opts.vae_tiling else self.opts.resolution
+        return min(largest_side(self.opts), VAE_TILE) if self.opts.vae_tiling else largest_side(self.opts)
 
     def encoding_peak(self, config: Mapping[str, Any], dtype: torch.dtype) -> int:
         return vae_peak(config, self._vae_side**2, dtype.itemsize, decoding=False)

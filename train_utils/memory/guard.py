@@ -18,7 +18,15 @@ from .budget import MemoryBudget, MemoryPlan, Workload
 
 FIRST_STEP_PASSES = 4  # Until a step has shown how often the loss calls the model, leave room for this many calls.
 # Changing one of these on resuming makes a new plan.
-PLAN_OPTIONS = ("max_memory", "resolution", "train_batch_size", "frozen_dtype", "full_bf16", "fused_backward")
+PLAN_OPTIONS = (
+    "max_memory",
+    "resolution",
+    "resolution_height",
+    "train_batch_size",
+    "frozen_dtype",
+    "full_bf16",
+    "fused_backward",
+)
 TRIES = 3  # Each checkpoints another third of the blocks.
 
 

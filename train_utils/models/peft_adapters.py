@@ -1,6 +1,5 @@
 """Adding peft adapters and textual-inversion embeddings to a model, new or from a file."""
 
-import copy
 import platform
 import re
 from collections import Counter
@@ -20,14 +19,17 @@ from ..errors import TrainingError
 from ..files import hash_values, is_reserved_on_windows
 from ..formats.adapter_files import Adapter, bundled_words, read_adapter
 from ..formats.single_file import open_tensors
+from ..options.groups import LayerOptions
+from ..options.parser import select
 from ..private import peft_private
 from .adapter_weights import FILE_KINDS, inject, load_layers
+from .kohya_adapters import add_dropouts, start_as_kohya
+from .layer_patterns import ADAPTED_COMPONENTS, config_for_layers
 from .pretrained import BaseModel
 from .text import TextEncoders
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 PEFT_FOLDER = "peft"
-ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")
 
 _UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
 _UNET_FEEDFORWARD = (*_UNET_ATTENTION, "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out")
@@ -116,10 +118,7 @@ class InitialLora:
                     rows.copy_(stored)
 
 
-def _add(component: str, model: nn.Module, config: Any, initial: InitialLora | None, adapter_name: str) -> None:
-    if initial is None or component not in initial.adapter:
-        inject(model, copy.deepcopy(config), adapter_name)  # peft changes a config as it goes.
-        return
+def _continue_from(initial: InitialLora, component: str, model: nn.Module, config: Any, adapter_name: str) -> None:
     if type(config) not in FILE_KINDS or config.modules_to_save:
         raise TrainingError(f"--init_lora would replace the script's {type(config).__name__}, so it cannot be used")
     say(f"The {component}'s adapter takes its kind, ranks and targets from {initial.location}.")
@@ -127,19 +126,49 @@ def _add(component: str, model: nn.Module, config: Any, initial: InitialLora | N
     load_layers(model, initial.adapter.pop(component), dropout, adapter_name)
 
 
+def _add(
+    component: str, model: nn.Module, config: Any, initial: InitialLora | None, name: str, options: object
+) -> bool:
+    """False if the patterns leave this component out."""
+    opts = select(LayerOptions, options)
+    if initial and component in initial.adapter:
+        _continue_from(initial, component, model, config, name)
+    elif own := config_for_layers(component, model, config, opts):
+        inject(model, own, name)
+        if opts.adapter_init == "kohya":
+            start_as_kohya(model, name)
+    else:
+        say(f"The patterns leave no layer of the {component}, so it gets no adapter.")
+        return False
+    add_dropouts(model, name, opts)
+    return True
+
+
 def add_adapter(
-    unet: nn.Module, config: PeftConfig, initial: InitialLora | None = None, adapter_name: str = "default"
+    unet: nn.Module,
+    config: PeftConfig,
+    initial: InitialLora | None = None,
+    adapter_name: str = "default",
+    options: object = None,
 ) -> None:
-    """As `unet.add_adapter`, but weights that were trainable stay so. If `initial` adapts the UNet, it is continued."""
-    _add("unet", unet, config, initial, adapter_name)
+    """As `unet.add_adapter`, but weights that were trainable stay so. If `initial` adapts the UNet, it is continued.
+
+    `options` bring the flags about single layers: patterns, the convolutions' rank, kohya's start and dropouts.
+    """
+    _add("unet", unet, config, initial, adapter_name, options)
 
 
 def add_text_adapters(
-    encoders: TextEncoders, config: PeftConfig | None, initial: InitialLora | None = None, adapter_name: str = "default"
+    encoders: TextEncoders,
+    config: PeftConfig | None,
+    initial: InitialLora | None = None,
+    adapter_name: str = "default",
+    options: object = None,
 ) -> None:
     """An adapter for both encoders, unless `config` is None, and trainable embeddings for the base's new tokens."""
-    for component, encoder in encoders.named_children() if config else ():
-        _add(component, encoder, config, initial, adapter_name)
+    parts = encoders.named_children()
+    if config and not [part for part, encoder in parts if _add(part, encoder, config, initial, adapter_name, options)]:
+        raise TrainingError("--train_text_encoder: the patterns leave no layer of either text encoder")
     if encoders.tokenizers.new_words and not encoders.new_rows():
         encoders.add_new_rows()
         if initial:

@@ -26,13 +26,14 @@ from ..formats.header import Header
 from ..formats.sgm import single_file_key
 from ..memory.budget import VAE_TILE, MemoryBudget
 from ..options.effects import warn_of_no_effect
-from ..options.groups import CacheOptions, MemoryOptions, ModelOptions
+from ..options.groups import CacheOptions, LayerOptions, LossOptions, MemoryOptions, ModelOptions
 from ..options.parser import select
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
 from ..speed.fused import joint_weight_of
 from .latents import use_tiles
+from .layer_patterns import check_patterns
 from .locate import POCKET, Repository
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash
@@ -44,6 +45,7 @@ RELEASE_EVERY = 1 << 28
 @dataclass(frozen=True, kw_only=True)
 class BaseModelOptions(ModelOptions, CacheOptions, MemoryOptions):
     tokenize_like_comfyui: bool
+    merge_token_chunks: bool
 
 
 class BaseModel:
@@ -90,8 +92,10 @@ class BaseModel:
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
         self.scheduler_config, self.prediction_source = self._scheduler_config()
+        self._check_weighting(select(LossOptions, options))
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
+        check_patterns(select(LayerOptions, options), self.skeleton)
 
     def _configs_for_file(self) -> Path:
         try:
@@ -156,6 +160,15 @@ class BaseModel:
             config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
         return config, source
 
+    def _check_weighting(self, opts: LossOptions) -> None:
+        kind = self.scheduler_config["prediction_type"]
+        for name, needed in {
+            "scale_v_pred_loss_like_noise_pred": "v_prediction",
+            "v_pred_like_loss": "epsilon",
+        }.items():
+            if getattr(opts, name) and kind != needed:
+                raise TrainingError(f"--{name} is for a model that predicts {needed}, and this one predicts {kind}")
+
     def noise_schedule(
         self, min_timestep: int = 0, max_timestep: int | None = None, *, edm: bool = False
     ) -> NoiseSchedule:
@@ -174,7 +187,9 @@ class BaseModel:
     def tokenizers(self) -> Tokenizers:
         folder = self.repository_for("tokenizer_name").configs() if self.opts.tokenizer_name else self.folder
         own_folders = [folder / name if (folder / name).is_dir() else folder for name in ("tokenizer", "tokenizer_2")]
-        return Tokenizers(own_folders, like_comfyui=self.opts.tokenize_like_comfyui)
+        return Tokenizers(
+            own_folders, like_comfyui=self.opts.tokenize_like_comfyui, merges_chunks=self.opts.merge_token_chunks
+        )
 
     def fetch(self, component: str, *, unrounded: bool = False) -> list[Path]:
         """Its weight files, chosen and downloaded once. Weights that are only ever held in fp16 may come in fp16."""

@@ -29,13 +29,14 @@ def chunks_for(token_count: int) -> int:
 
 
 class Tokenizers:
-    def __init__(self, folders: Sequence[Path], *, like_comfyui: bool = False) -> None:
+    def __init__(self, folders: Sequence[Path], *, like_comfyui: bool = False, merges_chunks: bool = False) -> None:
         for folder in folders:
             if not (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():
                 raise TrainingError(f"{folder} holds no tokenizer")
         self.pair = [transformers.CLIPTokenizer.from_pretrained(folder) for folder in folders]
         # Both have one vocabulary, but the second's pad token is `!`, so it cuts that out of the text as padding.
         self.readers = self.pair[:1] * 2 if like_comfyui else self.pair
+        self.merges_chunks = merges_chunks
         self.new_words: dict[str, list[str]] = {}
         self.start_ids: list[list[int]] = []  # For each tokenizer, the tokens from which the new ones start.
         self.is_in_use = False  # Captions have been encoded, so the vocabulary is final.
@@ -119,7 +120,10 @@ class TextEncoders(nn.Module):
         first = self.text_encoder(tokens[:, 0].flatten(0, 1), output_hidden_states=True)
         second = self.text_encoder_2(tokens[:, 1].flatten(0, 1), output_hidden_states=True)
         states = torch.cat([first.hidden_states[-2], second.hidden_states[-2]], dim=-1)
-        return Text(states.view(count, -1, states.shape[-1]), second.text_embeds[::chunks])
+        states = states.view(count, chunks, -1, states.shape[-1])
+        if self.tokenizers.merges_chunks:
+            states = torch.cat([states[:, 0, :1], states[:, :, 1:-1].flatten(1, 2), states[:, -1, -1:]], dim=1)
+        return Text(states.flatten(1, -2), second.text_embeds[::chunks])
 
     def freeze_unused(self) -> None:
         """SDXL reads the first encoder's last layer but one. DDP would wait for the last one's gradients."""

@@ -11,16 +11,26 @@ from ..options.groups import SchedulerOptions
 
 def make_lr_scheduler(optimizer: Optimizer, opts: SchedulerOptions, total_steps: int) -> LambdaLR:
     """diffusers' curve of that name, over optimizer steps."""
-    if opts.lr_scheduler != "constant" and opts.lr_warmup_steps >= total_steps:
-        warn(f"all {total_steps} steps are warm-up; lower --lr_warmup_steps, which is {opts.lr_warmup_steps}")
+    warmup = opts.lr_warmup_steps if opts.lr_warmup_ratio is None else int(opts.lr_warmup_ratio * total_steps)
+    if opts.lr_scheduler != "constant" and warmup >= total_steps:
+        warn(f"all {total_steps} steps are warm-up; lower --lr_warmup_steps, which is {warmup}")
+    period = opts.lr_period or max(total_steps - warmup, 1)
     # The polynomial curve ends at 1e-7, and refuses an optimizer that starts below that.
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=max(optimizer.defaults.get("lr") or 0, 2e-7))
-    scheduler = get_scheduler(
+    (curve,) = get_scheduler(
         opts.lr_scheduler,
         stand_in,
-        num_warmup_steps=opts.lr_warmup_steps,
-        num_training_steps=max(total_steps, opts.lr_warmup_steps + 1),  # The decay is divided by its length.
+        num_warmup_steps=warmup,
+        num_training_steps=warmup + period,
         num_cycles=opts.lr_num_cycles,
         power=opts.lr_power,
-    )
-    return LambdaLR(optimizer, scheduler.lr_lambdas[0])
+    ).lr_lambdas
+
+    def factor(step: int) -> float:
+        if step < warmup:
+            return curve(step)
+        if opts.lr_period and opts.lr_scheduler == "cosine_with_restarts":
+            step = warmup + (step - warmup) % period
+        return opts.lr_min_ratio + (1 - opts.lr_min_ratio) * curve(step)
+
+    return LambdaLR(optimizer, factor)

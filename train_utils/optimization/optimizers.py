@@ -1,5 +1,8 @@
 """The optimizer that the flags ask for, and parameter groups for any optimizer."""
 
+import inspect
+import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,18 +12,27 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .. import ranks
-from ..errors import TrainingError, require
+from ..console import warn
+from ..errors import TrainingError, summary
 from ..models import TextEncoders
+from ..models.layer_patterns import pattern_name
+from ..options.effects import finds_one_rate
 from ..options.groups import OptimizerOptions
+from ..options.optimizer_classes import optimizer_class
+from ..options.pairs import keyword_arguments, numbers_by_pattern
 from ..options.parser import select
 from ..precision.devices import has_fused_optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupOptions:
+    learning_rate: float = OptimizerOptions.learning_rate
     text_encoder_lr: float | None = None
+    text_encoder_2_lr: float | None = None
     adam_weight_decay_text_encoder: float | None = None
     new_token_lr: float | None = None
+    loraplus_lr_ratio: float | None = None
+    lr_pattern: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,54 +41,76 @@ class FactoryOptions(OptimizerOptions):
     gradient_accumulation_steps: int
 
 
+def _rate_factors(trained: dict[str, nn.Parameter], opts: GroupOptions) -> dict[nn.Parameter, float]:
+    pairs = numbers_by_pattern("lr_pattern", opts.lr_pattern)
+    for pattern in (pattern for pattern, _ in pairs if not any(map(pattern.search, trained))):
+        warn(
+            f"--lr_pattern {pattern.pattern} matches no trained weight, whose names are like {next(iter(trained), '')}"
+        )
+    return {
+        parameter: math.prod(factor for pattern, factor in pairs if pattern.search(name))
+        * (opts.loraplus_lr_ratio if opts.loraplus_lr_ratio and ".lora_B." in name else 1)
+        for name, parameter in trained.items()
+    }
+
+
 def parameter_groups(
     model: nn.Module, options: object, text_encoders: TextEncoders | None = None
 ) -> list[dict[str, Any]]:
-    """All that `model` trains. The text encoders and new tokens get their own rates; the rest takes the optimizer's."""
+    """All that `model` trains. A group has a rate only if a flag gives it one; the rest takes the optimizer's."""
     opts = select(GroupOptions, options)
-    text, tokens = (set(text_encoders.parameters()), set(text_encoders.new_rows())) if text_encoders else (set(), set())
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p not in text]},
-        {
-            "params": [p for p in trained if p in text and p not in tokens],
-            "lr": opts.text_encoder_lr,
-            "weight_decay": opts.adam_weight_decay_text_encoder,
-        },
-        {"params": [p for p in trained if p in tokens], "lr": opts.new_token_lr, "weight_decay": 0.0},
-    ]
-    return [{key: value for key, value in group.items() if value is not None} for group in groups if group["params"]]
+    text_decay, second_lr = opts.adam_weight_decay_text_encoder, opts.text_encoder_2_lr
+    settings = [(None, None), (opts.text_encoder_lr, text_decay), (second_lr, text_decay), (opts.new_token_lr, 0.0)]
+    part_of: dict[nn.Parameter, int] = {}  # An index into the settings.
+    if text_encoders:
+        part_of = dict.fromkeys(text_encoders.parameters(), 1)
+        part_of |= dict.fromkeys(text_encoders.text_encoder_2.parameters() if second_lr is not None else (), 2)
+        part_of |= dict.fromkeys(text_encoders.new_rows(), 3)
+    trained = {pattern_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    members = defaultdict(list)
+    for parameter, factor in _rate_factors(trained, opts).items():
+        members[part_of.get(parameter, 0), factor].append(parameter)
+    groups = []
+    for part, factor in sorted(members, key=lambda key: (key[0], key[1] != 1, -key[1])):  # The first's rate is logged.
+        rate, decay = settings[part]
+        rate = rate if factor == 1 else factor * (opts.learning_rate if rate is None else rate)
+        group = {"params": members[part, factor], "lr": rate, "weight_decay": decay}
+        groups.append({key: value for key, value in group.items() if value is not None})
+    return groups
 
 
-def _build(groups: list[Any], opts: OptimizerOptions, device: torch.device) -> Optimizer:
-    shared: dict[str, Any] = {"lr": opts.learning_rate, "weight_decay": opts.adam_weight_decay}
-    adam: dict[str, Any] = {**shared, "betas": (opts.adam_beta1, opts.adam_beta2), "eps": opts.adam_epsilon}
-    if opts.optimizer == "adamw":
-        return torch.optim.AdamW(groups, **adam, fused=has_fused_optimizer(device))
-    if opts.optimizer == "adafactor":
-        from transformers.optimization import Adafactor
-
-        return Adafactor(groups, **shared, scale_parameter=False, relative_step=False)
-    if opts.optimizer == "adamw8bit":
-        return require("bitsandbytes", "--optimizer adamw8bit").optim.AdamW8bit(groups, **adam)
-    return require("prodigyopt", "--optimizer prodigy").Prodigy(
-        groups,
-        **adam,
-        beta3=opts.prodigy_beta3,
-        decouple=opts.prodigy_decouple,
-        use_bias_correction=opts.prodigy_use_bias_correction,
-        safeguard_warmup=opts.prodigy_safeguard_warmup,
-    )
+def _arguments_from_flags(opts: OptimizerOptions, device: torch.device) -> dict[str, Any]:
+    """Any other optimizer has its own defaults."""
+    decay = {"weight_decay": opts.adam_weight_decay}
+    adam = {**decay, "betas": (opts.adam_beta1, opts.adam_beta2), "eps": opts.adam_epsilon}
+    prodigy = ("beta3", "decouple", "use_bias_correction", "safeguard_warmup")
+    by_optimizer: dict[str, dict[str, Any]] = {
+        "adamw": {**adam, "fused": has_fused_optimizer(device)},
+        "adamw8bit": adam,
+        "adafactor": {**decay, "scale_parameter": False, "relative_step": False},
+        "prodigy": {**adam, **{name: getattr(opts, f"prodigy_{name}") for name in prodigy}},
+    }
+    return by_optimizer.get(opts.optimizer, {})
 
 
 def make_optimizer(parameters: Iterable[Any], options: object, device: torch.device) -> Optimizer:
-    """AdamW, 8-bit AdamW, Adafactor or Prodigy. `parameters` are weights or groups, as for any torch optimizer."""
+    """The class that `--optimizer` names. `parameters` are weights or groups, as for any torch optimizer."""
     opts, groups = select(FactoryOptions, options), list(parameters)
     if not groups:
         raise TrainingError("the model has no trainable parameters")
-    optimizer = _build(groups, opts, device)
+    kind = optimizer_class(opts.optimizer)
+    arguments = _arguments_from_flags(opts, device) | keyword_arguments("optimizer_args", opts.optimizer_args)
+    if "lr" in inspect.signature(kind).parameters:  # With relative steps, Adafactor refuses a rate.
+        arguments["lr"] = None if arguments.get("relative_step") else opts.learning_rate
+    try:
+        optimizer = kind(groups, **arguments)
+    except Exception as error:  # Each library has its own kinds.
+        raise TrainingError(
+            f"{kind.__name__} refuses its rate, weights or --optimizer_args: {summary(error)}"
+        ) from error
     images_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
     for group in optimizer.param_groups:
-        rate = opts.learning_rate if opts.optimizer == "prodigy" else group["lr"]  # It finds one step size for all.
+        rate = opts.learning_rate if finds_one_rate(opts.optimizer) or group.get("lr") is None else group["lr"]
+        rate = 1.0 if group.get("relative_step") else rate  # It is not read, and only logged.
         group["lr"] = rate * (images_per_step if opts.scale_lr else 1)
     return optimizer

@@ -1,6 +1,7 @@
 """All that training changes, to and from a checkpoint. Frozen weights are not part of it."""
 
 import copy
+from numbers import Number
 from typing import Any
 
 import torch
@@ -15,10 +16,25 @@ from .ema import EMA
 from .engine import Engine
 
 Tensors = dict[str, Tensor | Shard]
+# What torch's optimizers, schedulers and gradient scaler keep there themselves.
+TORCHS_ATTRIBUTES = {*vars(torch.optim.SGD([torch.zeros(1)])), "_opt_called", "grad_scale", "found_inf"}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, Number | str | Tensor) and not isinstance(value, torch.nn.Parameter))
+
+
+def _evolved(now: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """Such as a scheduled rate or Prodigy's estimates. The others follow the script, so a changed flag counts."""
+    return {
+        key: v for key, v in now.items() if key not in first or isinstance(v, Tensor | list | dict) or v != first[key]
+    }
 
 
 class TrainingState:
@@ -27,6 +43,7 @@ class TrainingState:
         self.steps_done = steps_done
         self.bad_steps = 0  # In a row, with a loss or gradient that was not finite.
         self._first_settings = [copy.deepcopy(_settings(group)) for group in self.optimizer.param_groups]
+        self._first_attributes = copy.deepcopy(self._attributes())
 
     @property
     def scheduler_steps(self) -> int | None:
@@ -42,15 +59,18 @@ class TrainingState:
         return torch_private.persistent_buffers(self.engine.module)
 
     def _evolved_settings(self, tensors: Tensors) -> list[dict[str, Any]]:
-        """Such as a scheduled rate or Prodigy's estimates. The others follow the script, so a changed flag counts."""
         return [
             {
                 key: pack(value, f"group/{index}/{key}", tensors)
-                for key, value in _settings(group).items()
-                if key not in first or isinstance(value, Tensor | list | dict) or value != first[key]
+                for key, value in _evolved(_settings(group), first).items()
             }
             for index, (group, first) in enumerate(zip(self.optimizer.param_groups, self._first_settings, strict=True))
         ]
+
+    def _attributes(self) -> dict[str, Any]:
+        """Some optimizers count their steps, or keep a running mean, outside their `state_dict`."""
+        own = {key: value for key, value in vars(self.optimizer).items() if key not in TORCHS_ATTRIBUTES}
+        return {key: value for key, value in own.items() if _is_plain(value)}
 
     def _own_entries(self) -> dict[str, Any]:
         """What an optimizer that wraps another, or overrides `state_dict`, adds to torch's two entries."""
@@ -78,6 +98,7 @@ class TrainingState:
             "groups": self._evolved_settings(tensors),
             "shared": {key: pack(value, f"shared/{key}", tensors) for key, value in shared.items()},
             "own": {key: pack(value, f"own/{key}", tensors) for key, value in self._own_entries().items()},
+            "attributes": pack(_evolved(self._attributes(), self._first_attributes), "attributes", tensors),
             "lr_scheduler": None,
             "scaler": engine.scaler_state(),
             "bad_steps": self.bad_steps,
@@ -138,6 +159,7 @@ class TrainingState:
             }
             self.engine.load_optimizer_state(name, state)
         self.optimizer.state.update({key: unpack(value, checkpoint.tensor) for key, value in values["shared"].items()})
+        vars(self.optimizer).update(unpack(values.get("attributes"), self._on_device(checkpoint)) or {})
 
     def _on_device(self, checkpoint: Checkpoint) -> Any:
         return lambda key: checkpoint.tensor(key).to(self.engine.device)

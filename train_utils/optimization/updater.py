@@ -18,6 +18,7 @@ from ..console import warn
 from ..errors import Diverged, TrainingError, is_out_of_memory, summary
 from ..memory.budget import MemoryPlan
 from ..memory.guard import MemoryGuard
+from ..models.kohya_adapters import NormLimit
 from ..precision.devices import release_memory
 from ..precision.modules import evaluation_mode
 from ..randomness import seed_at
@@ -37,6 +38,7 @@ class UpdateOptions:
     fused_backward: bool
     compile: bool
     cuda_graphs: bool
+    scale_weight_norms: float | None = None
 
 
 class Updater:
@@ -56,6 +58,7 @@ class Updater:
         self.scheduler_steps_at_update: int | None = None
         self.has_started = state.steps_done >= data.total_steps  # A finished run may be resumed only to export it.
         self._accumulation = Accumulation()
+        self._norm_limit = NormLimit(self.module, opts.scale_weight_norms) if opts.scale_weight_norms else None
         self._has_buffers = bool(state.buffers())
         self._can_repeat = self._is_updating = self._may_step = False
         self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
@@ -223,6 +226,9 @@ class Updater:
         is_last = state.steps_done == self.data.total_steps
         if is_finite:
             state.bad_steps = 0
+            totals.metrics.update(self._norm_limit.apply() if self._norm_limit else {})
+            if "d" in (group := self.optimizer.param_groups[0]):  # What Prodigy or D-Adaptation has found.
+                totals.metrics["step_size"] = rate * float(group["d"])
             if self.ema:
                 self.ema.update(engine.weights(), state.steps_done)
         elif not (math.isfinite(loss) and totals.loss_scale > 1):
@@ -251,12 +257,26 @@ class Updater:
             )
 
     @contextmanager
+    def _optimizers_average(self) -> Iterator[None]:
+        """A schedule-free optimizer trains at one point and is judged at another. Its own way back would round."""
+        optimizer: Any = self.optimizer
+        if not (hasattr(optimizer, "eval") and hasattr(optimizer, "train")):
+            yield
+            return
+        with self.engine.replaced_weights(self.engine.weights()):
+            optimizer.eval()
+            try:
+                yield
+            finally:
+                optimizer.train()
+
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Inside it, `module` has the weights to show or export: averaged if asked, whole, and in evaluation mode.
 
         Every rank must enter it. Training is unchanged afterwards.
         """
-        average = self.engine.replaced_weights(self.ema.averages) if self.ema else nullcontext()
+        average = self.engine.replaced_weights(self.ema.averages) if self.ema else self._optimizers_average()
         # Compiling again would cost more than it saves, and CUDA graphs overwrite outputs that have no backward pass.
         eager: Any = torch.compiler.set_stance("force_eager") if self.opts.compile else nullcontext()
         with eager, torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):

@@ -4,8 +4,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..console import say, warn
+from .groups import LayerOptions
+from .pairs import keyword_arguments
 from .parser import given_names
 from .specs import specs_of
+
+
+def finds_one_rate(optimizer: str) -> bool:
+    return optimizer.rpartition(".")[2].lower().startswith(("prodigy", "dadapt"))
+
+
+def _anywhere(opts: Any, name: str) -> bool:
+    return bool(getattr(opts, name)) or any(subset.get(name) for subset in opts.subsets)
+
 
 # Options, when they do nothing, and how to say so. A plain "only with that switch" is `option(needs=...)`.
 WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
@@ -16,9 +27,19 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
     ),
     ("adam_beta1 adam_beta2 adam_epsilon", lambda opts: opts.optimizer == "adafactor", "on Adafactor"),
     (
-        "text_encoder_lr new_token_lr",
-        lambda opts: opts.optimizer == "prodigy",
-        "on Prodigy, which finds one rate for all weights",
+        "adam_beta1 adam_beta2 adam_epsilon adam_weight_decay",
+        lambda opts: opts.optimizer not in ("adamw", "adamw8bit", "adafactor", "prodigy"),
+        "on this optimizer, which takes --optimizer_args",
+    ),
+    (
+        "text_encoder_lr text_encoder_2_lr new_token_lr loraplus_lr_ratio lr_pattern",
+        lambda opts: finds_one_rate(opts.optimizer),
+        "on Prodigy or D-Adaptation, which find one rate for all weights",
+    ),
+    (
+        "learning_rate text_encoder_lr text_encoder_2_lr new_token_lr loraplus_lr_ratio lr_pattern lr_scheduler",
+        lambda opts: keyword_arguments("optimizer_args", opts.optimizer_args).get("relative_step"),
+        "with relative_step=True, where Adafactor sets its own rate",
     ),
     (
         "use_8bit_adam",
@@ -30,6 +51,26 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         lambda opts: opts.lr_scheduler == "constant" and opts.lr_warmup_steps,
         "on the constant schedule; use --lr_scheduler constant_with_warmup",
     ),
+    ("lr_warmup_ratio", lambda opts: opts.lr_scheduler == "constant", "on the constant schedule"),
+    ("lr_warmup_steps", lambda opts: opts.lr_warmup_ratio is not None, "beside --lr_warmup_ratio"),
+    ("lr_min_ratio lr_period", lambda opts: opts.lr_scheduler.startswith("constant"), "on a constant schedule"),
+    (
+        "huber_c huber_schedule huber_scale",
+        lambda opts: opts.loss_type in ("l1", "l2"),
+        "without --loss_type huber or smooth_l1",
+    ),
+    (
+        "huber_scale",
+        lambda opts: opts.loss_type not in ("l1", "l2") and opts.huber_schedule == "snr",
+        "on that schedule",
+    ),
+    ("huber_delta", lambda opts: opts.loss_type != "l2", "without --loss_type l2; the others take --huber_c"),
+    (
+        "keep_tokens",
+        lambda opts: not (_anywhere(opts, "shuffle_caption") or _anywhere(opts, "caption_tag_dropout_rate")),
+        "without --shuffle_caption or --caption_tag_dropout_rate",
+    ),
+    ("merge_token_chunks", lambda opts: opts.max_token_length <= 75, "on training without --max_token_length"),
     (
         "lr_num_cycles",
         lambda opts: opts.lr_scheduler != "cosine_with_restarts",
@@ -37,7 +78,24 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
     ),
     ("lr_power", lambda opts: opts.lr_scheduler != "polynomial", "without --lr_scheduler polynomial"),
     ("num_train_epochs", lambda opts: opts.max_train_steps, "beside --max_train_steps"),
-    ("bucket_step", lambda opts: opts.no_buckets, "with --no_buckets"),
+    (
+        "bucket_step min_bucket_reso max_bucket_reso bucket_no_upscale",
+        lambda opts: opts.no_buckets and not opts.subsets,
+        "with --no_buckets",
+    ),
+    (
+        "min_bucket_reso max_bucket_reso",
+        lambda opts: opts.bucket_no_upscale and not (opts.no_buckets or opts.subsets),
+        "with --bucket_no_upscale",
+    ),
+    ("lokr_factor", lambda opts: getattr(opts, "adapter_type", "lokr") != "lokr", "without --adapter_type lokr"),
+    ("loraplus_lr_ratio", lambda opts: getattr(opts, "adapter_type", "lora") != "lora", "on LoHa or LoKr"),
+    ("lora_targets", lambda opts: getattr(opts, "target_pattern", ()), "beside --target_pattern"),
+    (
+        "conv_rank conv_alpha",
+        lambda opts: getattr(opts, "lora_targets", "convolutions") != "convolutions" and not opts.target_pattern,
+        "without --lora_targets convolutions",
+    ),
     ("checkpoints_total_limit", lambda opts: not opts.checkpointing_steps, "with --checkpointing_steps 0"),
     ("logging_dir", lambda opts: opts.report_to in ("none", "wandb"), "without TensorBoard in --report_to"),
     ("tracker_project_name", lambda opts: opts.report_to == "none", "with --report_to none"),
@@ -47,7 +105,8 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         "without --with_prior_preservation, so no class images are trained on",
     ),
     (
-        "rank lora_alpha lora_dropout adapter_type lora_targets",
+        "rank lora_alpha lora_dropout adapter_type lora_targets loraplus_lr_ratio scale_weight_norms "
+        + " ".join(specs_of(LayerOptions)),
         lambda opts: getattr(opts, "train_full_unet", False),
         "with --train_full_unet, which has no adapter",
     ),

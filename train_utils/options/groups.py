@@ -56,6 +56,7 @@ class DatasetOptions:
     caption_lines: Literal["join", "first", "random"] | None = option(
         None, "For caption files of several lines: join them, as by default, take the first, or one for each sample."
     )
+    caption_extension: str | None = option(None, "Read only caption files that end so; by default .txt and .caption.")
     masked_loss: bool = option(False, "Weight the loss by each image's `-masklabel.png` file or its alpha channel.")
     mask_data_dir: str | None = option(None, "Weight the loss by these masks, matched by stem; white counts fully.")
     max_train_samples: int | None = option(None, "Train on a seeded random subset of this size.", at_least=1)
@@ -71,8 +72,16 @@ class CropOptions:
     """Buckets and crops."""
 
     resolution: int = option(1024, "Buckets have at most this many pixels, squared.", at_least=16, at_most=8192)
+    resolution_height: int | None = option(
+        None, "For a size that is not square: the height, with --resolution as the width.", at_least=16, at_most=8192
+    )
     bucket_step: int | None = option(None, "Bucket sides are multiples of this: 64, or 32 below 512 px.", at_least=8)
-    no_buckets: bool = option(False, "Crop every image to a square.")
+    min_bucket_reso: int | None = option(None, "A bucket's shortest side; by default half the resolution.", at_least=8)
+    max_bucket_reso: int | None = option(
+        None, "A bucket's longest side; by default twice the resolution.", at_least=8, at_most=32_768
+    )
+    bucket_no_upscale: bool = option(False, "Never enlarge an image: each gets the largest bucket of its own shape.")
+    no_buckets: bool = option(False, "Crop every image to the one size.")
     center_crop: bool = option(False, "Crop at the centre, not at one seeded place per image.")
     random_crop: bool = option(
         False, "A new crop for each sample. The VAE then runs at each step.", instead_of="center_crop"
@@ -88,6 +97,11 @@ class CropOptions:
         None, "Tell the model this left edge, not the true one.", at_least=0, at_most=65_536
     )
 
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """Width and height."""
+        return self.resolution, self.resolution_height or self.resolution
+
 
 @dataclass(frozen=True, kw_only=True)
 class CaptionOptions:
@@ -100,9 +114,16 @@ class CaptionOptions:
     shuffle_caption: bool = option(
         False, "Shuffle comma-separated tags for each sample. The text encoders then run live."
     )
-    keep_tokens: int = option(
-        0, "Leading tags that shuffling leaves in place, after the trigger word.", at_least=0, needs="shuffle_caption"
+    caption_tag_dropout_rate: float = option(
+        0.0, "Leave out each tag with this chance. The text encoders then run live.", at_least=0, at_most=1
     )
+    keep_tokens: int = option(0, "Leading tags that are never moved or left out, after the trigger word.", at_least=0)
+    keep_tokens_separator: str = option("|||", "In a caption, it keeps the tags before it, and those after a second.")
+    secondary_separator: str | None = option(None, "It joins tags that move together, and is trained as a comma.")
+    caption_wildcards: bool = option(False, "Read `{red|blue}` as either word. The text encoders then run live.")
+    caption_prefix: str | None = option(None, "Put this and a space in front of every caption.")
+    caption_suffix: str | None = option(None, "Put a space and this behind every caption.")
+    merge_token_chunks: bool = option(False, "Past 75 tokens, keep only one start and one end mark, as kohya does.")
     tokenize_like_comfyui: bool = option(
         False, "Read `!` as ComfyUI and kohya do. diffusers' second tokenizer takes it for padding."
     )
@@ -110,12 +131,39 @@ class CaptionOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class NoiseOptions:
+    """Noise."""
+
+    noise_offset: float = option(0.0, "Add this much noise that is constant over each channel.", at_least=0)
+    noise_offset_random_strength: bool = option(False, "Use a random share of that offset.", needs="noise_offset")
+    adaptive_noise_scale: float = option(
+        0.0, "Add this times the size of each latent channel's mean to the offset.", needs="noise_offset"
+    )
+    multires_noise_iterations: int = option(0, "Add this many ever coarser levels of noise.", at_least=0, at_most=64)
+    multires_noise_discount: float = option(
+        0.3, "Each level's strength against the one before.", at_least=0, at_most=1, needs="multires_noise_iterations"
+    )
+    ip_noise_gamma: float = option(
+        0.0, "Input perturbation: noise that the input has and the target lacks.", at_least=0
+    )
+    ip_noise_gamma_random_strength: bool = option(False, "Use a random share of that.", needs="ip_noise_gamma")
+
+
+@dataclass(frozen=True, kw_only=True)
 class LossOptions:
     """Loss."""
 
     snr_gamma: float | None = option(None, "Min-SNR weighting; 5 is usual.", above=0)
-    noise_offset: float = option(0.0, "Add this much noise that is constant over each channel.", at_least=0)
-    huber_delta: float | None = option(None, "Huber loss: errors past this size count linearly.", above=0)
+    debiased_estimation_loss: bool = option(False, "Weight by 1 / sqrt(SNR), or for v-prediction by 1 / (SNR + 1).")
+    scale_v_pred_loss_like_noise_pred: bool = option(False, "For v-prediction: weight by SNR / (SNR + 1).")
+    v_pred_like_loss: float = option(0.0, "For noise prediction: add this much of the velocity's loss.", at_least=0)
+    loss_type: Literal["l2", "l1", "huber", "smooth_l1"] = option(
+        "l2", "How an error e counts. huber is 2c(sqrt(e^2 + c^2) - c), and smooth_l1 the same over c."
+    )
+    huber_c: float = option(0.1, "That c, at the highest noise.", above=0)
+    huber_schedule: Literal["snr", "exponential", "constant"] = option("snr", "How c rises towards 1 with less noise.")
+    huber_scale: float = option(1.0, "Multiplies an exponential or constant c.", above=0)
+    huber_delta: float | None = option(None, "With l2, errors past this size count linearly: torch's Huber.", above=0)
     min_timestep: int = option(0, "The first timestep trained.", at_least=0)
     max_timestep: int | None = option(None, "Train only timesteps below this.", at_least=1)
 
@@ -141,6 +189,9 @@ class StepOptions:
         instead_of="num_train_epochs",
     )
     repeats: int = option(1, "How often each image is trained on in an epoch.", at_least=1, at_most=100_000)
+    pad_buckets: bool = option(
+        False, "Fill each bucket's last batch from that bucket, so that an epoch has as many steps as in kohya."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,7 +200,15 @@ class OptimizerOptions:
 
     learning_rate: float = option(1e-4, "The peak learning rate.", at_least=0)
     scale_lr: bool = option(False, "Multiply the rates by the images in an optimizer step.")
-    optimizer: Literal["adamw", "adamw8bit", "adafactor", "prodigy"] = option("adamw", "Prodigy wants a rate near 1.")
+    lr_pattern: tuple[str, ...] = option(
+        (), "`PATTERN=FACTOR` multiplies the rate of the weights whose names match, as in `up_blocks.0=0.5`."
+    )
+    optimizer: str = option(
+        "adamw",
+        "adamw, adamw8bit, adafactor, prodigy (with a rate near 1), or any class of torch, bitsandbytes or "
+        "pytorch_optimizer, such as Lion, CAME or ScheduleFreeAdamW.",
+    )
+    optimizer_args: tuple[str, ...] = option((), "Its arguments, such as `weight_decay=0.1 betas=0.9,0.99`.")
     use_8bit_adam: bool = option(False, "The same as --optimizer adamw8bit.", instead_of="optimizer")
     adam_beta1: float = option(0.9, "For AdamW and Prodigy.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "For AdamW and Prodigy.", at_least=0, below=1)
@@ -173,6 +232,17 @@ class SchedulerOptions:
     ] = option("constant", "The shape of the learning-rate curve.")
     lr_warmup_steps: int = option(
         500, "Optimizer steps of warm-up. The constant schedule has none.", at_least=0, at_most=MAX_STEPS
+    )
+    lr_warmup_ratio: float | None = option(
+        None, "Warm-up as a share of the run.", at_least=0, below=1, instead_of="lr_warmup_steps"
+    )
+    lr_min_ratio: float = option(0.0, "The rate falls to this share of its peak, not to 0.", at_least=0, at_most=1)
+    lr_period: int | None = option(
+        None,
+        "Steps from the peak to the floor; by default the whole run. After them, cosine rises again, "
+        "cosine_with_restarts starts again, and the others stay.",
+        at_least=1,
+        at_most=MAX_STEPS,
     )
     lr_num_cycles: int = option(1, "Cycles of cosine_with_restarts.", at_least=1, at_most=MAX_STEPS)
     lr_power: float = option(1.0, "The power of the polynomial schedule.", above=0)
@@ -273,6 +343,30 @@ class HubOptions:
         None, "The repository; by default the output folder's name.", exact=False, needs="push_to_hub"
     )
     hub_private_repo: bool = option(False, "Create that repository as private.", exact=False, needs="push_to_hub")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerOptions:
+    """The adapter's layers."""
+
+    conv_rank: int | None = option(None, "The rank on 3x3 convolutions; by default --rank.", at_least=1, below=2**31)
+    conv_alpha: float | None = option(None, "Their alpha; by default it keeps the others' alpha / rank.", above=0)
+    target_pattern: tuple[str, ...] = option(
+        (),
+        "In place of --lora_targets, adapt the layers whose names match a regular expression. Names are like "
+        "`unet.mid_block.attentions.0.transformer_blocks.1.attn2.to_k` and `text_encoder_2.encoder.layers.0.mlp.fc1`.",
+    )
+    exclude_pattern: tuple[str, ...] = option((), "Leave out the layers whose names match.")
+    rank_pattern: tuple[str, ...] = option((), "`PATTERN=RANK` for the layers that match; the first match counts.")
+    alpha_pattern: tuple[str, ...] = option((), "`PATTERN=ALPHA`, in the same way.")
+    adapter_init: Literal["peft", "kohya"] = option(
+        "peft", "Whose starting weights. With kohya, a LoKr whose second factor is whole also ignores alpha."
+    )
+    network_dropout: float = option(0.0, "Dropout between LoRA's down and up matrices.", at_least=0, below=1)
+    rank_dropout: float = option(
+        0.0, "Drop whole ranks for each sample; for LoHa and LoKr, the update's rows.", at_least=0, below=1
+    )
+    module_dropout: float = option(0.0, "Drop a layer's whole adapter for a batch.", at_least=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from ..errors import TrainingError
 from ..files import check_path, read_text
 from . import trial
 from .diffusers_flags import abbreviated_by
+from .kohya_flags import pointer_to_translator
 from .specs import Spec, specs_of
 from .suggestions import hint_for
 
@@ -27,6 +28,13 @@ FLAG = re.compile(
     r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
 )  # Or a dash, from a web page.
 GIVEN = "_given_names"
+MOST_NEEDED = """
+    pretrained_model_name_or_path train_data_dir conditioning_data_dir original_image_data_dir instance_prompt
+    trigger_word output_dir resolution mixed_precision train_batch_size max_train_steps learning_rate lr_scheduler
+    optimizer rank lora_alpha lora_targets train_text_encoder validation_prompt validation_image val_image_url_or_path
+    resume_from_checkpoint dry_run validation_steps gradient_accumulation_steps checkpointing_steps max_memory
+    """.split()  # noqa: SIM905 (--help starts with the first twenty that a script has)
+ONLY_A_RUN_WRITES = {"model_config", "lr_power", "debug_loss", "tracker_project_name"}  # All of them together.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,8 +53,10 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
     parser.add_argument(
         "--config", action="append", metavar="FILE.toml", help="Read options from this file; flags override it."
     )
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(s.group for s in specs.values())}
-    for spec in specs.values():
+    titles = dict.fromkeys([name for name in MOST_NEEDED if name in specs][:20], "What most runs need")
+    titles |= {name: spec.group for name, spec in specs.items() if name not in titles}
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
+    for spec in map(specs.__getitem__, titles):
         shape: dict[str, Any] = {"action": "append", "metavar": "|".join(spec.choices) or spec.kind.__name__.upper()}
         if spec.kind is bool:
             shape |= {"nargs": "?", "const": True, "metavar": "false"}
@@ -54,7 +64,7 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
             shape |= {"nargs": "+", "action": "extend"}
         shows_default = not (spec.default is None or spec.default is False or spec.default == ())
         help = f"{spec.rules.help} Default: {spec.default}." if shows_default else spec.rules.help
-        groups[spec.group].add_argument(f"--{spec.name}", help=help.replace("%", "%%"), **shape)
+        groups[titles[spec.name]].add_argument(f"--{spec.name}", help=help.replace("%", "%%"), **shape)
     return parser
 
 
@@ -94,18 +104,18 @@ def _read_flags(
             continue
         flags[name], distinct = values[-1], list(dict.fromkeys(values))
         if name in ONLY_ONE and values[-1] and len(sources := list(filter(None, distinct))) > 1:
-            hint = "; put both folders into one parent folder, and give that" * name.endswith("_dir")
+            hint = "; --subsets takes several folders" * name.endswith("_dir")
             problems.append(f"--{name} is given as both {sources[0]} and {sources[1]}, but takes only one{hint}")
         elif len(distinct) > 1:
             say(f"--{name} is given more than once, and the last counts{f': {values[-1]}' * (name != 'hub_token')}.")
     return flags
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_toml(path: Path, flag: str) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path))
     except OSError as error:
-        raise TrainingError(f"--config {path}: {error.strerror}") from error
+        raise TrainingError(f"{flag} {path}: {error.strerror}") from error
     except ValueError as error:
         hint = "; put Windows paths in 'single quotes'" if re.search(r"\\|hex value", str(error)) else ""
         raise TrainingError(f"{path} is not valid TOML: {error}{hint}") from error
@@ -153,21 +163,23 @@ def parse_options(
 ) -> Options:
     """Read `cls` from the command line. `defaults` sees what the user gave and may fill in more, as the demos do."""
     problems: list[str] = []
-    specs, stored = specs_of(cls), {}
-    typed = _read_flags(sys.argv[1:] if argv is None else argv, specs, description, problems)
+    specs, stored, table, argv = specs_of(cls), {}, {}, sys.argv[1:] if argv is None else argv
+    typed = _read_flags(argv, specs, description, problems)
     config = typed.pop("config", None)
     flags = _converted(typed, specs, "", problems)
     if config is not None:
         try:
-            stored = _converted(_read_config(path := check_path("--config", config)), specs, f"{path}: ", problems)
+            table = read_toml(path := check_path("--config", config), "--config")
+            stored = _converted(table, specs, f"{path}: ", problems)
             _check_run_has_not_moved(path, stored, flags)
         except TrainingError as error:
             problems.append(str(error))
     if problems:
         heading = f"{len(problems)} problems with the options:" * (len(problems) > 1)
-        raise TrainingError("\n  ".join([heading, *problems]).strip(), exit_code=2)
+        pointer = pointer_to_translator(argv, config, table, specs)
+        raise TrainingError("\n  ".join([heading, *problems, pointer]).strip(), exit_code=2)
 
-    is_resolved = len(stored) > len(specs) / 2  # A run's own config.toml also lists what nobody chose.
+    is_resolved = stored.keys() >= ONLY_A_RUN_WRITES  # A run's own config.toml also lists what nobody chose.
     chosen = {name for name, value in stored.items() if not is_resolved or value != specs[name].default}
     chosen -= {other for name in stored if stored.get(other := specs[name].rules.instead_of or "") == stored[name]}
     if config is not None and trial.is_trial(stored, flags):
@@ -193,10 +205,16 @@ def select(kind: type[Options], opts: object) -> Options:
     return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
 
 
+def as_stored(value: Any) -> Any:
+    return (
+        list(map(as_stored, value)) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else value
+    )
+
+
 def stored_values(opts: Any) -> dict[str, Any]:
     """The options as plain values, without secrets or one-off requests."""
     values = {name: getattr(opts, name) for name, spec in specs_of(type(opts)).items() if spec.rules.stored}
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+    return {name: as_stored(value) for name, value in values.items()}
 
 
 def to_toml(opts: Any) -> str:

@@ -5,7 +5,10 @@ from typing import Literal
 
 from ..errors import TrainingError
 from . import groups
+from .kohya_flags import translator_hint
+from .pairs import compiled, keyword_arguments, numbers_by_pattern
 from .specs import option, specs_of
+from .subsets import SubsetOptions
 
 MAX_RANK = 4096
 LIMITS = {"num_class_images": 100_000, "sample_batch_size": 1024}  # Here, so that copied scripts get them too.
@@ -20,8 +23,8 @@ def refuse_if(condition: object, message: str) -> None:
 class TrainOptions(
     groups.ObsoleteOptions, groups.HubOptions, groups.LoggingOptions, groups.OutputOptions,
     groups.ValidationOptions, groups.SpeedOptions, groups.MemoryOptions, groups.DeviceOptions,
-    groups.SchedulerOptions, groups.OptimizerOptions, groups.StepOptions, groups.LossOptions,
-    groups.CaptionOptions, groups.CropOptions, groups.DatasetOptions, groups.CacheOptions,
+    groups.SchedulerOptions, groups.OptimizerOptions, groups.StepOptions, groups.LossOptions, groups.NoiseOptions,
+    groups.CaptionOptions, groups.CropOptions, SubsetOptions, groups.DatasetOptions, groups.CacheOptions,
     groups.ModelOptions,
 ):  # fmt: skip
     """What every script takes."""
@@ -33,14 +36,21 @@ class TrainOptions(
         refuse_if(not self.pretrained_model_name_or_path, "--pretrained_model_name_or_path is empty")
         refuse_if(
             str(self.dataset_config_name).endswith(".toml"),
-            "--dataset_config_name names a Hub dataset's configuration; kohya's --dataset_config files are not read",
+            "--dataset_config_name names a Hub dataset's configuration; "
+            + translator_hint(f"--dataset_config {self.dataset_config_name}"),
         )
         for name, most in LIMITS.items():
             refuse_if((value := getattr(self, name, 0)) > most, f"--{name} must be at most {most:,}, not {value}")
+        if self.optimizer.lower() in ("adamw", "adamw8bit", "adafactor", "prodigy"):
+            object.__setattr__(self, "optimizer", self.optimizer.lower())
+        keyword_arguments("optimizer_args", self.optimizer_args)
+        numbers_by_pattern("lr_pattern", self.lr_pattern)
         if self.use_8bit_adam and self.optimizer == "adamw":
             object.__setattr__(self, "optimizer", "adamw8bit")
         refuse_if(self.enable_npu_flash_attention, "--enable_npu_flash_attention: Ascend NPUs are not supported")
         refuse_if(self.center_crop and self.random_crop, "choose one of --center_crop and --random_crop")
+        for name in (name for subset in self.subsets for name in subset if name.endswith("_dir")):
+            refuse_if(not hasattr(self, name), f"a subset has {name}, which this script does not take")
         refuse_if(self.cuda_graphs and not self.compile, "--cuda_graphs needs --compile")
         refuse_if(
             self.validation_steps and self.validation_epochs, "choose one of --validation_steps and --validation_epochs"
@@ -56,15 +66,18 @@ class TrainOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterOptions(TrainOptions):
+class AdapterOptions(groups.LayerOptions, TrainOptions):
     """Adapter."""
 
     rank: int = option(4, f"The adapter's rank: up to {MAX_RANK}, or any for LoKr.", at_least=1, below=2**31)
     lora_alpha: float | None = option(None, "The update is scaled by alpha / rank; by default alpha = rank.", above=0)
     lora_dropout: float = option(
-        0.0, "Dropout on the adapter's input; for LoHa and LoKr, rank dropout.", at_least=0, below=1
+        0.0, "Dropout on the adapter's input; for LoHa and LoKr, peft's rank dropout.", at_least=0, below=1
     )
     adapter_type: Literal["lora", "loha", "lokr"] = option("lora", "LoRA, or LyCORIS' LoHa or LoKr.")
+    lokr_factor: int | None = option(
+        None, "The most rows or columns of LoKr's first factor; a lower one learns more.", at_least=1
+    )
     use_dora: bool = option(False, "Also learn each output's magnitude (DoRA).")
     lora_targets: Literal["attention", "feedforward", "convolutions"] = option(
         "attention", "What gets adapters; each choice includes those before it."
@@ -73,6 +86,13 @@ class AdapterOptions(TrainOptions):
     train_text_encoder: bool = option(False, "Also train both text encoders.")
     text_encoder_lr: float | None = option(
         None, "Their learning rate; by default the UNet's.", at_least=0, needs="train_text_encoder"
+    )
+    text_encoder_2_lr: float | None = option(
+        None, "Another rate for the second, larger one.", at_least=0, needs="train_text_encoder"
+    )
+    loraplus_lr_ratio: float | None = option(None, "LoRA+: multiplies the up matrices' rate; 16 is usual.", above=0)
+    scale_weight_norms: float | None = option(
+        None, "After each step, shrink any layer's update whose norm is above this.", above=0
     )
     adam_weight_decay_text_encoder: float | None = option(
         None, "Their weight decay; by default the UNet's.", at_least=0, needs="train_text_encoder"
@@ -89,9 +109,25 @@ class AdapterOptions(TrainOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_if(self.use_dora and self.adapter_type != "lora", "--use_dora needs --adapter_type lora")
-        refuse_if(  # For LoKr, a huge rank means that the second factor is whole.
-            self.rank > MAX_RANK and self.adapter_type != "lokr",
-            f"--rank must be at most {MAX_RANK:,}, not {self.rank}; only --adapter_type lokr takes more",
+        compiled("target_pattern", self.target_pattern)
+        compiled("exclude_pattern", self.exclude_pattern)
+        numbers_by_pattern("alpha_pattern", self.alpha_pattern)
+        ranks = [("rank", self.rank), ("conv_rank", self.conv_rank or 0)]
+        ranks += [
+            ("rank_pattern", n) for _, n in numbers_by_pattern("rank_pattern", self.rank_pattern, int, at_least=1)
+        ]
+        for name, rank in ranks:
+            refuse_if(  # For LoKr, a huge rank means that the second factor is whole.
+                rank > MAX_RANK and self.adapter_type != "lokr",
+                f"--{name} must be at most {MAX_RANK:,}, not {rank}; only --adapter_type lokr takes more",
+            )
+        refuse_if(
+            self.network_dropout and self.adapter_type != "lora",
+            "--network_dropout lies between LoRA's two matrices; LoHa and LoKr take --rank_dropout or --module_dropout",
+        )
+        refuse_if(
+            self.use_dora and (self.network_dropout or self.rank_dropout or self.module_dropout),
+            "--use_dora takes only --lora_dropout, since the other dropouts would change the norm that it divides by",
         )
 
     @property

@@ -12,6 +12,11 @@ from typing import Any, Literal
 
 from ..errors import TrainingError
 
+TYPE_HINTS = {  # Where kohya's flag of that name takes more.
+    "resolution": "; --resolution_height gives a second side",
+    "lr_warmup_steps": "; --lr_warmup_ratio takes a share of the run",
+}
+
 
 def option(
     default: Any,
@@ -67,6 +72,8 @@ class Spec:
         return self._convert_one(value)
 
     def _convert_one(self, given: Any) -> Any:
+        if hasattr(self.kind, "parse"):
+            return self.kind.parse(given)
         value = given
         if isinstance(given, str) and self.kind is bool:
             value = {"true": True, "1": True, "false": False, "0": False}.get(given.lower())
@@ -77,7 +84,7 @@ class Spec:
                 value = None
         if type(value) is not self.kind or (isinstance(value, float) and not math.isfinite(value)):
             wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
-            raise TrainingError(f"--{self.name} takes {wanted}, not {given!r}")
+            raise TrainingError(f"--{self.name} takes {wanted}, not {given!r}{TYPE_HINTS.get(self.name, '')}")
         if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
             raise TrainingError(
                 f"--{self.name} {given!r} is not UTF-8 text; if it is a path, rename the file or folder"

@@ -15,9 +15,10 @@ AT_MOST = {
     "num_validation_images": 1,
     "validation_inference_steps": 8,
 }
+SIZES = ("resolution", "resolution_height", "bucket_step", "min_bucket_reso", "max_bucket_reso")
 ONLY_FOR_THE_REAL_MODEL = (
     *("pretrained_vae_model_name_or_path", "controlnet_model_name_or_path", "adapter_model_name_or_path", "init_lora"),
-    *("revision", "variant", "model_config", "tokenizer_name", "vae_precision", "resolution", "bucket_step"),
+    *("revision", "variant", "model_config", "tokenizer_name", "vae_precision", *SIZES),
     *("num_train_epochs", "push_to_hub", "hub_model_id", "hub_private_repo"),
     *("resume_from_checkpoint", "overwrite_output_dir"),
 )
@@ -39,6 +40,8 @@ def shrunk(stored: Mapping[str, Any], flags: Mapping[str, Any], defaults: Mappin
     if "output_dir" in stored:
         values["output_dir"] = stored["output_dir"].rstrip("/\\") + "-pocket"
     changes = [f"{name} = {values[name]}" for name in values if values[name] != stored.get(name) and name not in flags]
+    if subsets := stored.get("subsets"):
+        values["subsets"] = tuple({key: own[key] for key in own if key not in SIZES} for own in subsets)
     say(f"A trial on the pocket model, so in place of the config's values: {', '.join(changes)}.")
     if dropped := [name for name in stored if name not in values and name not in flags]:
         say(f"Left out of the trial: {', '.join(dropped)}.")

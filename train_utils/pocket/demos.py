@@ -19,7 +19,7 @@ SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
 # A new input starts with zero weights, which need long steps to grow within a short lesson.
 NEW_INPUT_LESSON = {"learning_rate": 4e-3, "adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
-DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir")
+DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir", "subsets")
 
 
 def scenes(count: int, seed: int) -> list[Scene]:

@@ -30,7 +30,7 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors), dtype=torch.float32)
 
 
-def multiply_(tensors: Sequence[Tensor], factor: float) -> None:
+def multiply_(tensors: Sequence[Tensor], factor: float | list[float]) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 

@@ -3,21 +3,34 @@
 import os
 from pathlib import Path
 
+import torch
+
 from .. import ranks
 from ..console import say, warn
 from ..errors import TrainingError, require
 from ..files import check_name, check_path, lies_in
 from ..options import TrainOptions
-from ..options.effects import check_effects, warn_of_no_effect
+from ..options.effects import check_effects, finds_one_rate, warn_of_no_effect
+from ..options.optimizer_classes import check_arguments, optimizer_class
+from ..options.pairs import keyword_arguments
 from ..precision import devices
 from ..precision.manager import AutocastManager
 
-OPTIMIZER_PACKAGES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt"}
 PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
 
 
 def _started_by_accelerate() -> bool:
     return "ACCELERATE_DYNAMO_BACKEND" in os.environ  # Its launcher always sets this.
+
+
+def _check_optimizer(opts: TrainOptions, device: torch.device) -> None:
+    if "8bit" in opts.optimizer.lower() and not devices.has_8bit_optimizer(device):
+        raise TrainingError(
+            f"8-bit Adam does not run on {device.type}, nor do its kin; use --optimizer adafactor or adamw"
+        )
+    check_arguments(kind := optimizer_class(opts.optimizer), keyword_arguments("optimizer_args", opts.optimizer_args))
+    if finds_one_rate(opts.optimizer) and opts.learning_rate < 0.1:
+        warn(f"{kind.__name__} finds the step size itself and wants --learning_rate near 1")
 
 
 def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
@@ -26,18 +39,13 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
         warn_of_no_effect(opts, ["no_autocast"] * opts.no_autocast, "without --mixed_precision")
     if not devices.refuses_bf16(precision.device):
         warn_of_no_effect(opts, ["allow_mps_bf16"] * opts.allow_mps_bf16, f"on {precision.device}")
-    if opts.optimizer == "prodigy" and opts.learning_rate < 0.1:
-        warn("Prodigy finds the step size itself and wants --learning_rate near 1")
     if opts.allow_tf32 and not devices.allow_tf32(precision.device):
         say(f"--allow_tf32 has no effect on {precision.device}.")
     if opts.cuda_graphs and not devices.has_cuda_graphs(precision.device):
         raise TrainingError(f"--cuda_graphs needs an NVIDIA GPU, and the device is {precision.device}")
     if opts.compile:
         devices.check_can_compile(precision.device)
-    if opts.optimizer == "adamw8bit" and not devices.has_8bit_optimizer(precision.device):
-        raise TrainingError(f"8-bit Adam does not run on {precision.device.type}; use --optimizer adafactor or adamw")
-    if opts.optimizer in OPTIMIZER_PACKAGES:
-        require(OPTIMIZER_PACKAGES[opts.optimizer], f"--optimizer {opts.optimizer}")
+    _check_optimizer(opts, precision.device)
     if opts.report_to == "wandb":
         require("wandb", "--report_to wandb")
     if opts.full_bf16 and precision.mixed_precision != "bf16":
@@ -49,6 +57,8 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
         raise TrainingError(
             f"{ranks.engine_name()} needs --optimizer adamw, and no --full_bf16, --fused_backward or --frozen_dtype"
         )
+    if ranks.engine_name() != "ddp" and getattr(opts, "scale_weight_norms", None):
+        raise TrainingError(f"--scale_weight_norms needs whole weights, which {ranks.engine_name()} shards; use DDP")
     if opts.checkpointing_steps and ranks.count() == 1 and _started_by_accelerate():
         say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
 
@@ -56,7 +66,7 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
 def check_paths(opts: TrainOptions) -> None:
     for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
         check_name(f"--{name}", getattr(opts, name, None) or "")
-    for name, value in vars(opts).items():
+    for name, value in (pair for values in (vars(opts), *opts.subsets) for pair in values.items()):
         if value and isinstance(value, str) and name.endswith(PATH_OPTIONS):
             check_path(f"--{name}", value)
 

@@ -1,14 +1,13 @@
-"""The maths of diffusion training: timesteps, noising, targets and loss weights. All of it runs in fp32."""
+"""How much noise each timestep has, and what the model is to predict there."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import DDPMScheduler, EDMEulerScheduler
 from torch import Tensor
 
-from .errors import TrainingError
+from ..errors import TrainingError
 
 
 class NoiseSchedule:
@@ -70,12 +69,16 @@ class NoiseSchedule:
         """What the UNet is told: the timestep itself, or for an EDM model a function of its noise level."""
         return self.tables["time"][timesteps]
 
+    def snr(self, timesteps: Tensor) -> Tensor:
+        """The signal-to-noise ratio."""
+        return (self.tables["signal"][timesteps] / self.tables["spread"][timesteps]).square()
+
     def loss_weights(self, timesteps: Tensor, snr_gamma: float | None = None) -> Tensor:
         """Per sample. With `snr_gamma`, Min-SNR (arXiv:2303.09556) keeps nearly clean timesteps from dominating."""
         weights = self.tables["weight"][timesteps]
         if snr_gamma is None:
             return weights
-        snr = (self.tables["signal"][timesteps] / self.tables["spread"][timesteps]).square()
+        snr = self.snr(timesteps)
         return weights * snr.clamp(max=snr_gamma) / (snr if self.prediction_type == "epsilon" else snr + 1)
 
 
@@ -106,10 +109,3 @@ class EDMSchedule(NoiseSchedule):
 
 def is_edm(scheduler_config: Mapping[str, Any]) -> bool:
     return "EDM" in scheduler_config.get("_class_name", "")
-
-
-def squared_error(prediction: Tensor, target: Tensor, huber_delta: float | None = None) -> Tensor:
-    """Per element. With `huber_delta` it grows only linearly past that distance, so outliers count for less."""
-    if huber_delta is None:
-        return (prediction.float() - target).square()
-    return 2 * F.huber_loss(prediction.float(), target, reduction="none", delta=huber_delta)

@@ -1,0 +1,16 @@
+"""The maths of diffusion training: noise, timesteps, targets, errors and their weights. All of it runs in fp32."""
+
+from .losses import prediction_error, snr_weights, squared_error
+from .noise import perturbed, sample_noise
+from .schedule import EDMSchedule as EDMSchedule
+from .schedule import NoiseSchedule, is_edm
+
+__all__ = [
+    "NoiseSchedule",
+    "is_edm",
+    "perturbed",
+    "prediction_error",
+    "sample_noise",
+    "squared_error",
+    "snr_weights",
+]

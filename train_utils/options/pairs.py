@@ -1,0 +1,50 @@
+"""Options whose values are regular expressions, `PATTERN=NUMBER` or `name=value`."""
+
+import ast
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import TrainingError
+
+
+def compiled(option: str, patterns: Sequence[str]) -> list[re.Pattern[str]]:
+    try:
+        return [re.compile(pattern) for pattern in patterns]
+    except re.error as error:
+        raise TrainingError(f"--{option} {error.pattern!s} is not a regular expression: {error.msg}") from error
+
+
+def numbers_by_pattern(
+    option: str, values: Sequence[str], kind: type = float, *, at_least: float = 0, at_most: float = math.inf
+) -> list[tuple[re.Pattern[str], Any]]:
+    pairs = []
+    for value in values:
+        pattern, _, text = value.rpartition("=")
+        try:
+            number = kind(text)
+        except ValueError:
+            number = math.nan
+        if not (pattern and at_least <= number <= at_most and math.isfinite(number)):
+            limits = f"from {at_least} to {at_most}" if math.isfinite(at_most) else f"of at least {at_least}"
+            wanted = f"{'a whole' if kind is int else 'a'} number {limits}"
+            raise TrainingError(f"--{option} takes PATTERN=NUMBER with {wanted}, not {value!r}")
+        pairs.append((compiled(option, [pattern])[0], number))
+    return pairs
+
+
+def keyword_arguments(option: str, values: Sequence[str]) -> dict[str, Any]:
+    """Each value is a Python literal, so `betas=0.9,0.99` is a tuple. Nothing is evaluated."""
+    arguments = {}
+    for value in values:
+        name, _, text = (part.strip() for part in value.partition("="))
+        try:
+            if not name.isidentifier():
+                raise ValueError
+            arguments[name] = ast.literal_eval({"true": "True", "false": "False", "inf": "1e999"}.get(text, text))
+        except (ValueError, SyntaxError, TypeError, RecursionError) as error:
+            raise TrainingError(
+                f"--{option} takes name=value, such as weight_decay=0.1, betas=0.9,0.99 or mode='text'; not {value!r}"
+            ) from error
+    return arguments
