@@ -27,6 +27,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks.step import SCRIPTS as SCRIPT_FILES
 from train_utils import AutocastManager
 from train_utils.batches import TrainingData
+from train_utils.from_kohya.__main__ import main as from_kohya
 from train_utils.memory.budget import MemoryBudget
 from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
@@ -73,7 +74,7 @@ def need_standin(device):
 
 def flags_for(name, data, out, extra="", *, validate=False):
     """Later flags override earlier ones."""
-    paired = data.with_name("paired")
+    paired = Path(data).parent / "paired"
     flags = f"--pretrained_model_name_or_path pocket --resolution 64 --train_data_dir {shlex.quote(str(data))}"
     flags += f" --output_dir {out} --max_train_steps 3 --learning_rate 1e-3 --report_to none --device cpu"
     flags += " --checkpointing_steps 0 --dataloader_num_workers 0"
@@ -310,3 +311,11 @@ def image_by_the_card(out):
 
 def validation_image(out, step, prompt=0):
     return np.array(Image.open(Path(out, "validation", f"step-{step:06d}-p{prompt}-0.png")), int)
+
+
+def translated(flags, kohya_script="sdxl_train_network.py"):
+    """The options that a kohya command becomes, through the file that the translator writes."""
+    path = f"translated-{len(list(Path().glob('translated-*')))}.toml"
+    from_kohya([path, kohya_script, *split(flags)])
+    name = re.match(r"# For (\w+)\.py", Path(path).read_text())[1]
+    return parse_options(importlib.import_module(name).Options, ["--config", path])

@@ -12,6 +12,7 @@ from train_utils import TrainingError
 from train_utils.options import parse_options
 from train_utils.options.diffusers_flags import FLAGS
 from train_utils.options.effects import check_effects
+from train_utils.options.kohya_flags import translator_hint
 from train_utils.options.parser import _known_words, to_toml
 from train_utils.options.specs import specs_of
 from train_utils.options.suggestions import SAME_MEANING, hint_for
@@ -57,6 +58,7 @@ def test_all_mistakes_come_in_one_message():
         "a.toml: --seed must be at least 0, not -1",
         "a.toml: [network] is a table; options go at the top of the file, without one",
         "a.toml: unknown option network_dim; here it is --rank",
+        translator_hint("--config_file a.toml"),
     ]
 
 

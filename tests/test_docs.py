@@ -6,6 +6,7 @@ import runpy
 import shlex
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from docs import make_options
 from train_utils import AutocastManager
 from train_utils.memory.budget import Decoder, MemoryBudget, Workload
 from train_utils.options import parse_options
+from train_utils.options.parser import given_names
 from train_utils.options.specs import specs_of
 from train_utils.pocket.architecture import sdxl_skeletons
 
@@ -30,6 +32,7 @@ from .support import (
     edited,
     encoded,
     flags_for,
+    from_kohya,
     metrics,
     pipeline,
     recipe,
@@ -76,6 +79,12 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
     if words[:2] == ["python", "-m"]:
         if words[2] == "docs.make_options":
             return
+        if words[2] == "train_utils.from_kohya":
+            Path("kohya.toml").touch()
+            Path("data.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'a'")
+            from_kohya(words[3:])
+            words = ["train_sdxl_lora.py", "--config", words[3]]
+    if words[:2] == ["python", "-m"]:
         real = argparse.ArgumentParser.parse_known_args
 
         def parse_then_stop(parser, *args, **kwargs):
@@ -94,7 +103,14 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
         run.mkdir()
         (run / "config.toml").touch()
     shutil.copytree(ROOT / "configs", "configs")
+    Path("mine.toml").touch()
     parse_options(script(NAME_OF[words[start].removesuffix(".py")]).Options, words[start + 1 :])
+
+
+@pytest.mark.parametrize("text", [block for page in PAGES for block in blocks(page, "toml")])
+def test_every_config_in_the_docs_parses(text):
+    Path("a.toml").write_text(text)
+    assert given_names(parse_options(script("lora").Options, ["--config", "a.toml"])) == tomllib.loads(text).keys()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -123,7 +139,7 @@ def test_every_changed_default_is_listed():
         assert is_same or (theirs, default) == ("None", ()) or f"`{row['flag']}`" in table, row
 
 
-@pytest.mark.parametrize("name", ["subject", "style", "mac-16gb", "gpu-8gb"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.toml")))
 def test_an_example_config_trains_and_its_plan_fits_at_real_size(name, data):
     path, kind = ROOT / "configs" / f"{name}.toml", "dreambooth" if name == "subject" else "lora"
     assert None not in metrics(train(kind, data, "out", f"--config {path}", validate=True), "loss")

@@ -287,4 +287,6 @@ def test_captions_that_are_not_plain_text_are_named(capsys):
     plain = ['a sign, "open" (16:9), :3, {braces}', "a ||| b, c"]
     captions = {f"{n}.txt": text for n, text in enumerate([*odd, *plain])}
     checked(write(captions | {f"{n}.png": n for n in range(8)}), "")
-    assert "syntax as words: 0.png, 1.png, 2.png, 3.png, 4.png, 5.png. Keep" in capsys.readouterr().err
+    warnings = capsys.readouterr().err
+    assert "syntax as words: 0.png, 1.png, 2.png, 3.png, 4.png. Keep" in warnings
+    assert "{a|b}, as words: 5.png. --caption_wildcards" in warnings

@@ -13,6 +13,11 @@ from ..errors import TrainingError
 SEQUENCES = {"tuple": tuple, "set": set}
 
 
+def is_by_columns(value: Any) -> bool:
+    """As LAPACK leaves a matrix. Products round by the layout, which a file does not keep."""
+    return type(value) is Tensor and value.ndim == 2 and not value.is_contiguous() and value.T.is_contiguous()
+
+
 def pack(value: Any, name: str, tensors: MutableMapping[str, Any]) -> Any:
     """Returns the JSON, and adds the tensors to `tensors` under keys that begin with `name`."""
     if isinstance(value, np.generic):
@@ -21,6 +26,8 @@ def pack(value: Any, name: str, tensors: MutableMapping[str, Any]) -> Any:
         return value
     if isinstance(value, Tensor | np.ndarray):
         tensors[name] = value if isinstance(value, Tensor) else torch.tensor(value)
+        if is_by_columns(value):
+            return {"tensor": name, "by_columns": True}
         return {"tensor" if isinstance(value, Tensor) else "array": name}
     if isinstance(value, Mapping):
         pairs = [pack(list(pair), f"{name}/{index}", tensors) for index, pair in enumerate(value.items())]
@@ -42,6 +49,8 @@ def unpack(packed: Any, tensor: Callable[[str], Tensor]) -> Any:
     if not isinstance(packed, dict):
         return packed
     tag, content = next(iter(packed.items()))
+    if packed.get("by_columns"):
+        return tensor(content).T.contiguous().T
     if tag in ("tensor", "array"):
         return tensor(content) if tag == "tensor" else tensor(content).numpy()
     items = unpack(content, tensor)

@@ -22,7 +22,6 @@ OPTIMIZERS = {  # By kohya's name: ours, and the arguments that make its default
     "sgdnesterov8bit": ("SGD8bit", NESTEROV),
     "dadaptadam": ("DAdaptAdam", {}),
     "dadaptadagrad": ("DAdaptAdaGrad", {"eps": "1e-6"}),
-    "dadaptadan": ("DAdaptAdan", {"weight_decay": "0.02"}),
     "dadaptlion": ("DAdaptLion", {"betas": "0.9,0.99", "weight_decouple": "True"}),
     "dadaptsgd": ("DAdaptSGD", {"momentum": "0"}),
     "adamwschedulefree": ("ScheduleFreeAdamW", {}),
@@ -30,8 +29,8 @@ OPTIMIZERS = {  # By kohya's name: ours, and the arguments that make its default
     "sgdschedulefree": ("ScheduleFreeSGD", {}),
 }
 NEAREST = {
-    **dict.fromkeys(("dadaptation", "dadaptadampreprint"), "DAdaptAdam"),
-    "dadaptadanip": "DAdaptAdan",
+    # pytorch_optimizer has a DAdaptAdan, but it takes other steps than the original.
+    **dict.fromkeys(("dadaptation", "dadaptadampreprint", "dadaptadan", "dadaptadanip"), "DAdaptAdam"),
     "prodigyplusschedulefree": "Prodigy or AdamWScheduleFree",
 }
 D_ADAPTATION_NAMES = {"decouple": "weight_decouple", "use_bias_correction": "bias_correction"}

@@ -31,6 +31,8 @@ def _model(flags: Settings) -> Config:
     for name in ("zero_terminal_snr", "scale_v_pred_loss_like_noise_pred") if not is_v else ():
         if flags.switch(name):
             flags.refuse(name, "needs --v_parameterization and a v-prediction model; drop it for any other")
+    if ends_in_noise and (flags.number("min_snr_gamma") or flags.switch("debiased_estimation_loss")):
+        flags.report.notes.append("Loss weights follow the zero-SNR schedule here; kohya's follow the one before it.")
     is_fp8 = flags.switch("fp8_base") | flags.switch("fp8_base_unet")
     if is_fp8:
         flags.report.notes.append(

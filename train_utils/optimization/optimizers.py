@@ -14,14 +14,16 @@ from torch.optim import Optimizer
 from .. import ranks
 from ..console import warn
 from ..errors import TrainingError, summary
+from ..formats.nested_state import pack
 from ..models import TextEncoders
 from ..models.layer_patterns import pattern_name
 from ..options.effects import finds_one_rate
-from ..options.groups import OptimizerOptions
+from ..options.groups import OPTIMIZERS_WITH_FLAGS, OptimizerOptions
 from ..options.optimizer_classes import optimizer_class
 from ..options.pairs import keyword_arguments, numbers_by_pattern
 from ..options.parser import select
 from ..precision.devices import has_fused_optimizer
+from ..randomness import seeded_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +95,18 @@ def _arguments_from_flags(opts: OptimizerOptions, device: torch.device) -> dict[
     return by_optimizer.get(opts.optimizer, {})
 
 
+def _try_out(kind: type[Optimizer], arguments: dict[str, Any], device: torch.device) -> None:
+    """Some need a closure or second derivatives, or keep state that a checkpoint cannot hold. Find out now."""
+    weights = [nn.Parameter(torch.ones(shape, device=device)) for shape in ((2, 8), (8, 2))]
+    with seeded_at("trying the optimizer"):
+        optimizer = kind([{"params": weights}], **arguments)
+        for _ in range(2):
+            for weight in weights:
+                weight.grad = torch.randn(weight.shape).to(device)
+            optimizer.step()
+    pack(list(optimizer.state.values()), "its state", {})
+
+
 def make_optimizer(parameters: Iterable[Any], options: object, device: torch.device) -> Optimizer:
     """The class that `--optimizer` names. `parameters` are weights or groups, as for any torch optimizer."""
     opts, groups = select(FactoryOptions, options), list(parameters)
@@ -100,13 +114,15 @@ def make_optimizer(parameters: Iterable[Any], options: object, device: torch.dev
         raise TrainingError("the model has no trainable parameters")
     kind = optimizer_class(opts.optimizer)
     arguments = _arguments_from_flags(opts, device) | keyword_arguments("optimizer_args", opts.optimizer_args)
-    if "lr" in inspect.signature(kind).parameters:  # With relative steps, Adafactor refuses a rate.
-        arguments["lr"] = None if arguments.get("relative_step") else opts.learning_rate
+    if {"lr", "kwargs"} & inspect.signature(kind).parameters.keys():
+        arguments["lr"] = None if arguments.get("relative_step") else opts.learning_rate  # Adafactor refuses both.
     try:
         optimizer = kind(groups, **arguments)
+        if opts.optimizer not in OPTIMIZERS_WITH_FLAGS:
+            _try_out(kind, arguments, device)
     except Exception as error:  # Each library has its own kinds.
         raise TrainingError(
-            f"{kind.__name__} refuses its rate, weights or --optimizer_args: {summary(error)}"
+            f"{kind.__name__} cannot be used with these weights and --optimizer_args: {summary(error)}"
         ) from error
     images_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
     for group in optimizer.param_groups:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import TrainingError
 from ..formats.checkpoint import Checkpoint, Shard
-from ..formats.nested_state import pack, unpack
+from ..formats.nested_state import is_by_columns, pack, unpack
 from ..private import torch_private
 from .checks import needs_arguments
 from .ema import EMA
@@ -87,7 +87,7 @@ class TrainingState:
             if self.ema:
                 tensors[f"average/{name}"] = engine.to_save(name, self.ema.averages[name])
             for key, value in engine.optimizer_state(name).items():
-                if isinstance(value, Tensor | Shard):
+                if isinstance(value, Tensor | Shard) and not is_by_columns(value):
                     tensors[f"optimizer/{name}/{key}"] = value
                 else:
                     scalars[f"optimizer/{name}/{key}"] = pack(value, f"nested/optimizer/{name}/{key}", tensors)
@@ -143,6 +143,7 @@ class TrainingState:
 
     def _load_optimizer(self, checkpoint: Checkpoint, keys: set[str]) -> None:
         values = checkpoint.state["updater"]
+        vars(self.optimizer).update(unpack(values.get("attributes"), self._on_device(checkpoint)) or {})
         if values["own"]:
             own = {key: unpack(value, checkpoint.tensor) for key, value in values["own"].items()}
             self.optimizer.load_state_dict(self.optimizer.state_dict() | own)
@@ -159,7 +160,6 @@ class TrainingState:
             }
             self.engine.load_optimizer_state(name, state)
         self.optimizer.state.update({key: unpack(value, checkpoint.tensor) for key, value in values["shared"].items()})
-        vars(self.optimizer).update(unpack(values.get("attributes"), self._on_device(checkpoint)) or {})
 
     def _on_device(self, checkpoint: Checkpoint) -> Any:
         return lambda key: checkpoint.tensor(key).to(self.engine.device)

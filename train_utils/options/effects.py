@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..console import say, warn
-from .groups import LayerOptions
+from .groups import OPTIMIZERS_WITH_FLAGS, LayerOptions
 from .pairs import keyword_arguments
 from .parser import given_names
 from .specs import specs_of
@@ -28,7 +28,7 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
     ("adam_beta1 adam_beta2 adam_epsilon", lambda opts: opts.optimizer == "adafactor", "on Adafactor"),
     (
         "adam_beta1 adam_beta2 adam_epsilon adam_weight_decay",
-        lambda opts: opts.optimizer not in ("adamw", "adamw8bit", "adafactor", "prodigy"),
+        lambda opts: opts.optimizer not in OPTIMIZERS_WITH_FLAGS,
         "on this optimizer, which takes --optimizer_args",
     ),
     (

@@ -7,6 +7,7 @@ from .specs import option
 
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 MAX_STEPS = 1_000_000_000
+OPTIMIZERS_WITH_FLAGS = ("adamw", "adamw8bit", "adafactor", "prodigy")  # Such as --adam_beta1.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,7 +32,7 @@ MOST_NEEDED = """
     pretrained_model_name_or_path train_data_dir conditioning_data_dir original_image_data_dir instance_prompt
     trigger_word output_dir resolution mixed_precision train_batch_size max_train_steps learning_rate lr_scheduler
     optimizer rank lora_alpha lora_targets train_text_encoder validation_prompt validation_image val_image_url_or_path
-    resume_from_checkpoint dry_run validation_steps gradient_accumulation_steps checkpointing_steps max_memory
+    resume_from_checkpoint dry_run validation_steps gradient_accumulation_steps checkpointing_steps max_memory seed
     """.split()  # noqa: SIM905 (--help starts with the first twenty that a script has)
 ONLY_A_RUN_WRITES = {"model_config", "lr_power", "debug_loss", "tracker_project_name"}  # All of them together.
 

@@ -41,7 +41,7 @@ class TrainOptions(
         )
         for name, most in LIMITS.items():
             refuse_if((value := getattr(self, name, 0)) > most, f"--{name} must be at most {most:,}, not {value}")
-        if self.optimizer.lower() in ("adamw", "adamw8bit", "adafactor", "prodigy"):
+        if self.optimizer.lower() in groups.OPTIMIZERS_WITH_FLAGS:
             object.__setattr__(self, "optimizer", self.optimizer.lower())
         keyword_arguments("optimizer_args", self.optimizer_args)
         numbers_by_pattern("lr_pattern", self.lr_pattern)

@@ -43,6 +43,7 @@ def shrunk(stored: Mapping[str, Any], flags: Mapping[str, Any], defaults: Mappin
     if subsets := stored.get("subsets"):
         values["subsets"] = tuple({key: own[key] for key in own if key not in SIZES} for own in subsets)
     say(f"A trial on the pocket model, so in place of the config's values: {', '.join(changes)}.")
-    if dropped := [name for name in stored if name not in values and name not in flags]:
+    dropped = [name for name in stored if name not in values and name not in flags]
+    if dropped := dropped + ["the subsets' sizes"] * any(own.keys() & SIZES for own in subsets or ()):
         say(f"Left out of the trial: {', '.join(dropped)}.")
     return values

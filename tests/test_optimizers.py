@@ -1,0 +1,126 @@
+"""Optimizers by name."""
+
+from types import SimpleNamespace
+
+import pytest
+import pytorch_optimizer
+import torch
+from torch import nn
+
+from train_utils import AutocastManager, TrainingError
+from train_utils.formats.checkpoint import Checkpoint, write_checkpoint
+from train_utils.optimization import make_optimizer
+from train_utils.optimization.checks import check_optimizer
+from train_utils.optimization.engine import Engine
+from train_utils.optimization.state import TrainingState
+from train_utils.options import TrainOptions
+from train_utils.options.optimizer_classes import check_arguments, optimizer_class
+
+from .support import assert_same_bits, flat, joined, metrics, recorded_updates, spy_on_updater, train, trained, weights
+
+CPU = torch.device("cpu")
+TORCHS = [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
+OTHERS = [f"pytorch_optimizer.{name}" for name in pytorch_optimizer.get_supported_optimizers()]
+EVERY = [*TORCHS, *OTHERS, "adafactor", "prodigy", "adamw8bit", "Lion8bit", "AdEMAMix8bit", "PagedAdamW8bit"]
+# They need a closure, second derivatives, the model, special groups or arguments, or keep objects as their state.
+REFUSED = """
+    lbfgs sparseadam adago adahessian adalomo adammini adamuon alig bsam conda demo distributedmuon lomo muonclip normuon
+    ranger21 scalableshampoo sophiah pytorch_optimizer.muon
+    """
+
+
+def small_state(name):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 72, bias=False), nn.Linear(72, 4, bias=False))
+    check_arguments(optimizer_class(name), {})
+    optimizer = make_optimizer(
+        [{"params": [*model.parameters()]}], TrainOptions(optimizer=name, learning_rate=0.01), CPU
+    )
+    check_optimizer(model, optimizer, is_sharded=False, steps_singly=False)
+    accelerator = SimpleNamespace(prepare_model=lambda module: module)
+    return TrainingState(Engine(accelerator, AutocastManager("no", "cpu"), model, optimizer, 0), None, None, 0)
+
+
+def take_steps(state, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        state.engine.module(torch.randn(8, 64)).square().mean().backward()
+        state.engine.update()
+        state.engine.end_step()
+    return joined(state.engine.module.parameters())
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_every_class_resumes_to_the_same_bits_or_is_refused(name, tmp_path):
+    if {name.lower(), name.rpartition(".")[2]} & set(REFUSED.split()):
+        with pytest.raises(TrainingError):
+            small_state(name)
+        return
+    first = small_state(name)
+    halfway = take_steps(first, range(7))
+    values, tensors = first.save()
+    write_checkpoint(tmp_path, {"step": 7, "updater": values}, tensors)
+    (second := small_state(name)).load(Checkpoint.open(tmp_path / "checkpoint-7"), has_same_settings=True)
+    expected = take_steps(first, range(7, 14))
+    assert torch.equal(take_steps(second, range(7, 14)), expected) and not torch.equal(expected, halfway)
+
+
+@pytest.mark.parametrize("name", ["CAME", "DAdaptAdam --learning_rate 1", "ScheduleFreeAdamW"])
+def test_a_run_resumes_to_the_same_bits_whether_or_not_it_validates(name, data):
+    flags = f"--optimizer {name} --max_train_steps 4 --train_text_encoder"
+    whole = train("lora", data, "whole", f"{flags} --checkpointing_steps 2 --validation_steps 1", validate=True)
+    assert_same_bits(whole, train("lora", data, "plain", flags))
+    assert_same_bits(whole, train("lora", data, "resumed", f"{flags} --resume_from_checkpoint whole/checkpoint-2"))
+
+
+def test_a_schedule_free_run_exports_the_averaged_weights(data, monkeypatch):
+    updaters = spy_on_updater(monkeypatch, "lora")
+    out = train("lora", data, "out", "--optimizer schedulefreeadamw --optimizer_args betas=0.5,0.99")
+    training_point = trained(updaters[0])
+    updaters[0].optimizer.eval()
+    assert torch.equal(flat(weights(out)).sort().values, trained(updaters[0]).sort().values)
+    assert (training_point - trained(updaters[0])).abs().max() > 1e-4
+
+
+def test_rates_by_encoder_pattern_and_matrix(data, monkeypatch):
+    updaters = spy_on_updater(monkeypatch, "lora")
+    flags = "--optimizer SGD --max_grad_norm 0 --max_train_steps 1 --learning_rate 0.1 --train_text_encoder"
+    flags += " --text_encoder_lr 0.2 --text_encoder_2_lr 0.3 --loraplus_lr_ratio 4 --lr_pattern mid_block=0.5 to_v=3"
+    with recorded_updates() as updates:
+        out = train("lora", data, "out", flags)
+    order = [parameter for group in updaters[0].optimizer.param_groups for parameter in group["params"]]
+    recorded = dict(zip(order, zip(*updates[-1], strict=True), strict=True))
+    for name, parameter in updaters[0].engine.parameters.items():
+        rate = 0.3 if "text_encoder_2" in name else 0.2 if "text_encoder" in name else 0.1
+        rate *= (4 if "lora_B" in name else 1) * (0.5 if "mid_block" in name else 1) * (3 if "to_v" in name else 1)
+        torch.testing.assert_close(parameter, recorded[parameter][0] - rate * recorded[parameter][1], rtol=1e-5, atol=0)
+    assert metrics(out, "lr") == [0.1]
+
+
+def test_prodigys_step_size_is_logged(data):
+    out = train(
+        "lora", data, "out", "--optimizer prodigy --learning_rate 0.5 --optimizer_args d0=1e-4 --max_train_steps 1"
+    )
+    assert metrics(out, "step_size") == [pytest.approx(5e-5)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--optimizer Lionn", "did you mean Lion"),
+        ("--optimizer antigravity.Fly", "classes come from torch, "),
+        ("--optimizer torch.lr_scheduler", "is not an optimizer"),
+        (
+            "--optimizer CAME --optimizer_args weight_decya=0.1",
+            "CAME has no weight_decya; it takes betas, weight_decay",
+        ),
+        ("--optimizer_args lr=1", "--learning_rate sets that"),
+        ("--optimizer_args eps=open('x','w')", "takes name=value"),
+        ("--optimizer_args betas=2,3", "AdamW cannot be used .* beta"),
+        ("--lr_pattern mid_block", "takes PATTERN=NUMBER"),
+        ("--lr_pattern (=1", "is not a regular expression"),
+    ],
+)
+def test_a_mistake_is_named(flags, message, data):
+    with pytest.raises(TrainingError, match=message):
+        train("lora", data, "out", flags)
