@@ -145,7 +145,8 @@ def test_every_flag_changes_the_config_or_has_no_effect_or_is_refused(capsys):
 
 
 def test_all_problems_come_in_one_message():
-    line = f"{LORA} --netwrok_dim 8 --color_aug --network_alpha x --network_module networks.oft --lr_scheduler inverse_sqrt"
+    line = f"{LORA} --netwrok_dim 8 --color_aug --network_alpha x --network_module networks.oft"
+    line += " --lr_scheduler inverse_sqrt"
     message = refusal(f"{line} --optimizer_args decay=1 --caption_dropout_rate 2 --output_name my lora")
     assert "these 8 problems" in message
     for part in ("did you mean network_dim", "--color_aug: not supported; a copy", "takes a number, not 'x'"):
@@ -217,7 +218,8 @@ def test_a_dataset_config_inherits_as_in_kohya_and_trains():
     opts = translated(
         "--dataset_config d.toml --resolution 512 --caption_prefix p --prior_loss_weight 0.5 --output_dir o"
     )
-    names = "train_data_dir repeats instance_prompt image_size no_buckets random_flip shuffle_caption keep_tokens caption_prefix"
+    names = "train_data_dir repeats instance_prompt image_size no_buckets random_flip shuffle_caption keep_tokens"
+    names += " caption_prefix"
     assert [tuple(getattr(own, name) for name in names.split()) for own in opts.by_subset()[1:]] == [
         ("a", 10, "sks dog", (1024, 1024), False, True, True, 1, "p"),
         ("reg", 1, "dog", (1024, 1024), False, False, True, 1, "p"),

@@ -1,7 +1,8 @@
 """A kohya command, once translated, against what kohya's own functions computed for it.
 
-`kohya_values.json` is keyed by the flags. It comes from sd-scripts 48d368fa with its pinned optimizers and LyCORIS 4.1.3,
-on the inputs below. With zero terminal SNR, its table of SNRs was made after the rescaling, not before as in its scripts.
+`kohya_values.json` is keyed by the flags. It comes from sd-scripts 48d368fa with its pinned optimizers and LyCORIS
+4.1.3, on the inputs below. With zero terminal SNR, its table of SNRs was made after the rescaling, not before as in its
+scripts.
 """
 
 import hashlib

@@ -24,8 +24,8 @@ OTHERS = [f"pytorch_optimizer.{name}" for name in pytorch_optimizer.get_supporte
 EVERY = [*TORCHS, *OTHERS, "adafactor", "prodigy", "adamw8bit", "Lion8bit", "AdEMAMix8bit", "PagedAdamW8bit"]
 # They need a closure, second derivatives, the model, special groups or arguments, or keep objects as their state.
 REFUSED = """
-    lbfgs sparseadam adago adahessian adalomo adammini adamuon alig bsam conda demo distributedmuon lomo muonclip normuon
-    ranger21 scalableshampoo sophiah pytorch_optimizer.muon
+    lbfgs sparseadam adago adahessian adalomo adammini adamuon alig bsam conda demo distributedmuon lomo muonclip
+    normuon ranger21 scalableshampoo sophiah pytorch_optimizer.muon
     """
 
 

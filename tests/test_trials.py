@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,8 @@ def test_a_shipped_config_is_shrunk_for_the_pocket_model_only(config):
     options = script("dreambooth").Options
     real, trial = (parse_options(options, ["--config", str(config), *split(more)]) for more in ("", POCKET))
     assert (trial.resolution, trial.max_train_steps, trial.num_validation_images) == (64, 10, 1)
-    assert real.max_train_steps >= 800 and (trial.rank, trial.learning_rate) == (real.rank, real.learning_rate)
+    assert real.max_train_steps == tomllib.loads(config.read_text()).get("max_train_steps") != 10
+    assert (trial.rank, trial.learning_rate) == (real.rank, real.learning_rate)
 
 
 def test_a_trial_leaves_the_real_runs_folders_and_repository_alone(data):

@@ -35,20 +35,20 @@ class Settings:
         self.report, self.label, self.parent, self.defaults = report, label.format, parent, defaults or {}
         self.unread = dict.fromkeys(self.values)
 
-    def _owner(self, name: str) -> "Settings":
-        return self if name in self.values or self.parent is None else self.parent._owner(name)
+    def owner_of(self, name: str) -> "Settings":
+        return self if name in self.values or self.parent is None else self.parent.owner_of(name)
 
     def is_given(self, name: str) -> bool:
-        return name in self._owner(name).values
+        return name in self.owner_of(name).values
 
     def raw(self, name: str) -> Any:
-        owner = self._owner(name)
+        owner = self.owner_of(name)
         if owner.unread.pop(name, False) is None:
             self.report.translated[owner.label(name)] = None
         return owner.values.get(name, owner.defaults.get(name))
 
     def refuse(self, name: str, why: str) -> None:
-        owner = self._owner(name)
+        owner = self.owner_of(name)
         owner.unread.pop(name, None)
         self.report.problems.append(f"{owner.label(name)}: {why}")
 
