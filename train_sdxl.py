@@ -18,7 +18,7 @@ from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation
-from train_utils.export import PipelineExport
+from train_utils.export import PipelineExport, Snapshots
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options, refuse_if
@@ -102,6 +102,7 @@ def main(opts: Options) -> None:
 
     loss = partial(compute_loss, schedule=schedule, opts=opts)
     export = PipelineExport(run, updater, base, data, unet=unet, single_file=opts.output_single_file)
+    snapshots = Snapshots(export)
     checkpoints = Checkpoints(run, updater, data)
     validation = Validation(run, updater, base, data, loss)
     checkpoints.resume()  # If --resume_from_checkpoint asks for it.
@@ -118,6 +119,7 @@ def main(opts: Options) -> None:
         held_out_loss = validation.held_out_loss(step)
         run.log(step, result, held_out_loss=held_out_loss)
         checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
         validation.sample_if_due(step)
 
     saved = export.save()

@@ -19,7 +19,7 @@ from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, is_edm, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation, add_class_images
-from train_utils.export import LoraExport, PipelineExport
+from train_utils.export import LoraExport, PipelineExport, Snapshots
 from train_utils.models import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -152,6 +152,7 @@ def main(opts: Options) -> None:
     loss = partial(compute_loss, schedule=schedule, opts=opts)
     export_as = partial(PipelineExport, single_file=opts.output_single_file) if opts.train_full_unet else LoraExport
     export = export_as(run, updater, base, data, unet=unet, text_encoders=text_encoders)
+    snapshots = Snapshots(export)
     checkpoints = Checkpoints(run, updater, data, also_write=None if opts.train_full_unet else export.write)
     validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
     checkpoints.resume()  # If --resume_from_checkpoint asks for it.
@@ -168,6 +169,7 @@ def main(opts: Options) -> None:
         held_out_loss = validation.held_out_loss(step)
         run.log(step, result, held_out_loss=held_out_loss)
         checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
         validation.sample_if_due(step)
 
     saved = export.save()

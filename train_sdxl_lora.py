@@ -17,7 +17,7 @@ from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation
-from train_utils.export import LoraExport
+from train_utils.export import LoraExport, Snapshots
 from train_utils.models import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -106,6 +106,7 @@ def main(opts: Options) -> None:
 
     loss = partial(compute_loss, schedule=schedule, opts=opts)
     export = LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)
+    snapshots = Snapshots(export)
     checkpoints = Checkpoints(run, updater, data, also_write=export.write)
     validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
     checkpoints.resume()  # If --resume_from_checkpoint asks for it.
@@ -122,6 +123,7 @@ def main(opts: Options) -> None:
         held_out_loss = validation.held_out_loss(step)
         run.log(step, result, held_out_loss=held_out_loss)
         checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
         validation.sample_if_due(step)
 
     saved = export.save()

@@ -16,7 +16,7 @@ from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.evaluation import Validation
-from train_utils.export import ModelExport
+from train_utils.export import ModelExport, Snapshots
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ControlOptions, option, parse_options, refuse_if
@@ -102,6 +102,7 @@ def main(opts: Options) -> None:
 
     loss = partial(compute_loss, schedule=schedule, opts=opts)
     export = ModelExport(run, updater, base, data, model=adapter)
+    snapshots = Snapshots(export)
     checkpoints = Checkpoints(run, updater, data)
     validation = Validation(run, updater, base, data, loss)
     checkpoints.resume()  # If --resume_from_checkpoint asks for it.
@@ -118,6 +119,7 @@ def main(opts: Options) -> None:
         held_out_loss = validation.held_out_loss(step)
         run.log(step, result, held_out_loss=held_out_loss)
         checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
         validation.sample_if_due(step)
 
     saved = export.save()

@@ -113,10 +113,11 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_png(path: Path, image: Image.Image, comment: str = "") -> None:
+def write_png(path: Path, image: Image.Image, **notes: str) -> None:
     texts = PngImagePlugin.PngInfo()
-    if comment:
-        texts.add_text("Comment", comment)
+    for key, text in notes.items():
+        if text:
+            texts.add_text(key, text)
     with atomic(path, durable=False) as scratch:
         image.save(scratch, format="PNG", pnginfo=texts)
 

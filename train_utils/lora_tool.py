@@ -20,13 +20,14 @@ from .formats.adapter_files import write_diffusers, write_kohya
 from .memory.budget import MemoryBudget
 from .models.adapter_weights import merge_layers
 from .models.layer_patterns import ADAPTED_COMPONENTS
-from .models.peft_adapters import folder_of, read_for, warn_of_unused_embeddings
+from .models.peft_adapters import read_for, warn_of_unused_embeddings
 from .models.pretrained import BaseModel
 from .options import TrainOptions
 from .options.groups import ModelOptions
 from .options.specs import specs_of
 from .pocket.architecture import sdxl_skeletons
 from .precision.manager import AutocastManager
+from .run.output_folder import run_folder_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,13 +48,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
-    """The model options of the run that wrote the adapter, if it still lies in its output folder or a checkpoint."""
-    folder = folder_of(adapter)
-    path = (folder.parent if folder.name.startswith("checkpoint-") else folder) / "config.toml"
-    if not (path.exists() and path.with_name("metrics.jsonl").exists()):
+    """The model options of the run that wrote the adapter, if it still lies somewhere in its output folder."""
+    if not (run := run_folder_of(Path(adapter).expanduser())):
         return {}
     names = ("prediction_type", "zero_terminal_snr") if has_other_base else [*specs_of(ModelOptions), "cache_dir"]
-    return {name: value for name, value in tomllib.loads(read_text(path)).items() if name in names}
+    return {name: value for name, value in tomllib.loads(read_text(run / "config.toml")).items() if name in names}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

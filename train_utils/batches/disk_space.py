@@ -19,18 +19,21 @@ from ..models.layer_patterns import ADAPTED_COMPONENTS, config_for_layers
 from ..models.peft_adapters import read_for
 from ..models.pretrained import COMPONENTS
 from ..options.groups import LayerOptions, MemoryOptions, OptimizerOptions, OutputOptions
+from ..precision.manager import DTYPES
 from .buckets import Size
 from .loader import Loader
+from .schedules import SnapshotPlan
 
 ABSENT = "absent"
 
 
 @dataclass(frozen=True, kw_only=True)
-class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions, LayerOptions):
+class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions, LayerOptions, SnapshotPlan):
     lokr_factor: int | None = None
     rank: int = 0
     adapter_type: str = "lora"
     lora_targets: str = "attention"
+    use_dora: bool = False
     init_lora: str | None = None
     output_kohya_format: bool | None = None
     train_text_encoder: bool = False
@@ -38,6 +41,10 @@ class DiskOptions(OutputOptions, OptimizerOptions, MemoryOptions, LayerOptions):
     output_single_file: bool = False
     controlnet_model_name_or_path: str | None = ABSENT
     adapter_model_name_or_path: str | None = ABSENT
+
+    @property
+    def trains_adapter(self) -> bool:
+        return bool(self.rank and not self.train_full_unet)
 
     @property
     def trained_components(self) -> Sequence[str]:
@@ -96,20 +103,28 @@ def _optimizer_bytes(optimizer: str, weights: Sequence[Tensor]) -> int:
     return STATE_BYTES[state_kind(optimizer)] * sum(map(Tensor.numel, weights))
 
 
-def output_bytes(opts: DiskOptions, base: BaseModel, steps: int) -> tuple[int, int, int]:
-    """The final weights, one checkpoint, and the most checkpoints that are there at once."""
+def output_bytes(opts: DiskOptions, base: BaseModel) -> tuple[int, int, int]:
+    """The final weights, one checkpoint and one snapshot."""
     width, in_checkpoint = 2 if opts.full_bf16 else 4, 0
-    if opts.rank and not opts.train_full_unet:
+    saved = DTYPES[opts.save_precision].itemsize if opts.save_precision else 0
+    if opts.trains_adapter:
         trained = sum(map(Tensor.numel, weights := _adapter_weights(opts, base)))
-        final = in_checkpoint = 4 * trained * (1 + (opts.output_kohya_format is not False))
+        final = in_checkpoint = (saved or 4) * trained * (1 + (opts.output_kohya_format is not False))
+        snapshot = final if opts.use_dora else (saved or 4) * trained
     elif {opts.controlnet_model_name_or_path, opts.adapter_model_name_or_path} != {ABSENT}:
-        final = width * (trained := sum(map(Tensor.numel, weights := _side_model_weights(opts, base))))
+        trained = sum(map(Tensor.numel, weights := _side_model_weights(opts, base)))
+        final = snapshot = (saved or width) * trained
     else:
         weights = [weight for name in opts.trained_components for weight in base.skeleton(name).parameters()]
-        trained, whole = sum(map(Tensor.numel, weights)), sum(map(base.weight_count, COMPONENTS))
-        single_file = 2 * (whole + base.weight_count("vae")) * opts.output_single_file
-        final = width * trained + 4 * (whole - trained) + single_file
+        trained, vae = sum(map(Tensor.numel, weights)), base.weight_count("vae")
+        others = sum(map(base.weight_count, COMPONENTS)) - trained - vae
+        snapshot = (saved or 2) * (trained + others) + 4 * vae
+        final = (saved or width) * trained + (saved or 4) * others + 4 * vae + snapshot * opts.output_single_file
     checkpoint = in_checkpoint + trained * (width + 4 * opts.use_ema) + _optimizer_bytes(opts.optimizer, weights)
+    return final, checkpoint, snapshot
+
+
+def most_checkpoints(opts: DiskOptions, steps: int) -> int:
+    """A new one is whole before the oldest goes."""
     count = math.ceil(steps / opts.checkpointing_steps) if opts.checkpointing_steps else 0
-    # A new one is whole before the oldest goes.
-    return final, checkpoint, min(count, (opts.checkpoints_total_limit or count) + 1)
+    return min(count, (opts.checkpoints_total_limit or count) + 1)

@@ -14,8 +14,9 @@ from ..models import BaseModel
 from . import contact_sheet
 from .buckets import Size
 from .captions import tags_of
-from .disk_space import DiskOptions, as_size, cache_bytes, free_bytes, output_bytes
+from .disk_space import DiskOptions, as_size, cache_bytes, free_bytes, most_checkpoints, output_bytes
 from .loader import Loader, Sample
+from .schedules import DueSteps
 from .summary import describe
 
 MAX_TILES, MAX_TAGS, MAX_NAMES_ON_THE_PAGE = 48, 15, 5000
@@ -35,18 +36,24 @@ def closer_look(examples: Sequence[Example], buckets: Sequence[Size], loader: Lo
 
 
 def disk_facts(
-    opts: DiskOptions, base: BaseModel, loader: Loader, examples: Sequence[Example], buckets: Sequence[Size], steps: int
+    opts: DiskOptions,
+    base: BaseModel,
+    loader: Loader,
+    examples: Sequence[Example],
+    buckets: Sequence[Size],
+    snapshots: DueSteps,
 ) -> dict[str, str]:
-    folder, (final, checkpoint, count) = Path(opts.output_dir).expanduser(), output_bytes(opts, base, steps)
-    total, free = final + count * checkpoint, free_bytes(folder)
+    folder, (final, *sizes) = Path(opts.output_dir).expanduser(), output_bytes(opts, base)
+    counts = most_checkpoints(opts, snapshots.last), snapshots.count_after(0)
+    kinds = [kind for kind in zip(("checkpoint", "snapshot"), counts, sizes, strict=True) if kind[1]]
+    total, free = final + sum(count * size for _, count, size in kinds), free_bytes(folder)
     if total > free:
         warn(
             f"the run needs about {as_size(total)} in {folder}, which has {as_size(free)} free; choose another "
             "--output_dir, or set --checkpoints_total_limit"
         )
-    parts = f"weights of {as_size(final)}" + f" and {counted(count, 'checkpoint')} of {as_size(checkpoint)}" * bool(
-        count
-    )
+    parts = f"weights of {as_size(final)}"
+    parts += "".join(f" and {counted(count, noun)} of {as_size(size)}" for noun, count, size in kinds)
     return {
         "cache": f"{as_size(cache_bytes(base, loader, examples, buckets))} in {loader.encodings.cache.folder}",
         "disk space": f"about {as_size(total)}, for {parts}; {folder} has {as_size(free)} free",

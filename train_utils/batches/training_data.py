@@ -42,7 +42,14 @@ from .summary import (
     count_subsets,
     image_flaws,
 )
-from .validation_inputs import ValidationInput, check_columns, encode_images, inputs_from_flags, prepare_prompt
+from .validation_inputs import (
+    PromptOptions,
+    ValidationInput,
+    encode_images,
+    fill_columns,
+    inputs_from_flags,
+    prepare_prompts,
+)
 
 COLUMN_FLAGS = ("image_column", "caption_column", "edited_image_column", "edit_prompt_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
@@ -51,7 +58,6 @@ HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at a
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions(StepOptions):
     fused_backward: bool
-    validation_prompt: tuple[str, ...]
     num_validation_images: int
     validation_inference_steps: int
 
@@ -95,10 +101,13 @@ class TrainingData:
         self._buckets = [Buckets(own, multiple) for own in crops.by_subset()]
         self.buckets = self._buckets[0].sizes
 
+        asked = select(PromptOptions, options)
         if validation_inputs is None and opts.num_validation_images:
-            validation_inputs = inputs_from_flags(opts.validation_prompt, paired)
-        validation_inputs = validation_inputs if validation_inputs and opts.num_validation_images else []
-        self.prompts = [prepare_prompt(each, self.loader, self.buckets, multiple) for each in validation_inputs]
+            validation_inputs = inputs_from_flags(asked, paired, multiple)
+        inputs = validation_inputs if validation_inputs and opts.num_validation_images else []
+        self.prompts = prepare_prompts(inputs, asked, self.loader.specs, self.buckets, multiple, base.scheduler_config)
+        if asked.score and not self.prompts:
+            raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
 
         self._found = find_examples(source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
         self._subject = [example for example in self._found.examples if not example.is_class]
@@ -109,7 +118,7 @@ class TrainingData:
         self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
         self.streams: dict[str, tuple[list[Example], Order]] = {}
         self._hold_out(choose_held_out(self._subject, source))
-        check_columns(self.prompts, self.all_examples)
+        fill_columns(self.prompts, self.all_examples)
         self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
         self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
         self._disk_opts = select(DiskOptions, options)
@@ -125,6 +134,7 @@ class TrainingData:
             warn_of_no_effect(options, ["validation_prompt"], "with --num_validation_images 0")
         elif not self.prompts:
             flags = ["num_validation_images", "validation_image_guidance_scale"]
+            flags += ["validation_negative_prompt", "validation_size", "validation_sampler"]
             flags += ["validation_steps", "validation_epochs"] * (not self.held_out)
             if not getattr(options, "with_prior_preservation", False):  # Class images are generated with these too.
                 flags += ["validation_inference_steps", "validation_guidance_scale"]
@@ -250,7 +260,11 @@ class TrainingData:
         examples, own, loader = self.all_examples, self._subject, self.loader
         facts = self.summary | closer_look(own, list(map(self.bucket_of, own)), loader)
         buckets = list(map(self.bucket_of, examples))
-        facts |= disk_facts(self._disk_opts, self.base, loader, examples, buckets, self.total_steps)
+        disk = self._disk_opts
+        due = disk.steps(
+            self.total_steps, self.steps_per_epoch, is_small=disk.trains_adapter, validates=bool(self.prompts)
+        )
+        facts |= disk_facts(disk, self.base, loader, examples, buckets, due)
         epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
         show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
 
@@ -268,7 +282,7 @@ class TrainingData:
             captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
             captions += [""] * any(own.proportion_empty_prompts for own in loader.by_subset)
             training = [(caption, loader.chunks) for caption in captions if loader.caches_text]
-            guidance = [(text, self.tokenizers.chunks(p.text)) for p in self.prompts for text in (p.text, "")]
+            guidance = [pair for prompt in self.prompts for pair in prompt.texts(self.tokenizers)]
             encodings.fill_text([*training, *guidance])
         for prompt in self.prompts:
             encode_images(prompt, loader.specs, encodings)

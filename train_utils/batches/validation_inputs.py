@@ -1,9 +1,10 @@
-"""The inputs of validation images, prepared before training while the encoders are at hand."""
+"""The inputs of sample images, prepared before training while the encoders are at hand."""
 
-import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import math
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,36 +13,71 @@ from urllib.request import urlopen
 from PIL import Image
 from torch import Tensor
 
-from ..console import warn
+from ..console import say
 from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
 from ..dataset.examples import Example, ImageFile, PairedImage
 from ..errors import TrainingError
-from ..files import read_text
+from ..models.samplers import check_sampler
+from ..models.text import Tokenizers
+from ..options.groups import CropOptions, ScoreOptions, ValidationOptions
+from ..options.pairs import width_and_height
+from ..options.trial import POCKET, POCKET_RESOLUTION
 from .buckets import Crop, Size, nearest_bucket
 from .captions import with_placeholder_filled
 from .encodings import Encodings
-from .loader import Loader, transformed
+from .loader import transformed
+from .prompt_files import Settings, read_prompts
+
+ANY_CLASS = "a photo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(ValidationOptions, ScoreOptions, CropOptions):
+    pretrained_model_name_or_path: str
+    seed: int
+    trigger_word: str | None
+    class_prompt: str | None = None
+
+    @property
+    def default_size(self) -> Size | None:
+        return width_and_height("--validation_size", self.validation_size)
 
 
 @dataclass(frozen=True)
 class ValidationInput:
-    """What one row of validation images is made from."""
+    """What one row of validation images is made from. Where a field is None, the flags decide."""
 
     prompt: str
     images: Mapping[str, str | Path | Image.Image] = field(default_factory=dict)  # By key: a path, URL or image.
-    columns: Mapping[str, Any] = field(default_factory=dict)  # Those left out come from the first training image.
-    size: Size | None = None  # Width and height; by default the first image's bucket, or a square.
+    columns: Mapping[str, Any] = field(default_factory=dict)  # Those left out get the training images' typical value.
+    size: Size | None = None  # Width and height; by default the bucket of the first of `images`, or the resolution.
+    negative_prompt: str | None = None
+    seed: int | None = None
+    steps: int | None = None
+    guidance_scale: float | None = None
+    sampler: str | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Prompt:
-    """A `ValidationInput` with its size settled and its images cropped."""
+    """A `ValidationInput` with everything settled and its images cropped."""
 
     text: str
     size: Size
+    seed: int  # The first image's. Each further one takes the next number.
+    steps: int
+    guidance_scale: float
+    negative: str = ""
+    sampler: str | None = None
+    is_class: bool = False  # It measures drift, and does not show the subject.
     columns: Mapping[str, Any] = field(default_factory=dict)
     images: dict[str, Image.Image] = field(default_factory=dict)
     forms: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # By key and form, as a batch holds them.
+
+    def texts(self, tokenizers: Tokenizers) -> list[tuple[str, int]]:
+        """The prompt and the negative one, each with the number of chunks that holds both."""
+        both = self.text, self.negative
+        return [(text, max(map(tokenizers.chunks, both))) for text in both]
 
     @property
     def given(self) -> Image.Image | None:
@@ -49,35 +85,45 @@ class Prompt:
         return next(iter(self.images.values()), None)
 
 
-def _prompts_in(value: str) -> Iterator[str]:
-    """A prompt, or a file with one on each line. kohya's switches, as in `a dog --n blurry --w 832`, are no text."""
-    lines = [value]
-    if re.fullmatch(r"\S+\.(txt|toml|json)", value, re.IGNORECASE) or os.path.isfile(os.path.expanduser(value)):
-        if not value.lower().endswith(".txt") or not (path := Path(value).expanduser()).is_file():
-            raise TrainingError(f"--validation_prompt {value}: a prompt or an existing .txt file of prompts is wanted")
-        lines = [line.strip() for line in read_text(path).splitlines() if line.strip() and line.strip()[0] != "#"]
-        if not lines:
-            raise TrainingError(f"--validation_prompt {value} holds no prompts")
-    for line in lines:
-        prompt, *switches = re.split(r"\s+(?=--[a-z]{1,4}\s)", line)
-        if switches:
-            names = ", ".join(switch.split()[0] for switch in switches)
-            warn(f"--validation_prompt: kohya's {names} in {prompt!r} are not read, and are left out of the prompt")
-        yield prompt
+def _size_in(settings: Settings, opts: PromptOptions, multiple: int) -> Size | None:
+    """Rounded down, as kohya does. The pocket model gets the shape of a size that was written for SDXL."""
+    if not settings.keys() & {"width", "height"}:
+        return None
+    default = opts.default_size or opts.image_size
+    width, height = (settings.get(side, own) for side, own in zip(("width", "height"), default, strict=True))
+    if opts.pretrained_model_name_or_path == POCKET and min(width, height) > 4 * POCKET_RESOLUTION:
+        factor = opts.resolution / math.sqrt(width * height)
+        say(f"On the pocket model, {width}x{height} shrinks to about {opts.resolution} px.")
+        width, height = (round(side * factor / multiple) * multiple for side in (width, height))
+    return max(1, width // multiple) * multiple, max(1, height // multiple) * multiple
 
 
-def inputs_from_flags(values: Sequence[str], paired: Sequence[PairedImage]) -> list[ValidationInput]:
-    prompts = [prompt for value in values for prompt in _prompts_in(value)]
+def inputs_from_flags(
+    opts: PromptOptions, paired: Sequence[PairedImage], multiple: int, flag: str = "--validation_prompt"
+) -> list[ValidationInput]:
+    prompts = [
+        ValidationInput(
+            own["prompt"],
+            size=_size_in(own, opts, multiple),
+            negative_prompt=own.get("negative_prompt"),
+            seed=own.get("seed"),
+            steps=own.get("sample_steps"),
+            guidance_scale=own.get("scale"),
+            sampler=own.get("sample_sampler"),
+        )
+        for value in opts.validation_prompt
+        for own in read_prompts(value, flag)
+    ]
     lists = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
     count = max(map(len, [prompts, *lists.values()]))
     for spec in paired:
         if spec.key in lists and not {len(prompts), len(lists[spec.key])} <= {1, count}:
             raise TrainingError(
-                f"--validation_prompt has {len(prompts)} values and {spec.validation_flag} has {len(lists[spec.key])}; "
+                f"{flag} has {len(prompts)} values and {spec.validation_flag} has {len(lists[spec.key])}; "
                 "give as many of each, or one of either"
             )
     return [
-        ValidationInput(prompts[i % len(prompts)], {key: values[i % len(values)] for key, values in lists.items()})
+        replace(prompts[i % len(prompts)], images={key: values[i % len(values)] for key, values in lists.items()})
         for i in range(count)
     ]
 
@@ -96,28 +142,69 @@ def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
     return on_background(source).convert("RGB")
 
 
-def prepare_prompt(given: ValidationInput, loader: Loader, buckets: list[Size], multiple: int) -> Prompt:
-    opts, specs = loader.opts, {spec.key: spec for spec in loader.specs}
+def _prepare(
+    given: ValidationInput, opts: PromptOptions, specs: Mapping[str, PairedImage], buckets: list[Size], multiple: int
+) -> Prompt:
     if unknown := given.images.keys() - specs.keys():
         raise TrainingError(f"a ValidationInput has the image {min(unknown)!r}, and the data has: {', '.join(specs)}")
-    if given.size and any(side <= 0 or side % multiple for side in given.size):
-        raise TrainingError(f"a ValidationInput's size must be in multiples of {multiple}, not {given.size}")
     images = {key: _open(source, specs[key]) for key, source in given.images.items()}
-    first_bucket = next((nearest_bucket(image.size, buckets) for image in images.values()), None)
-    size = given.size or first_bucket or opts.image_size
+    given_bucket = next((nearest_bucket(image.size, buckets) for image in images.values()), None)
+    if (asked := given.size or opts.default_size) and any(side <= 0 or side % multiple for side in asked):
+        raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {asked[0]}x{asked[1]}")
+    size = asked or given_bucket or opts.image_size
     for key, image in images.items():
         cropped = Crop.choose(image.size, size, None).apply(image, opts.image_interpolation_mode)
         images[key] = transformed(cropped, specs[key], (opts.seed, "validation"))
-    return Prompt(with_placeholder_filled(given.prompt, opts.trigger_word), size, given.columns, images)
+    negative = opts.validation_negative_prompt if given.negative_prompt is None else given.negative_prompt
+    return Prompt(
+        text=with_placeholder_filled(given.prompt, opts.trigger_word),
+        size=size,
+        seed=opts.seed if given.seed is None else given.seed,
+        steps=given.steps or opts.validation_inference_steps,
+        guidance_scale=opts.validation_guidance_scale if given.guidance_scale is None else given.guidance_scale,
+        negative=negative,
+        sampler=given.sampler or opts.validation_sampler,
+        columns=given.columns,
+        images=images,
+    )
 
 
-def check_columns(prompts: Sequence[Prompt], examples: Sequence[Example]) -> None:
-    if wanted := {column for prompt in prompts for column in prompt.columns}:
-        present = dict.fromkeys(column for example in examples for column in example.columns)
-        if unknown := wanted - present.keys():
-            raise TrainingError(
-                f"a ValidationInput has the column {min(unknown)!r}, and the data has: {', '.join(present) or 'none'}"
-            )
+def prepare_prompts(
+    inputs: Sequence[ValidationInput],
+    opts: PromptOptions,
+    specs: Sequence[PairedImage],
+    buckets: list[Size],
+    multiple: int,
+    scheduler_config: Mapping[str, Any],
+) -> list[Prompt]:
+    """With `--score`, the class prompt comes last, with the first one's settings."""
+    prompts = [_prepare(each, opts, {spec.key: spec for spec in specs}, buckets, multiple) for each in inputs]
+    for prompt in prompts:
+        check_sampler(prompt.sampler, scheduler_config)
+    if opts.score and prompts:
+        text = opts.score_class_prompt or opts.class_prompt or ANY_CLASS
+        prompts.append(replace(prompts[0], text=text, is_class=True, forms={}))
+    return prompts
+
+
+def _typical(values: Sequence[Any]) -> Any:
+    """The median of numbers, else the commonest. The examples' order does not matter."""
+    if all(isinstance(value, int | float) for value in values):
+        return statistics.median_low(values)
+    counts = Counter(map(repr, values))
+    return min(values, key=lambda value: (-counts[repr(value)], repr(value)))
+
+
+def fill_columns(prompts: Sequence[Prompt], examples: Sequence[Example]) -> None:
+    present = dict.fromkeys(column for example in examples for column in example.columns) if prompts else {}
+    if unknown := {column for prompt in prompts for column in prompt.columns} - present.keys():
+        raise TrainingError(
+            f"a ValidationInput has the column {min(unknown)!r}, and the data has: {', '.join(present) or 'none'}"
+        )
+    values = {column: [e.columns[column] for e in examples if e.columns.get(column) is not None] for column in present}
+    typical = {column: _typical(own) if own else None for column, own in values.items()}
+    for prompt in prompts:
+        prompt.columns = typical | dict(prompt.columns)
 
 
 def encode_images(prompt: Prompt, specs: Sequence[PairedImage], encodings: Encodings) -> None:

@@ -171,8 +171,9 @@ class Checkpoints(checkpoints.Checkpoints):
 
     def __init__(self, updater: Updater) -> None:
         has_adapter = any(part and adapter_layers(part) for part in updater.parts.values())
-        lora = export.LoraExport(*updater.context, **updater.parts).write if has_adapter else None
-        super().__init__(updater.run, updater.current, updater.data, also_write=lora)
+        lora = export.LoraExport(*updater.context, **updater.parts) if has_adapter else None
+        super().__init__(updater.run, updater.current, updater.data, also_write=lora.write if lora else None)
+        self.snapshots = export.Snapshots(lora) if lora else None
         self.resume()
         self.run.open_output()
 
@@ -181,6 +182,8 @@ class Checkpoints(checkpoints.Checkpoints):
 
     def save_if_due(self, step: int) -> None:  # type: ignore[override]
         super().save_if_due(step, self.run.held_out_loss if self.run.steps_done == step else None)
+        if self.snapshots and step == self.updater.steps_done:
+            self.snapshots.save_if_due(step)
 
 
 class Validation(evaluation.Validation):

@@ -1,4 +1,4 @@
-"""Looking at a model: sampling, validation, the held-out loss and the report."""
+"""Looking at a model: sampling, validation, scores, the held-out loss and the report."""
 
 from .class_images import add_class_images
 from .validation import Validation

@@ -2,26 +2,32 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from .. import ranks
 from ..batches import Batch, TrainingData
-from ..console import advice_for, warn
+from ..batches.schedules import ValidationPlan
+from ..batches.validation_inputs import Prompt
+from ..console import advice_for, say, warn
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
+from ..models.text import Text
 from ..optimization import Updater
 from ..options.groups import ValidationOptions
 from ..options.parser import select
 from ..precision.devices import release_memory
 from ..run import Run, Saved
-from .report import Report
-from .sampler import Sampler, SamplingOptions
-from .validation_folder import set_aside_other_prompts, write_before_after
-from .validation_images import log_validation, send_to_tracker
-
-DEFAULT_INTERVAL = 500
+from .comparison import Column
+from .page import Page
+from .report import OWN_LIKENESS, Report
+from .sampler import parameters, sample_latents
+from .scorer import Scorer
+from .validation_folder import columns_in, set_aside_other_prompts, write_before_after
+from .validation_images import sample_rows, send_to_tracker, write_rows
 
 
 class Validation:
@@ -47,19 +53,19 @@ class Validation:
         if missing := [key for key in image_guidance or () for prompt in data.prompts if key not in prompt.images]:
             raise TrainingError(f"image_guidance needs {missing[0]!r} for each validation prompt", on_every_rank=True)
         self.run, self.updater, self.data, self.loss, self.precision = run, updater, data, loss, run.precision
-        self.opts, self.sampling = select(ValidationOptions, run.opts), select(SamplingOptions, run.opts)
-        self.make_sampler = partial(
-            Sampler, self.sampling, self._denoise, base, data, text_encoders, image_guidance or {}
-        )
-        by_epochs = (self.opts.validation_epochs or 0) * data.steps_per_epoch
-        self.interval = self.opts.validation_steps or by_epochs or DEFAULT_INTERVAL
-        self.report = Report(run, data, self.opts.num_validation_images)
+        self.base, self.text_encoders, self.image_guidance = base, text_encoders, image_guidance or {}
+        self.images_per_prompt = select(ValidationOptions, run.opts).num_validation_images
+        self.interval = select(ValidationPlan, run.opts).validation_interval(data.steps_per_epoch)
+        self.scorer = Scorer(run.embedder, data.examples, data.prompts, data.cache) if run.embedder else None
+        self.page = Page(run.output_dir, data.prompts, self.scorer)
+        self.report = Report(self.page, run.metrics, data)
         self._has_opened = False
 
     def _check_order(self, step: int, caller: str) -> None:
         self.updater.check_is_after(step, caller)
 
     def _denoise(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
+        batch.check_column = self.data.check_column
         return self.updater.module(noisy_latents, timesteps, batch)
 
     def _open(self) -> None:
@@ -68,7 +74,7 @@ class Validation:
             self._has_opened = True
             with ranks.together():
                 if ranks.is_main() and self.data.prompts:
-                    set_aside_other_prompts(self.run.output_dir, self.data.prompts, self.sampling.seed)
+                    set_aside_other_prompts(self.run.output_dir, self.data.prompts)
 
     def sample_baseline(self) -> None:
         """The untrained model's images, before the loop. A resumed run has them already."""
@@ -99,6 +105,8 @@ class Validation:
         self._check_order(step, "validation.sample_if_due")
         is_first_call = not self._has_opened
         self._open()
+        if is_first_call and self.scorer and self.run.first_step:
+            self._judge_earlier_images()
         is_due = step % self.interval == 0 and step != self.data.total_steps and not self.run.is_stopping(step)
         if is_due:
             self._sample_guarded(step)
@@ -110,11 +118,20 @@ class Validation:
         self._open()
         self._sample_guarded(self.updater.steps_done)
         self._write_report(saved.usage if saved else "")
+        self.run.verdict = str(self.page.choice or "")
 
     def _write_report(self, usage: str = "") -> None:
         updater = self.updater
         plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.memory.speedups}
-        self.report.write(updater.steps_done, plan, usage)
+        self.report.write(self._columns(), updater.steps_done, plan, usage)
+
+    def _judge_earlier_images(self) -> None:
+        """After resuming, so that best.json and the report need not wait for the next validation."""
+        try:
+            if ranks.is_main():
+                self.page.judge(self._columns())
+        except Exception as error:  # Whatever went wrong, it must not cost the weights.
+            warn(f"the earlier sample images cannot be scored ({advice_for(error) or summary(error)})")
 
     def _sample_guarded(self, step: int) -> None:
         try:
@@ -122,25 +139,48 @@ class Validation:
         except Exception as error:  # Whatever went wrong, it must not cost the weights.
             warn(f"validation failed at step {step}; the weights are safe ({advice_for(error) or summary(error)})")
 
+    def _encode(self, text: str, chunks: int) -> Text:
+        tokens, device, encodings = self.base.tokenizers(text, chunks), self.base.device, self.data.encodings
+        if self.data.trains_text and self.text_encoders:
+            with self.precision.autocast():
+                return self.text_encoders(tokens[None].to(device))
+        entry = encodings.read(encodings.text_key(tokens), repr(text))
+        return Text(*(entry[part][None].to(device) for part in Text._fields))
+
+    def _latents(self, prompt: Prompt, number: int) -> Tensor:
+        texts = [self._encode(*pair) for pair in prompt.texts(self.base.tokenizers)]
+        return sample_latents(self._denoise, self.base, prompt, texts, number, self.image_guidance)
+
+    def _vae(self) -> Any:
+        data = self.data
+        return data.encodings.vae if data.loader.runs_vae else self.base.load_vae()
+
     def _sample(self, step: int) -> None:
         prompts, run, updater = self.data.prompts, self.run, self.updater
         if not prompts:
             return
         release_memory(run.device)  # What the steps have freed is in pieces too small for the VAE.
         with updater.evaluating():
-            images = log_validation(
-                self.make_sampler(updater.plan.vae_tile),
-                [{"prompt": prompt.text, "inputs": prompt} for prompt in prompts],
-                step=step,
-                output_dir=run.output_dir,
-                num_images=self.opts.num_validation_images,
-                seed=self.sampling.seed,
-                precision=self.precision,
-                share_work=True,
-            )
-        release_memory(run.device)  # The sampler's VAE is gone only now.
-        if ranks.is_main():
-            texts = [prompt.text for prompt in prompts]
-            run.metrics.tell_trackers(partial(send_to_tracker, prompts=texts, images=images, step=step))
-            if step:
-                write_before_after(run.output_dir, prompts, images, self.data.resolution)
+            count, tile = self.images_per_prompt, updater.plan.vae_tile
+            images = sample_rows(prompts, count, self._latents, self._vae, tile, share_work=True)
+        release_memory(run.device)
+        with ranks.together(Exception):
+            if ranks.is_main():
+                self._keep(images, step)
+
+    def _keep(self, images: list[list[Image.Image]], step: int) -> None:
+        prompts, run = self.data.prompts, self.run
+        describe = partial(parameters, self.base, image_guidance=self.image_guidance, more={"Training step": step})
+        write_rows(run.output_dir, step, images, lambda index, number: describe(prompts[index], number))
+        texts = [prompt.text for prompt in prompts]
+        run.metrics.tell_trackers(partial(send_to_tracker, prompts=texts, images=images, step=step))
+        if step:
+            write_before_after(run.output_dir, prompts, images, self.data.resolution)
+        if self.scorer:
+            self.page.judge(self._columns())
+            scores = next(own for column, own in self.page.scores.items() if column.step == step)
+            run.metrics.add(step, scores.means() | {OWN_LIKENESS: self.scorer.references.likeness})
+            say(f"Step {step}: {scores}")
+
+    def _columns(self) -> list[Column]:
+        return columns_in(self.run.output_dir, len(self.data.prompts), self.images_per_prompt)

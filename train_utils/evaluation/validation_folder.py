@@ -1,35 +1,60 @@
 """The files in `validation/` beside the images themselves."""
 
 import json
-import uuid
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageOps
 
 from ..batches.validation_inputs import Prompt
-from ..console import say
 from ..errors import TrainingError
-from ..files import hash_values, read_text, rename, write_png, write_text
+from ..files import hash_values, read_text, write_png, write_text
+from ..run.output_folder import set_aside, snapshots_in
+from .comparison import BASE_LABEL, Column
 from .validation_images import image_path
 
 
-def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt], seed: int) -> None:
+def _record(prompt: Prompt) -> dict[str, Any]:
+    settings = {name: getattr(prompt, name) for name in ("seed", "negative", "steps", "guidance_scale", "sampler")}
+    given = prompt.given and hash_values(prompt.given.tobytes())
+    return {"prompt": prompt.text, "given": given, "size": list(prompt.size), **settings}
+
+
+def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt]) -> None:
     """Images are named by their prompt's number, which a resumed run may have given to another prompt."""
-    folder = output_dir / "validation"
-    index, aside = folder / "prompts.json", folder / f"superseded-{uuid.uuid4().hex[:6]}"
-    now = [{"prompt": p.text, "given": p.given and hash_values(p.given.tobytes()), "seed": seed} for p in prompts]
+    folder, now = output_dir / "validation", list(map(_record, prompts))
+    index = folder / "prompts.json"
     try:
         before = json.loads(read_text(index)) if index.exists() else []
     except json.JSONDecodeError as error:
         raise TrainingError(f"{index} is damaged; rename it, and a new one is written ({error})") from error
-    changed = [number for number, old in enumerate(before) if [old] != now[number : number + 1]]
-    if paths := [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]:
-        aside.mkdir()
-        for path in paths:
-            rename(path, aside / path.name)
-        say(f"The validation prompts have changed; the earlier ones' images are kept in {aside}.")
+    # An earlier release recorded fewer settings.
+    changed = [number for number, old in enumerate(before) if number >= len(now) or now[number] | old != now[number]]
+    paths = [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]
+    set_aside(paths, folder, "The validation prompts have changed; the earlier ones' images")
     write_text(index, json.dumps(now, indent=1) + "\n")
+
+
+def columns_in(output_dir: Path, prompts: int, images_per_prompt: int) -> list[Column]:
+    """One for each step that has sample images."""
+    names = (path.name for path in (output_dir / "validation").glob("step-*.png"))
+    steps = sorted({int(match[1]) for name in names if (match := re.match(r"step-(\d+)-p", name))})
+    files = {step: path.relative_to(output_dir).as_posix() for step, path in snapshots_in(output_dir).items()}
+    return [
+        Column(
+            label=f"step {step}" if step else f"{BASE_LABEL}, step 0",
+            images=tuple(
+                tuple(image_path(output_dir, step, index, number) for number in range(images_per_prompt))
+                for index in range(prompts)
+            ),
+            step=step,
+            file=files.get(step),
+            is_base=not step,
+        )
+        for step in steps
+    ]
 
 
 def write_before_after(

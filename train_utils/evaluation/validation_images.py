@@ -2,10 +2,10 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from PIL import Image
@@ -22,6 +22,8 @@ from ..precision.fallback import first_that_fits
 from ..precision.manager import AutocastManager
 from ..precision.modules import evaluation_mode
 from ..run.metrics import send_images
+
+Request = TypeVar("Request")
 
 
 def image_path(output_dir: Path, step: int, prompt: int, number: int) -> Path:
@@ -52,6 +54,39 @@ def send_to_tracker(tracker: Any, prompts: Sequence[str], images: Sequence[Seque
         send_images(tracker, f"validation/{index}", row, step, prompt)
 
 
+@torch.no_grad()
+def sample_rows(
+    requests: Sequence[Request],
+    count: int,
+    sample: Callable[[Request, int], Tensor],
+    load_vae: Callable[[], Any],
+    vae_tile: int | None = None,
+    *,
+    share_work: bool = False,
+) -> list[list[Image.Image]]:
+    """`count` images for each request, from the latents that `sample` gives. The VAE is needed only at the end."""
+    jobs = [(request, number) for request in requests for number in range(count)]
+    mine = ranks.my_share(jobs) if share_work else jobs
+    with ranks.together(Exception) if share_work else nullcontext():
+        latents = [sample(*job) for job in progress(mine, "Sampling", unit="image", leave=False, delay=1)]
+        vae = load_vae() if latents else None
+        images = [decode_latents(vae, each, vae_tile) for each in latents]
+    images = ranks.gather_shares(images) if share_work else images
+    return [images[index * count : (index + 1) * count] for index in range(len(requests))]
+
+
+def write_rows(
+    output_dir: Path,
+    step: int,
+    images: Sequence[Sequence[Image.Image]],
+    describe: Callable[[int, int], str] = lambda *_: "",
+) -> None:
+    """`describe` gets the number of the prompt and that of its image."""
+    for index, row in enumerate(images):
+        for number, image in enumerate(row):
+            write_png(image_path(output_dir, step, index, number), image, parameters=describe(index, number))
+
+
 def log_validation(
     pipeline: Any,
     prompts: str | Sequence[str | Mapping[str, Any]],
@@ -75,32 +110,22 @@ def log_validation(
     requests = [
         {"prompt": p} if isinstance(p, str) else p for p in ([prompts] if isinstance(prompts, str) else prompts)
     ]
-    jobs = [(request, seed + number) for request in requests for number in range(num_images)]
     models = [model for model in pipeline.components.values() if isinstance(model, nn.Module)]
-    mine, scheduler = ranks.my_share(jobs) if share_work else jobs, pipeline.scheduler
+    scheduler = pipeline.scheduler
 
-    def sample() -> list[Image.Image]:
-        latents = []
-        for request, own_seed in progress(mine, "Validation", unit="image", leave=False, delay=1):
-            with precision.autocast() if precision else nullcontext():
-                generator = torch.Generator().manual_seed(own_seed % 2**64)
-                latents.append(
-                    pipeline(**{**pipeline_arguments, **request}, generator=generator, output_type="latent").images
-                )
-        return [decode_latents(pipeline.vae, each, getattr(pipeline, "vae_tile", None)) for each in latents]
+    def sample(request: Mapping[str, Any], number: int) -> Tensor:
+        with precision.autocast() if precision else nullcontext():
+            generator = torch.Generator().manual_seed((seed + number) % 2**64)
+            return pipeline(**{**pipeline_arguments, **request}, generator=generator, output_type="latent").images
 
     try:
         pipeline.scheduler = copy.deepcopy(scheduler)  # Sampling changes it, and it may be the one that training uses.
-        with torch.no_grad(), evaluation_mode(*models), ranks.together(Exception) if share_work else nullcontext():
-            sampled = sample()
+        with evaluation_mode(*models):
+            images = sample_rows(requests, num_images, sample, lambda: pipeline.vae, share_work=share_work)
     finally:
         pipeline.scheduler = scheduler
-    sampled = ranks.gather_shares(sampled) if share_work else sampled
-    images = [sampled[index * num_images : (index + 1) * num_images] for index in range(len(requests))]
-    if sampled and (ranks.is_main() or not share_work):
-        for index, row in enumerate(images):
-            for number, image in enumerate(row):
-                write_png(image_path(Path(output_dir), step, index, number), image)
+    if any(images) and (ranks.is_main() or not share_work):
+        write_rows(Path(output_dir), step, images)
         for tracker in trackers:
             send_to_tracker(tracker, [request.get("prompt") or "" for request in requests], images, step)
     if precision:

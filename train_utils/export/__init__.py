@@ -2,5 +2,6 @@
 
 from .adapters import LoraExport
 from .models import ModelExport, PipelineExport
+from .snapshots import Snapshots
 
-__all__ = ["LoraExport", "ModelExport", "PipelineExport"]
+__all__ = ["LoraExport", "ModelExport", "PipelineExport", "Snapshots"]

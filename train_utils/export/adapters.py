@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..batches import TrainingData
 from ..batches.captions import tags_of
 from ..errors import TrainingError
 from ..files import atomic, write_tensors
-from ..formats.adapter_files import write_diffusers, write_kohya
+from ..formats.adapter_files import AdapterLayer, write_diffusers, write_kohya
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_weights import (
     adapter_layers,
@@ -23,14 +24,13 @@ from ..models.adapter_weights import (
     fits_lora_files,
     trained_adapters,
 )
-from ..models.peft_adapters import LORA_FILE, PEFT_FOLDER, embedding_files
+from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER, embedding_files
 from ..optimization import Updater
 from ..run import Run
 from .card import Usage
 from .common import Export, components
-from .guide import KOHYA_FILE
 from .structure import first_difference
-from .whole_models import weights_of
+from .whole_models import rounded, weights_of
 
 
 def _title_of(config: Any) -> str:
@@ -59,7 +59,7 @@ class LoraExport(Export):
     Any other peft adapter is written in peft's own.
     """
 
-    tag = "lora"
+    tag, is_small = "lora", True
 
     def __init__(
         self,
@@ -114,23 +114,45 @@ class LoraExport(Export):
         tags = Counter(tag for caption in self.data.captions() for tag in tags_of(caption))
         return {
             **self._model_spec(),
-            "ss_output_name": self.run.output_dir.resolve().name,
+            "ss_output_name": self.name,
             "ss_steps": str(self.updater.steps_done),
             "ss_num_train_images": str(len(self.data.examples)),
             "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(1000))}),
         }
 
+    def _layers(self, part: str, name: str) -> dict[str, AdapterLayer]:
+        layers = collect_layers(self.parts[part], name)
+        return {key: replace(each, tensors=rounded(each.tensors, self.dtype, part)) for key, each in layers.items()}
+
+    @property
+    def _formats(self) -> list[str]:
+        return [LORA_FILE, KOHYA_FILE] if self.writes_kohya else [LORA_FILE]
+
+    @property
+    def _snapshot_formats(self) -> list[str]:
+        """diffusers reads kohya's file too, unless it holds a DoRA."""
+        return self._formats if self.title == "DoRA" else self._formats[-1:]
+
+    def snapshot_bytes(self) -> int:
+        return len(self._snapshot_formats) * super().snapshot_bytes()
+
     def _write(self, folder: Path) -> list[str]:
+        return self._write_as(self._formats, folder)
+
+    def _write_snapshot(self, folder: Path) -> list[str]:
+        return self._write_as(self._snapshot_formats, folder)
+
+    def _write_as(self, formats: list[str], folder: Path) -> list[str]:
         files = list(self.peft_folders)
         for path, (part, name) in self.peft_folders.items():
             write_peft(folder / path, self.parts[part], name)
         if self.adapters and not self.peft_folders:
-            adapter = {part: collect_layers(self.parts[part], name) for part, name in self.adapters}
-            write_diffusers(folder / LORA_FILE, adapter)
-            files.append(LORA_FILE)
-            if self.writes_kohya:
+            adapter = {part: self._layers(part, name) for part, name in self.adapters}
+            if LORA_FILE in formats:
+                write_diffusers(folder / LORA_FILE, adapter)
+            if KOHYA_FILE in formats:
                 write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
-                files.append(KOHYA_FILE)
+            files += formats
         for word, file in embedding_files(embeddings := self._embeddings()).items():
             write_tensors(folder / file, {name: rows.float().clone() for name, rows in embeddings[word].items()})
             files.append(file)

@@ -10,15 +10,20 @@ from huggingface_hub import ModelCardData
 from ..batches import TrainingData
 from ..files import write_text
 from ..models.locate import Repository
-from ..models.peft_adapters import LORA_FILE
+from ..models.peft_adapters import KOHYA_FILE, LORA_FILE
 from ..models.pretrained import BaseModel
 from ..run import Saved
-from .guide import EXTRA_FILE, KOHYA_FILE, LYCORIS, MODEL_FILE
+from .guide import EXTRA_FILE, LYCORIS, MODEL_FILE
 
 SIDE_MODELS = {  # The model's class, its pipeline's, and the argument that joins them.
     "ControlNet": ("ControlNetModel", "StableDiffusionXLControlNetPipeline", "controlnet"),
     "T2I-Adapter": ("T2IAdapter", "StableDiffusionXLAdapterPipeline", "adapter"),
 }
+DEVICE_AND_DTYPE = (
+    "device = 'cuda' if torch.cuda.is_available() else 'mps' if torch.backends.mps.is_available() else 'cpu'\n"
+    "dtype = torch.float32 if device == 'cpu' else torch.float16\n"
+)
+DTYPE = "torch_dtype=dtype"
 
 
 def _source(repository: Repository) -> str:
@@ -32,9 +37,9 @@ def _other_vae(base: BaseModel) -> tuple[str, str]:
     repository, subfolder = base.sources["vae"]
     if repository.single_file:
         configs = base.repository_for("model_config") if base.file else base.repository
-        call = f"from_single_file({_source(repository)}, config={_source(configs)}, subfolder='vae')"
+        call = f"from_single_file({_source(repository)}, config={_source(configs)}, subfolder='vae', {DTYPE})"
     else:
-        call = f"from_pretrained({_source(repository)}{f', subfolder={subfolder!r}' if subfolder else ''})"
+        call = f"from_pretrained({_source(repository)}{f', subfolder={subfolder!r}' if subfolder else ''}, {DTYPE})"
     return f"vae = diffusers.AutoencoderKL.{call}\n", ", vae=vae"
 
 
@@ -45,7 +50,7 @@ def _base_pipeline(base: BaseModel, pipeline_class: str, extra: str = "") -> str
     chosen = {"revision": base.opts.revision, "variant": base.variant}
     arguments += [f"{name}={value!r}" for name, value in chosen.items() if value]
     loader = "from_single_file" if base.file else "from_pretrained"
-    code += f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra}{vae})\n"
+    code += f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra}{vae}, {DTYPE})\n"
     config = base.scheduler_config
     if config.get("prediction_type") == "v_prediction" or base.opts.prediction_type:
         keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
@@ -65,11 +70,12 @@ class Usage:
     extra_parts: Sequence[str]  # The pipeline's components that have weights in the extra file.
 
     def _finish(self, code: str, arguments: str = "") -> str:
-        imports = "import diffusers\n" + "import peft\n" * ("peft.PeftModel" in code)
+        imports = "import diffusers\nimport torch\n" + "import peft\n" * ("peft.PeftModel" in code)
         imports += "import peft.functional\n" * ("peft.functional" in code)
         imports += "import tempfile\nfrom train_utils import lora_tool\n" * ("lora_tool.main" in code)
         imports += "from safetensors.torch import load_file\n" * ("= load_file(" in code)
-        return f"{imports}\n{code}image = pipe({self.prompt!r}{arguments}).images[0]\n"
+        code += f"pipe.to(device)\nimage = pipe({self.prompt!r}{arguments}).images[0]\nimage.save('image.png')\n"
+        return f"{imports}\n{DEVICE_AND_DTYPE}{code}"
 
     def _extra_weights(self) -> str:
         code = f"extra = load_file({str(self.folder / EXTRA_FILE)!r})\n" if self.extra_parts else ""
@@ -92,7 +98,7 @@ class Usage:
             code = (
                 "with tempfile.TemporaryDirectory(dir='.', ignore_cleanup_errors=True) as folder:\n"
                 f"    lora_tool.main(['merge', {str(self.folder)!r}, folder + '/merged'])\n"
-                "    pipe = diffusers.StableDiffusionXLPipeline.from_pretrained(folder + '/merged')\n"
+                f"    pipe = diffusers.StableDiffusionXLPipeline.from_pretrained(folder + '/merged', {DTYPE})\n"
             )
         code += self._extra_weights()
         for path, (part, name) in peft_folders.items():
@@ -116,13 +122,13 @@ class Usage:
         if title not in SIDE_MODELS:
             return f"from safetensors.torch import load_file\n\nstate = load_file({str(self.folder / MODEL_FILE)!r})\n"
         kind, pipeline, argument = SIDE_MODELS[title]
-        code = f"{argument} = diffusers.{kind}.from_pretrained({self.location!r})\n"
+        code = f"{argument} = diffusers.{kind}.from_pretrained({self.location!r}, {DTYPE})\n"
         code += _base_pipeline(self.base, pipeline, f", {argument}={argument}")
         return self._finish(code, ", image=diffusers.utils.load_image('control.png')")
 
     def pipeline(self, pipeline_class: str) -> str:
         source = ", image=diffusers.utils.load_image('source.png')" if "Pix2Pix" in pipeline_class else ""
-        return self._finish(f"pipe = diffusers.{pipeline_class}.from_pretrained({self.location!r})\n", source)
+        return self._finish(f"pipe = diffusers.{pipeline_class}.from_pretrained({self.location!r}, {DTYPE})\n", source)
 
 
 def as_markdown_text(text: str) -> str:

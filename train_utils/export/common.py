@@ -1,9 +1,10 @@
 """What every export does. Whatever was trained and has no place in its format goes into one extra file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from .. import ranks
@@ -12,11 +13,15 @@ from ..console import say, warn
 from ..errors import TrainingError, summary
 from ..files import write_tensors
 from ..models import BaseModel, TextEncoders
-from ..models.peft_adapters import ADAPTED_COMPONENTS, LORA_FILE, PEFT_FOLDER
+from ..models.peft_adapters import ADAPTED_COMPONENTS, KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ..optimization import Updater
+from ..options.groups import SnapshotOptions
+from ..options.parser import select
+from ..precision.manager import DTYPES
 from ..run import Run, Saved
 from .card import Usage, write_card
-from .guide import EXTRA_FILE, KOHYA_FILE, MODEL_FILE, SINGLE_FILE, programs_for
+from .guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE, programs_for
+from .structure import weight_count
 from .whole_models import weights_of
 
 EXPORTS = (LORA_FILE, KOHYA_FILE, f"{PEFT_FOLDER}/*", "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE, EXTRA_FILE)
@@ -31,11 +36,15 @@ class Export(ABC):
 
     title: str  # The kind of result, for people,
     tag: str  # and for the Hub.
+    is_small = False  # A snapshot at each validation costs little.
 
     def __init__(
         self, run: Run, updater: Updater, base: BaseModel, data: TrainingData, parts: Mapping[str, nn.Module]
     ) -> None:
         self.run, self.updater, self.base, self.data, self.parts = run, updater, base, data, parts
+        self.opts = opts = select(SnapshotOptions, run.opts)
+        self.name = opts.output_name or run.output_dir.resolve().name
+        self.dtype = DTYPES[opts.save_precision] if opts.save_precision else None
         names = {parameter: name for name, parameter in updater.module.named_parameters()}
         trained = [parameter for parameter in names if parameter.requires_grad]
         in_parts = {p: f"{part}.{name}" for part, module in parts.items() for name, p in module.named_parameters()}
@@ -75,10 +84,17 @@ class Export(ABC):
     @abstractmethod
     def _usage(self, usage: Usage) -> str: ...
 
+    def _write_snapshot(self, folder: Path) -> list[str]:
+        """As few files as will do for both ComfyUI and diffusers."""
+        return self._write(folder)
+
+    def snapshot_bytes(self) -> int:
+        return (self.dtype or torch.float32).itemsize * weight_count(self._covered())
+
     def _model_spec(self) -> dict[str, str]:
         (width, height), trigger = self.data.image_size, self.data.trigger
         return {
-            "modelspec.title": self.run.output_dir.resolve().name,
+            "modelspec.title": self.name,
             "modelspec.resolution": f"{width}x{height}",
             "modelspec.prediction_type": "v"
             if self.base.scheduler_config["prediction_type"] == "v_prediction"
@@ -96,10 +112,16 @@ class Export(ABC):
 
     def write(self, folder: Path) -> list[str]:
         """The weights as they are now, averaged if there is an EMA. Returns the files' names."""
+        return self._write_with(self._write, folder)
+
+    def write_snapshot(self, folder: Path) -> list[str]:
+        return self._write_with(self._write_snapshot, folder)
+
+    def _write_with(self, write: Callable[[Path], list[str]], folder: Path) -> list[str]:
         files = []
         with self.updater.evaluating(), ranks.together():
             if ranks.is_main():
-                files = self._write(Path(folder))
+                files = write(Path(folder))
                 if self.extra:
                     self._write_extra(Path(folder))
                     files.append(EXTRA_FILE)

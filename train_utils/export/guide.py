@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..console import shell_command
-from ..models.peft_adapters import LORA_FILE, PEFT_FOLDER
+from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 
-KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 SINGLE_FILE = "model.safetensors"
 MODEL_FILE = "diffusion_pytorch_model.safetensors"
 EXTRA_FILE = "extra_weights.safetensors"

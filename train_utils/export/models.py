@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from diffusers import ModelMixin
 from torch import nn
 
@@ -10,13 +11,14 @@ from ..batches import TrainingData
 from ..files import write_tensors
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_weights import adapter_layers
+from ..models.pretrained import COMPONENTS
 from ..optimization import Updater
 from ..run import Run
 from .card import SIDE_MODELS, Usage
 from .common import Export, components
 from .guide import MODEL_FILE, SINGLE_FILE
 from .structure import as_configured, first_difference
-from .whole_models import weights_of, write_model, write_pipeline, write_single_file
+from .whole_models import rounded, weights_of, write_model, write_pipeline, write_single_file
 
 
 class _WholeExport(Export):
@@ -46,8 +48,8 @@ class ModelExport(_WholeExport):
 
     def _write(self, folder: Path) -> list[str]:
         if isinstance(model := self.parts["model"], ModelMixin):
-            return write_model(folder, model)
-        write_tensors(folder / MODEL_FILE, weights_of(model))
+            return write_model(folder, model, self.dtype)
+        write_tensors(folder / MODEL_FILE, rounded(weights_of(model), self.dtype, "the module"))
         return [MODEL_FILE]
 
     def _usage(self, usage: Usage) -> str:
@@ -75,10 +77,16 @@ class PipelineExport(_WholeExport):
         super().__init__(run, updater, base, data, components(unet, text_encoders))
 
     def _write(self, folder: Path) -> list[str]:
-        files = write_pipeline(folder, self.base, self.parts, self.pipeline_class)
-        if self.single_file:
-            write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._model_spec())
-        return files + [SINGLE_FILE] * self.single_file
+        files = write_pipeline(folder, self.base, self.parts, self.pipeline_class, self.dtype)
+        return files + self._write_snapshot(folder) if self.single_file else files
+
+    def _write_snapshot(self, folder: Path) -> list[str]:
+        write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._model_spec(), self.dtype)
+        return [SINGLE_FILE]
+
+    def snapshot_bytes(self) -> int:
+        dtypes = dict.fromkeys(COMPONENTS, self.dtype or torch.float16) | {"vae": torch.float32}
+        return sum(self.base.weight_bytes(name, dtype) for name, dtype in dtypes.items())
 
     def _usage(self, usage: Usage) -> str:
         return usage.pipeline(self.pipeline_class)

@@ -1,6 +1,8 @@
 """Whether a loader will build the model that was trained. A script may have replaced or reshaped its layers."""
 
+import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from accelerate import init_empty_weights
@@ -19,10 +21,18 @@ def as_configured(model: Any) -> nn.Module:
         return type(model).from_config(model.config)
 
 
+def _shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 keeps it there.
+
+
+def weight_count(parameters: Iterable[nn.Parameter]) -> int:
+    return sum(math.prod(_shape(parameter)) for parameter in parameters)
+
+
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     added = {name for adapter in getattr(model, "peft_config", ()) for name in adapter_parameters(model, adapter)}
     return {
-        WRAPPERS.sub("", name): tuple(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 keeps the shape there.
+        WRAPPERS.sub("", name): _shape(parameter)
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if name not in added and not name.endswith("new_rows")
     }

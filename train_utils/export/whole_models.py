@@ -21,11 +21,21 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: value.detach() for name, value in model.named_parameters()} | torch_private.persistent_buffers(model)
 
 
-def write_model(folder: Path, model: Any) -> list[str]:
+def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str) -> dict[str, Tensor]:
+    """On the host, in `dtype` or else as they are. `name` is their owner's, for the error."""
+    stored = {key: t.to(dtype if dtype and t.is_floating_point() else t.dtype).cpu() for key, t in weights.items()}
+    # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
+    if dtype == torch.float16 and any(weights[k].isfinite().all() for k, t in stored.items() if not t.isfinite().all()):
+        raise TrainingError(f"the weights of {name} do not fit in fp16, so they are not written")
+    return stored
+
+
+def write_model(folder: Path, model: Any, dtype: torch.dtype | None = None) -> list[str]:
     """What `save_pretrained` writes, each file whole or not at all."""
     is_clip = not hasattr(model, "to_json_string")
     name = "model.safetensors" if is_clip else "diffusion_pytorch_model.safetensors"
-    weights, config = weights_of(model), json.loads((model.config if is_clip else model).to_json_string())
+    weights = rounded(weights_of(model), dtype, type(model).__name__)
+    config = json.loads((model.config if is_clip else model).to_json_string())
     if is_clip:  # Every version of transformers reads the names with `text_model.`.
         weights = {key if key.startswith("text_") else f"text_model.{key}": value for key, value in weights.items()}
         config["dtype"] = "float32"
@@ -41,9 +51,16 @@ def _all_components(base: BaseModel, trained: Mapping[str, nn.Module]) -> Iterat
         yield name, trained[name] if name in trained else base.load(name, torch.float32, torch.device("cpu"))
 
 
-def write_pipeline(folder: Path, base: BaseModel, trained: Mapping[str, nn.Module], pipeline_class: str) -> list[str]:
+def write_pipeline(
+    folder: Path,
+    base: BaseModel,
+    trained: Mapping[str, nn.Module],
+    pipeline_class: str,
+    dtype: torch.dtype | None = None,
+) -> list[str]:
+    """The VAE stays in fp32, whatever `dtype` is."""
     for name, model in _all_components(base, trained):
-        write_model(folder / name, model)
+        write_model(folder / name, model, None if name == "vae" else dtype)
     tokenizers = dict(zip(("tokenizer", "tokenizer_2"), base.tokenizers.pair, strict=True))
     for name, tokenizer in tokenizers.items():
         with atomic(folder / name) as scratch:
@@ -60,16 +77,15 @@ def write_pipeline(folder: Path, base: BaseModel, trained: Mapping[str, nn.Modul
 
 
 def write_single_file(
-    path: Path, base: BaseModel, trained: Mapping[str, nn.Module], metadata: Mapping[str, str]
+    path: Path,
+    base: BaseModel,
+    trained: Mapping[str, nn.Module],
+    metadata: Mapping[str, str],
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """In fp16, as such files are shared, except for the VAE, which overflows in it."""
+    """By default in fp16, as such files are shared, except for the VAE, which overflows in it."""
     tensors = single_file.markers_for(base.scheduler_config, base.vae_config)
     for name, model in _all_components(base, trained):
-        dtype = torch.float32 if name == "vae" else torch.float16
-        own = weights_of(model)
-        weights = {key: value.to(dtype).cpu() for key, value in own.items()}
-        # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
-        if any(own[key].isfinite().all() for key, value in weights.items() if not value.isfinite().all()):
-            raise TrainingError(f"the weights of {name} do not fit in fp16, so {path} is not written")
+        weights = rounded(weights_of(model), torch.float32 if name == "vae" else dtype or torch.float16, name)
         tensors |= single_file.component_tensors(name, weights, base.configs[name])
     write_tensors(path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **metadata})

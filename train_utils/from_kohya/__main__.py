@@ -6,16 +6,13 @@ python -m train_utils.from_kohya mine.toml someones_lora.safetensors --train_dat
 """
 
 import argparse
-import os
-import shlex
-import subprocess
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tomli_w
 
-from ..console import clear_errors, say
+from ..console import clear_errors, say, shell_command
 from ..errors import TrainingError
 from ..files import check_path, write_text
 from .command import read_recipe
@@ -60,7 +57,7 @@ def _command(translation: Translation, launcher: list[str], path: Path) -> str:
     script = [translation.script] if Path(translation.script).exists() else ["-m", Path(translation.script).stem]
     words = [*start, *script, "--config", str(path), *translation.flags]
     missing = [flag for flag, keys in STILL_NEEDED.items() if not keys & translation.config.keys()]
-    return " ".join([subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words), *missing])
+    return " ".join([shell_command(words), *missing])
 
 
 def main(argv: Sequence[str] | None = None) -> None:

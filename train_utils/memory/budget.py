@@ -162,6 +162,10 @@ class MemoryBudget:
         self.fixed = devices.memory_in_use(precision.device) + devices.LIBRARY_BYTES
         self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0.0, 0.0)
 
+    def hold_on_host(self, count: int) -> None:
+        """Bytes that stay in RAM. Only a CUDA device has memory of its own."""
+        self.fixed += count * (self.precision.device.type != "cuda")
+
     def expect(self, optimizer: torch.optim.Optimizer, *, has_ema: bool) -> None:
         """Plan for what the script has built, whatever the flags say."""
         self.opts = replace(self.opts, optimizer=state_kind(type(optimizer).__name__), use_ema=has_ema)
@@ -235,13 +239,15 @@ class MemoryBudget:
             return None, whole
         return VAE_TILE, vae_peak(config, VAE_TILE**2, dtype.itemsize, decoding=True)
 
-    def plan_sampling(self, weight_bytes: int, config: Mapping[str, Any], dtype: torch.dtype) -> int | None:
-        """For class images: the tile to decode in, if one is needed."""
+    def plan_sampling(
+        self, weight_bytes: int, config: Mapping[str, Any], dtype: torch.dtype, what: str, way_out: str
+    ) -> int | None:
+        """The tile to decode in, if one is needed. `what` and `way_out` are for the refusal."""
         held = self.fixed + int((1 + self.frozen_gaps) * weight_bytes)
         tile, decoding = self._vae_tile(held, config, dtype)
         if held + decoding > self.limit:
-            advice = [(True, "your own images in --class_data_dir"), *self._weight_advice(trains_much=False)]
-            raise self._refuse(held + decoding, "Generating class images", advice)
+            advice = [(True, way_out), *self._weight_advice(trains_much=False)]
+            raise self._refuse(held + decoding, what, advice)
         return tile
 
     def check_before_loading(self, weight_count: int, stored: torch.dtype, trainable: bool, shards: int) -> None:

@@ -2,7 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import peft
@@ -12,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
-from ..formats.adapter_files import AdapterLayer, is_complete, peft_settings
+from ..formats.adapter_files import MAGNITUDE, AdapterLayer, is_complete, peft_settings
 from ..private import peft_private
 
 FILE_KINDS = (peft.LoraConfig, peft.LoHaConfig, peft.LoKrConfig)
@@ -152,3 +154,25 @@ def merge_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength:
             module.merge()
             plain.weight.data = before.lerp(plain.weight.data, strength)
             model.set_submodule(name, plain)
+
+
+def _towards_base(strength: float, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return layer.get_base_layer()(inputs[0]).to(output.dtype).lerp(output, strength)
+
+
+@contextmanager
+def with_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength: float = 1.0) -> Iterator[None]:
+    """Inside it, `model` computes as if they were merged. Its own weights are never changed, so nothing rounds."""
+    try:
+        load_layers(model, layers)
+        for name, module in adapter_layers(model).items() if strength != 1 else ():
+            if MAGNITUDE in layers[name].tensors:  # A DoRA's update is not proportional to its scale.
+                module.register_forward_hook(partial(_towards_base, strength))
+            else:
+                module.scaling["default"] *= strength
+        yield
+    finally:
+        for name, module in list(model.named_modules()):
+            if isinstance(module, BaseTunerLayer):
+                model.set_submodule(name, module.get_base_layer())
+        vars(model).pop("peft_config", None)

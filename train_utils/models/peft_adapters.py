@@ -29,6 +29,7 @@ from .pretrained import BaseModel
 from .text import TextEncoders
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
+KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 PEFT_FOLDER = "peft"
 
 _UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
@@ -74,7 +75,9 @@ def folder_of(location: str) -> Path:
 
 def _file_of(location: str) -> Path:
     path = Path(location).expanduser()
-    return path / LORA_FILE if path.is_dir() else path
+    if not path.is_dir():
+        return path
+    return next((path / name for name in (LORA_FILE, KOHYA_FILE) if (path / name).exists()), path / LORA_FILE)
 
 
 def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
@@ -107,15 +110,21 @@ class InitialLora:
         if self.adapter.keys() - {"unet"} and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")
 
-    @torch.no_grad()
-    def load_embeddings(self, encoders: TextEncoders) -> None:
-        for word, vectors in (embeddings := encoders.new_embeddings()).items():
-            if self.location and (path := _stored_embedding(folder_of(self.location), word, embeddings)):
-                for name, rows in vectors.items():
-                    stored = open_tensors(path).get_tensor(name)
-                    if stored.shape != rows.shape:
-                        raise TrainingError(f"{path} has {len(stored)} vectors; give --new_token_init as many tokens")
-                    rows.copy_(stored)
+
+@torch.no_grad()
+def load_embeddings(encoders: TextEncoders, location: str, *, are_needed: bool = False) -> None:
+    """Those of the new words that lie beside the adapter."""
+    for word, vectors in (embeddings := encoders.new_embeddings()).items():
+        if path := _stored_embedding(folder_of(location), word, embeddings):
+            for name, rows in vectors.items():
+                stored = open_tensors(path).get_tensor(name)
+                if stored.shape != rows.shape:
+                    raise TrainingError(f"{path} has {len(stored)} vectors; give --new_token_init as many tokens")
+                rows.copy_(stored)
+        elif are_needed:
+            raise TrainingError(
+                f"the run trained {word}, but {embedding_files(embeddings)[word]} is not beside {location}"
+            )
 
 
 def _continue_from(initial: InitialLora, component: str, model: nn.Module, config: Any, adapter_name: str) -> None:
@@ -171,8 +180,8 @@ def add_text_adapters(
         raise TrainingError("--train_text_encoder: the patterns leave no layer of either text encoder")
     if encoders.tokenizers.new_words and not encoders.new_rows():
         encoders.add_new_rows()
-        if initial:
-            initial.load_embeddings(encoders)
+        if initial and initial.location:
+            load_embeddings(encoders, initial.location)
     encoders.freeze_unused()
 
 

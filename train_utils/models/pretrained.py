@@ -8,7 +8,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
@@ -35,6 +34,7 @@ from ..speed.fused import joint_weight_of
 from .latents import use_tiles
 from .layer_patterns import check_patterns
 from .locate import POCKET, Repository
+from .samplers import make_scheduler
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash
 
@@ -180,8 +180,8 @@ class BaseModel:
         kind = EDMSchedule if edm else NoiseSchedule
         return kind(self.scheduler_config, self.device, min_timestep, max_timestep)
 
-    def sampling_scheduler(self) -> Any:
-        return getattr(diffusers, self.scheduler_config["_class_name"]).from_config(self.scheduler_config)
+    def sampling_scheduler(self, sampler: str | None = None) -> Any:
+        return make_scheduler(sampler, self.scheduler_config)
 
     @cached_property
     def tokenizers(self) -> Tokenizers:
@@ -280,11 +280,11 @@ class BaseModel:
         self.precision.check_storage(stored := self._stored_dtype(self.precision.weight_dtype))
         self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
 
-    def plan_sampling(self) -> int | None:
-        """Before sampling with the whole untrained model: the tile that lets the VAE decode beside the UNet, if any."""
-        weights = self.weight_bytes("unet", self._stored_dtype(self.precision.weight_dtype))
+    def plan_sampling(self, what: str, way_out: str, more_bytes: int = 0) -> int | None:
+        """Before sampling outside of training: the tile that lets the VAE decode beside the UNet, if one is needed."""
+        weights = more_bytes + self.weight_bytes("unet", self._stored_dtype(self.precision.weight_dtype))
         weights += self.weight_bytes("vae", self.vae_dtype)
-        return self.budget.plan_sampling(weights, self.vae_config, self.vae_dtype)
+        return self.budget.plan_sampling(weights, self.vae_config, self.vae_dtype, what, way_out)
 
     def load_unet_encoder(self) -> UNet2DConditionModel:
         """The UNet without its way up, unrounded and on the host: all that a new ControlNet copies."""

@@ -7,6 +7,8 @@ from .specs import option
 
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 MAX_STEPS = 1_000_000_000
+SCORE_MODEL = "facebook/dinov2-small"
+SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
 OPTIMIZERS_WITH_FLAGS = ("adamw", "adamw8bit", "adafactor", "prodigy")  # Such as --adam_beta1.
 
 
@@ -294,8 +296,13 @@ class ValidationOptions:
     """Validation and sample images."""
 
     validation_prompt: tuple[str, ...] = option(
-        (), "Prompts for sample images, made before, during and after training; or a .txt file of them.", exact=False
+        (), "Prompts for sample images, made before, during and after training; or kohya's file of them.", exact=False
     )
+    validation_negative_prompt: str = option("", "What those images should not show.", exact=False)
+    validation_size: str | None = option(
+        None, "Their width and height, such as 832x1216; by default the resolution.", exact=False
+    )
+    validation_sampler: SamplerName | None = option(None, "By default the base model's scheduler.", exact=False)
     num_validation_images: int = option(4, "Images for each prompt.", at_least=0, at_most=256, exact=False)
     validation_steps: int | None = option(
         None, "Validate every this many steps; 500 if unset.", at_least=1, exact=False
@@ -311,12 +318,46 @@ class ValidationOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreOptions:
+    """Scores."""
+
+    score: bool = option(False, "Score the sample images, and name the best snapshot in best.json.", exact=False)
+    score_model: str = option(SCORE_MODEL, "A DINOv2 model: a Hub name or folder.", exact=False, needs="score")
+    score_class_prompt: str | None = option(
+        None,
+        "A prompt that training should leave alone, such as `a dog`; by default --class_prompt, else `a photo`.",
+        exact=False,
+        needs="score",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotOptions:
+    """Snapshots and saved weights."""
+
+    snapshot_steps: int | None = option(
+        None,
+        "Write ready-to-use weights to snapshots/ every this many steps. An adapter also gets one at each "
+        "validation, unless this is 0.",
+        at_least=0,
+        exact=False,
+    )
+    snapshot_epochs: int | None = option(
+        None, "The same, every this many epochs.", at_least=1, exact=False, instead_of="snapshot_steps"
+    )
+    output_name: str | None = option(None, "The snapshots' name; by default the output folder's.", exact=False)
+    save_precision: Literal["fp32", "fp16", "bf16"] | None = option(
+        None, "For snapshots and the final weights; by default as trained, and fp16 in a whole checkpoint.", exact=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputOptions:
     """Output and checkpoints."""
 
     output_dir: str = option("sdxl-output", "Where weights, checkpoints, images and logs go.", exact=False)
     overwrite_output_dir: bool = option(
-        False, "Delete another run's checkpoints there, and write over its files.", stored=False
+        False, "Delete another run's checkpoints and snapshots there, and write over its files.", stored=False
     )
     checkpointing_steps: int = option(
         500, "Save a checkpoint every this many steps and at the end; 0 saves none.", at_least=0, exact=False

@@ -48,3 +48,12 @@ def keyword_arguments(option: str, values: Sequence[str]) -> dict[str, Any]:
                 f"--{option} takes name=value, such as weight_decay=0.1, betas=0.9,0.99 or mode='text'; not {value!r}"
             ) from error
     return arguments
+
+
+def width_and_height(flag: str, text: str | None) -> tuple[int, int] | None:
+    """From `832x1216`, kohya's `832,1216`, or one number for a square."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:\s*[xX\u00d7,]\s*([1-9]\d{0,3}))?", text.strip())):
+        raise TrainingError(f"{flag} takes a width and a height such as 832x1216, not {text!r}", exit_code=2)
+    return int(match[1]), int(match[2] or match[1])

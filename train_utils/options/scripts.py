@@ -1,12 +1,13 @@
 """The classes from which a script's `Options` inherits."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import TrainingError
 from . import groups
 from .kohya_flags import translator_hint
-from .pairs import compiled, keyword_arguments, numbers_by_pattern
+from .pairs import compiled, keyword_arguments, numbers_by_pattern, width_and_height
 from .specs import option, specs_of
 from .subsets import SubsetOptions
 
@@ -21,8 +22,8 @@ def refuse_if(condition: object, message: str) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(
-    groups.ObsoleteOptions, groups.HubOptions, groups.LoggingOptions, groups.OutputOptions,
-    groups.ValidationOptions, groups.SpeedOptions, groups.MemoryOptions, groups.DeviceOptions,
+    groups.ObsoleteOptions, groups.HubOptions, groups.LoggingOptions, groups.SnapshotOptions, groups.OutputOptions,
+    groups.ScoreOptions, groups.ValidationOptions, groups.SpeedOptions, groups.MemoryOptions, groups.DeviceOptions,
     groups.SchedulerOptions, groups.OptimizerOptions, groups.StepOptions, groups.LossOptions, groups.NoiseOptions,
     groups.CaptionOptions, groups.CropOptions, SubsetOptions, groups.DatasetOptions, groups.CacheOptions,
     groups.ModelOptions,
@@ -55,6 +56,14 @@ class TrainOptions(
         refuse_if(
             self.validation_steps and self.validation_epochs, "choose one of --validation_steps and --validation_epochs"
         )
+        refuse_if(self.snapshot_steps and self.snapshot_epochs, "choose one of --snapshot_steps and --snapshot_epochs")
+        refuse_if(self.score and self.snapshot_steps == 0, "--score chooses among snapshots; drop --snapshot_steps 0")
+        refuse_if(
+            self.output_name is not None and not re.fullmatch(r'[^\s.][^<>:"/\\|?*\x00-\x1f]*', self.output_name),
+            f"--output_name {self.output_name!r} must be a plain file name that any system allows, such as my-dog",
+        )
+        refuse_if(len((self.output_name or "").encode()) > 200, "--output_name is too long for a file name")
+        width_and_height("--validation_size", self.validation_size)
         refuse_if(
             self.fused_backward and (self.max_grad_norm or self.gradient_accumulation_steps > 1),
             "--fused_backward can neither clip nor accumulate: pass --max_grad_norm 0 --gradient_accumulation_steps 1",

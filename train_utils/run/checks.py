@@ -63,6 +63,16 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
         say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
 
 
+def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None:
+    flags = [f"--{name}" for name in ("snapshot_steps", "snapshot_epochs", "score") if getattr(opts, name)]
+    if flags and not has_snapshots:
+        raise TrainingError(
+            f"{flags[0]} needs snapshots, which this script does not write; today's scripts show how, with "
+            "`snapshots = Snapshots(export)` and `snapshots.save_if_due(step)`",
+            on_every_rank=True,
+        )
+
+
 def check_paths(opts: TrainOptions) -> None:
     for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
         check_name(f"--{name}", getattr(opts, name, None) or "")

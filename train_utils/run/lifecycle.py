@@ -14,10 +14,11 @@ import torch
 from accelerate import Accelerator
 
 from .. import ranks
-from ..console import progress, rescuer, say, shell_command
+from ..console import counted, progress, rescuer, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
 from ..files import lies_in, write_text
 from ..memory.budget import MemoryBudget
+from ..models.image_embedder import ImageEmbedder
 from ..options import TrainOptions
 from ..options.groups import LoggingOptions, OutputOptions
 from ..options.parser import select, stored_values, to_toml
@@ -26,10 +27,10 @@ from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from . import hub
-from .checks import check_options, check_output_dir, check_paths
+from .checks import check_options, check_output_dir, check_paths, check_snapshots_are_written
 from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
-from .output_folder import checkpoints_in, claim_output_dir, find_resume_point
+from .output_folder import SNAPSHOTS, checkpoints_in, claim_output_dir, find_resume_point, snapshots_in
 from .signals import StopRequest
 from .trial_files import files_of_a_trial, move_aside
 
@@ -74,6 +75,8 @@ class Run:
         check_output_dir(opts, self.output_dir)
         self.memory = MemoryBudget(opts, self.precision)
         self.memory.prepare_for_loading()
+        self.embedder = ImageEmbedder(opts) if opts.score and not opts.dry_run else None
+        self.memory.hold_on_host(self.embedder.bytes if self.embedder else 0)
 
         self._lock = OutputLock(self.output_dir)
         with ranks.together():
@@ -91,6 +94,8 @@ class Run:
         self.accelerator.trackers.append(self._tracker)
         self.hub_repository: str | None = None
         self.exported_step: int | None = None
+        self.has_snapshots = False  # The script writes them.
+        self.verdict = ""  # Which of them to take, for the last lines.
         # `Checkpoints` replaces it. It returns what is on disk.
         self.save_before_stopping: Callable[[BaseException], str] = lambda _: "No checkpoint was saved."
         self._bar: Any = None
@@ -126,6 +131,7 @@ class Run:
 
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
+        check_snapshots_are_written(self.opts, self.has_snapshots)
         self.open_output()
         rescuer.follow(self._rescue)
         with self._stop.listening(), progress(None, "Training", total=total, initial=self.steps_done) as bar:
@@ -197,6 +203,10 @@ class Run:
         say(f"Done: {self.output_dir} holds {', '.join(saved.files) if saved else 'no exported weights'}{report}")
         for line in saved.guide if saved else ():
             say(f"  {line}")
+        if snapshots := snapshots_in(self.output_dir):
+            say(f"{self.output_dir / SNAPSHOTS} holds {counted(len(snapshots), 'snapshot')}.")
+        if self.verdict:
+            say(self.verdict)
         with ranks.together():
             if self.hub_repository and not saved:
                 raise TrainingError("--push_to_hub has nothing to upload: pass the export's result to run.finish")

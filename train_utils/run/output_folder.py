@@ -15,6 +15,7 @@ from ..formats.checkpoint import STATE_FILE, Checkpoint, DamagedCheckpoint
 from ..options.groups import OutputOptions
 
 BEST_FILE = "best_checkpoint.json"
+SNAPSHOTS, CHOICE_FILE = "snapshots", "best.json"
 SIDE_MODEL_FLAGS = {
     b'"ControlNetModel"': "--controlnet_model_name_or_path",
     b'"T2IAdapter"': "--adapter_model_name_or_path",
@@ -25,6 +26,40 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
     """By step, oldest first."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("checkpoint-*"))
     return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
+
+
+def _numbered_snapshots(output_dir: Path) -> list[tuple[int, Path]]:
+    paths = sorted((output_dir / SNAPSHOTS).glob("[!.]*"))
+    matches = ((re.fullmatch(r".*-(\d{6,})(\.safetensors)?", path.name), path) for path in paths)
+    return sorted((int(match[1]), path) for match, path in matches if match)
+
+
+def snapshots_in(output_dir: Path) -> dict[int, Path]:
+    """By step, oldest first. Each is a file or a folder."""
+    return dict(_numbered_snapshots(output_dir))
+
+
+def is_run_folder(folder: Path) -> bool:
+    return (folder / "config.toml").is_file() and (folder / "metrics.jsonl").is_file()
+
+
+def run_folder_of(path: Path) -> Path | None:
+    """For that folder itself, its weights, and those of its checkpoints and snapshots."""
+    folder = (path if path.is_dir() else path.parent).resolve()
+    if folder.parent.name == SNAPSHOTS and not is_run_folder(folder):
+        folder = folder.parent
+    if (folder.name == SNAPSHOTS or folder.name.startswith("checkpoint-")) and not is_run_folder(folder):
+        folder = folder.parent
+    return folder if is_run_folder(folder) else None
+
+
+def set_aside(paths: Sequence[Path], folder: Path, what: str) -> None:
+    """Into a new folder inside `folder`. `what` begins the message."""
+    if paths:
+        (aside := folder / f"superseded-{uuid.uuid4().hex[:6]}").mkdir()
+        for path in paths:
+            rename(path, aside / path.name)
+        say(f"{what} are kept in {aside}.")
 
 
 def _open_together(folder: Path) -> Checkpoint:
@@ -78,7 +113,7 @@ def _ways_on(paths: Sequence[Path]) -> str:
     keep = f"To go on from its weights, pass {flag} and" if flag else "To start afresh, pass"
     return (
         f"{keep} another --output_dir, without --resume_from_checkpoint. Or start afresh with --overwrite_output_dir "
-        "in its place, which deletes the checkpoints and replaces the weights in --output_dir"
+        "in its place, which deletes the checkpoints and snapshots and replaces the weights in --output_dir"
     )
 
 
@@ -149,6 +184,14 @@ def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite:
     for image in (output_dir / "validation").glob("step-*-p*.png"):
         if resumed is None or int(image.name.split("-")[1]) > step:
             remove(image)
+    foreign = [path for number, path in _numbered_snapshots(output_dir) if number > step]
+    if overwrite and resumed is None:
+        for path in foreign:
+            remove(path)
+    else:
+        set_aside(foreign, output_dir / SNAPSHOTS, "The snapshots that this run will make anew")
+    for path in [output_dir / CHOICE_FILE, *(output_dir / SNAPSHOTS).glob(f"{PARTIAL}*")]:
+        remove(path)
     mark_best(output_dir, resumed.state["best"] if resumed else None)
 
 

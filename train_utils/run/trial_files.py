@@ -10,11 +10,13 @@ from ..console import say
 from ..errors import TrainingError
 from ..files import read_text, rename
 from ..options.trial import POCKET
+from .output_folder import CHOICE_FILE, SNAPSHOTS
 
 RESULTS = (
     *("checkpoint-*", "pytorch_lora_weights*.safetensors", "embeddings", "peft", "validation", "logs", "report.html"),
     *("config.json", "diffusion_pytorch_model.safetensors", "model.safetensors", "model_index.json"),
     *("unet", "vae", "text_encoder*", "tokenizer*", "scheduler", "extra_weights.safetensors", "README.md"),
+    *(SNAPSHOTS, CHOICE_FILE),
 )
 
 

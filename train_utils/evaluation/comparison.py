@@ -1,0 +1,18 @@
+"""Images of the same prompts and seeds from several weights, such as a run's steps."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+BASE_LABEL = "base model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Column:
+    """One set of weights. In a list of them, the base model's comes first and the most trained last."""
+
+    label: str
+    images: tuple[tuple[Path, ...], ...]  # By prompt and seed. After resuming with other prompts, some are missing.
+    step: int | None = None
+    file: str | None = None  # Its weights, if they were kept.
+    strength: float | None = None  # If it was chosen.
+    is_base: bool = False

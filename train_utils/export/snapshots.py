@@ -1,0 +1,71 @@
+"""Ready-to-use weights from during the run, to compare and to choose from."""
+
+from .. import ranks
+from ..batches.disk_space import as_size, free_bytes
+from ..batches.schedules import SnapshotPlan
+from ..console import advice_for, counted, warn
+from ..errors import TrainingError, summary
+from ..files import PARTIAL, remove, rename
+from ..options.parser import select
+from ..run.output_folder import SNAPSHOTS
+from .common import Export
+from .structure import weight_count
+
+FINAL_BYTES = 8  # For each trained number: two formats in fp32, or a whole pipeline around a UNet.
+
+
+class Snapshots:
+    """What `export` holds, in `snapshots/`: one file where that will do, else a folder. Every rank makes every call."""
+
+    def __init__(self, export: Export) -> None:
+        self.export, self.run, self.updater, data = export, export.run, export.updater, export.data
+        self.plan = select(SnapshotPlan, self.run.opts)
+        self.steps = self.plan.steps(
+            data.total_steps, data.steps_per_epoch, is_small=export.is_small, validates=bool(data.prompts)
+        )
+        self.folder, self.size = self.run.output_dir / SNAPSHOTS, export.snapshot_bytes()
+        self.reserve = FINAL_BYTES * weight_count(p for p in self.updater.module.parameters() if p.requires_grad)
+        self._check_disk(self.steps.count_after(self.run.first_step))
+        self.run.has_snapshots = True
+
+    def _free_bytes(self) -> int:
+        return ranks.gather(free_bytes(self.folder))[0] - self.reserve
+
+    def _check_disk(self, count: int) -> None:
+        if count and count * self.size > (free := self._free_bytes()):
+            problem = (
+                f"{counted(count, 'snapshot')} of {as_size(self.size)} will not fit in {self.run.output_dir}, which "
+                f"has {as_size(max(0, free))} free beside the final weights. Make them rarer, pass --save_precision "
+                "fp16, or choose another --output_dir"
+            )
+            if self.plan.is_asked_for:
+                raise TrainingError(problem, on_every_rank=True)
+            warn(f"{problem}; those without room are left out")
+
+    def save_if_due(self, step: int) -> None:
+        """On schedule, at each validation if the weights are small or scored, and then also at the end."""
+        if step not in self.steps:
+            return
+        self.updater.check_is_after(step, "snapshots.save_if_due")
+        self.run.open_output()
+        try:
+            self._save(step)
+        except (TrainingError, OSError) as error:  # Checkpoints answer for the run's safety.
+            warn(f"the snapshot of step {step} is not written ({advice_for(error) or summary(error)})")
+
+    def _save(self, step: int) -> None:
+        if self.size > self._free_bytes():
+            raise TrainingError("the disk's last room is kept for the final weights")
+        self.updater.check_weights()
+        name, scratch = f"{self.export.name.lstrip('.')}-{step:06d}", self.folder / f"{PARTIAL}snapshot"
+        try:
+            files = self.export.write_snapshot(scratch)
+            with ranks.together():
+                if ranks.is_main() and len(files) == 1 and (scratch / files[0]).is_file() and "/" not in files[0]:
+                    rename(scratch / files[0], self.folder / f"{name}.safetensors")
+                elif ranks.is_main():
+                    remove(self.folder / name)
+                    rename(scratch, self.folder / name)
+        finally:
+            if ranks.is_main():
+                remove(scratch)
