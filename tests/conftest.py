@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-# Before anything imports them: no network, nothing in the user's caches, and one core for each worker.
+# Before anything imports them: one core for each worker, and but for DINOv2, no network or user's cache.
 _home = tempfile.TemporaryDirectory()
 _users_home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
-os.environ.setdefault("USERS_HUB_CACHE", os.environ.pop("HF_HUB_CACHE", str(_users_home / "hub")))  # Only read.
+os.environ.setdefault("USERS_HUB_CACHE", os.environ.pop("HF_HUB_CACHE", str(_users_home / "hub")))
 os.environ.update(HF_HOME=_home.name, HF_HUB_OFFLINE="1", WANDB_MODE="offline", OMP_NUM_THREADS="1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 for _name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
@@ -28,6 +28,13 @@ def data(tmp_path_factory):
     from .support import make_dataset
 
     return make_dataset(tmp_path_factory.mktemp("data") / "images")
+
+
+@pytest.fixture(scope="session")
+def dinov2():
+    from .support import score_model
+
+    return score_model()
 
 
 @pytest.fixture(autouse=True)

@@ -85,6 +85,8 @@ def test_only_the_run_and_the_commands_take_all_options():
         "run.lifecycle",
         "run.checks",
         "lora_tool",
+        "sample.options",
+        "sample.sampling",
         "from_kohya.translation",
         "doctor.training_step",
     }

@@ -233,7 +233,7 @@ def test_a_long_note_or_a_bad_profile_does_not_spoil_a_png():
         assert np.array_equal(decode(buffer.getvalue(), "a.png"), image)
 
 
-def test_validation_prompts_in_kohyas_style_are_not_taken_as_text(capsys):
+def test_validation_prompts_in_kohyas_style_are_not_taken_as_text():
     Path("prompts.txt").write_text(
         "\ufeff# mine\r\na [trigger] dog --n blurry, dark --w 832\r\n\r\na cat -- asleep\r\n", "utf-8"
     )
@@ -241,7 +241,8 @@ def test_validation_prompts_in_kohyas_style_are_not_taken_as_text(capsys):
         write({"0.png": None}), f"{PROMPT} --trigger_word sks --validation_prompt prompts.txt 'a cow --d 1'"
     )
     assert [prompt.text for prompt in data.prompts] == ["a sks dog", "a cat -- asleep", "a cow"]
-    assert "kohya's --n, --w in 'a [trigger] dog' are not read" in capsys.readouterr().err
+    settings = [(prompt.negative, prompt.size, prompt.seed) for prompt in data.prompts]
+    assert settings == [("blurry, dark", (832, 64), 0), ("", (64, 64), 0), ("", (64, 64), 1)]
     with pytest.raises(TrainingError, match="--validation_prompt gone.txt"):
         load_data(Path("set"), f"{PROMPT} --validation_prompt gone.txt")
 

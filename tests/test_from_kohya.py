@@ -95,6 +95,9 @@ CONTEXTS = {  # What kohya needs beside a flag before it counts.
     "--loss_type huber": "huber_schedule",
     "--sample_prompts p.txt": "sample_at_first sample_every_n_steps sample_every_n_epochs",
     "--sample_at_first": "sample_prompts",
+    "--sample_at_first --sample_prompts p.txt": "sample_sampler",
+    "--max_train_epochs 9": "save_n_epoch_ratio",
+    "--network_weights u.safetensors": "dim_from_weights",
     "--validation_split 0.1": "validate_every_n_steps validate_every_n_epochs",
     "--lr_scheduler cosine_with_restarts": "lr_scheduler_num_cycles",
     "--lr_scheduler polynomial": "lr_scheduler_power",
@@ -120,6 +123,7 @@ ONLY_BESIDE_A_REFUSED_ONE = """
 def test_every_flag_changes_the_config_or_has_no_effect_or_is_refused(capsys):
     Path("p.txt").write_text("a dog")
     Path("c.toml").write_text("network_dim = 9")
+    save_file({"lora_unet_x.alpha": torch.ones(())}, "u.safetensors")
     Path("d.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'a'")
     idle, refused = set(), set()
     for name, row in FLAGS.items():
@@ -285,6 +289,59 @@ def test_a_header_that_kohya_wrote_gives_the_config_of_its_command():
         "rank": 4,
         "train_data_dir": "img",
     }
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--save_every_n_epochs 2 --save_precision float", {"snapshot_epochs": 2, "save_precision": "fp32"}),
+        ("--save_every_n_steps 50", {"snapshot_steps": 50, "checkpointing_steps": 50}),
+        ("--save_n_epoch_ratio 3 --max_train_epochs 10", {"snapshot_epochs": 3}),
+        ("--sample_at_first --sample_prompts p.txt --sample_sampler k_euler_a", {"validation_sampler": "euler_a"}),
+        ("--sample_at_first --sample_prompts p.txt", {"validation_sampler": "ddim", "validation_guidance_scale": 7.5}),
+    ],
+)
+def test_saving_and_sampling(flags, expected):
+    Path("p.txt").write_text("a dog")
+    assert config_of(f"{LORA} {flags}").items() >= expected.items()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("flag", ["learning_rate", "unet_lr", "text_encoder_lr"])
+def test_a_decimal_comma_is_no_list(flag):
+    assert f"--{flag}: takes a number, not '1,5e-4'" in refusal(f"{LORA} --{flag} 1,5e-4")
+
+
+@pytest.mark.quick
+def test_a_continued_lora_trains_what_kohya_would_or_is_refused():
+    both = f"{LORA} --network_weights {lora_with({'ss_network_dim': '8', 'ss_network_alpha': '4.0'})} --network_dim 8"
+    assert config_of(f"{both} --network_alpha 4")["train_text_encoder"]
+    assert "it has --network_alpha 4.0 and no conv_dim" in refusal(f"{both} --network_args conv_dim=4")
+    assert "adapts the text encoders" in refusal(f"{both} --network_alpha 4 --network_train_unet_only")
+    save_file({"lora_unet_x.alpha": torch.ones(())}, "u.safetensors")
+    assert not config_of(f"{LORA} --network_weights u.safetensors --dim_from_weights")["train_text_encoder"]
+    assert config_of(f"{LORA} --network_weights u.safetensors")["train_text_encoder"]
+
+
+@pytest.mark.quick
+def test_a_folder_counts_once_in_a_dataset():
+    subsets = [{"image_dir": "a", "num_repeats": count} for count in (4, 10)]
+    Path("d.toml").write_text(tomli_w.dumps({"datasets": [{"subsets": subsets}, {"subsets": subsets[1:]}]}))
+    assert [own["repeats"] for own in config_of(f"{LORA} --dataset_config d.toml")["subsets"]] == [4, 10]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("launcher", ["accelerate launch --multi_gpu --gpu_ids 0,1", "torchrun --nproc_per_node 2"])
+def test_the_processes_are_counted_however_they_are_given(launcher, capsys):
+    assert config_of(f"{launcher} {LORA} --lr_scheduler cosine --lr_warmup_steps 100")["lr_warmup_steps"] == 50
+    assert "nproc" not in capsys.readouterr().out.split("Train with")[1]
+
+
+@pytest.mark.quick
+def test_a_windows_path_that_reads_as_escapes_is_named():
+    Path("k.toml").write_text('[data]\ntrain_data_dir = "D:\\train\\new"')
+    assert "put Windows paths in 'single quotes'" in refusal(f"{LORA} --config_file k.toml")
 
 
 def test_a_header_stays_text(capsys):

@@ -12,10 +12,12 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 
 from train_utils.batches.contact_sheet import GAP, TILE, Tile, as_image
 
-from .support import make_dataset, script, succeed, train
+from .support import make_dataset, script, train
+from .test_scores import scored_photos
 
 HOSTILE = (
     """</pre><script>document.title="x"</script><img src=x onerror="document.title='x'"> ``` {{ 7*7 }} [a](b) *c*"""
@@ -46,30 +48,85 @@ def out(tmp_path_factory):
     )
 
 
-def test_the_report_in_a_browser(out, tmp_path):
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if not browser:
+@pytest.fixture
+def page():
+    """It fails on any script error, refusal by the page's policy, or request for anything but a file."""
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
         (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)("Chromium is not installed")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    flags += " --disable-component-update" + (" --no-sandbox" if hasattr(os, "geteuid") and os.geteuid() == 0 else "")
-    alone = Path(shutil.copy(out / "report.html", tmp_path))
-    page = Page(
-        succeed(browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", alone.as_uri()).stdout
-    )
-    names = [tag for tag, _ in page.tags]
-    assert "script" not in names and names.count("svg") == 4
-    images = [attributes for tag, attributes in page.tags if tag == "img"]
-    assert len(images) == 2 * 4 + 4  # Two prompts at steps 0, 2, 4 and 5, and the four training images.
-    assert all(image.keys() == {"src", "alt"} and image["src"].startswith("data:image/jpeg") for image in images)
-    for text in (
-        HOSTILE,
-        "<b>&.png",
-        "untrained",
-        "Held-out loss",
-        "gradient checkpointing in 0 of 18",
-        "load_lora_weights",
-    ):
-        assert text in page.text
+    faults = []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program).new_page(viewport={"width": 1400, "height": 900})
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+        yield page
+    assert faults == []
+
+
+def shown(page):
+    """The viewer's images, once loaded: the file's name or the kind of address, and the first line below it."""
+    page.wait_for_timeout(100)
+    figures = page.locator("#viewer figure:visible").all()
+    for figure in figures:
+        expect(figure.locator("img")).not_to_have_js_property("naturalWidth", 0)
+    sources = (figure.locator("img").get_attribute("src") for figure in figures)
+    names = ("data" if source.startswith("data:") else source.rpartition("/")[2] for source in sources)
+    return [(name, figure.inner_text().splitlines()[0]) for name, figure in zip(names, figures, strict=True)]
+
+
+def test_the_report_alone_in_a_browser(out, page):
+    page.goto(Path(shutil.copy(out / "report.html", ".")).resolve().as_uri())
+    assert page.title() == "out" and page.locator("script").count() == 1 and page.locator("svg").count() == 4
+    assert page.locator("#grid img").count() == 2 * 4  # Two prompts at steps 0, 2, 4 and 5.
+    text = page.locator("body").inner_text()
+    for words in (HOSTILE, "<b>&.png", "Held-out loss", "gradient checkpointing in 0 of 18", "load_lora_weights"):
+        assert words in text
+    assert [heading.split("\n") for heading in page.locator("th.weights").all_inner_texts()] == [
+        ["base model"],
+        *([f"step {step}", f"snapshots/out-00000{step}.safetensors"] for step in (2, 4, 5)),
+    ]
+    page.locator("#grid a").last.click()
+    assert shown(page) == [("data", "step 5")]
+    assert page.locator("#viewer p").inner_text() == f"{HOSTILE} (seed 1)" and page.title() == "out"
+
+
+def test_enlarging_stepping_and_comparing(out, page):
+    page.goto((out / "report.html").as_uri())
+    page.locator("#grid a").nth(1).click()
+    assert shown(page) == [("step-000002-p0-0.png", "step 2")]
+    assert page.locator("#viewer img:visible").bounding_box()["height"] > 700
+    for key in ("ArrowLeft", "ArrowLeft", "c", "ArrowRight", "ArrowRight", "ArrowDown"):
+        page.keyboard.press(key)
+    assert shown(page) == [("step-000000-p1-0.png", "base model"), ("step-000004-p1-0.png", "step 4")]
+    page.get_by_text("Stop comparing").click()
+    page.get_by_text("Later").click()
+    assert shown(page) == [("step-000005-p1-0.png", "step 5")]
+    page.keyboard.press("Escape")
+    expect(page.locator("#viewer")).to_be_hidden()
+
+
+def test_a_copy_is_shown_beside_its_training_image(page, dinov2):
+    report = scored_photos(dinov2)
+    page.goto(Path("report.html").resolve().as_uri())
+    assert page.locator(".choice").inner_text() == str(report.choice)
+    assert page.locator("th.chosen b").inner_text() == "subject" and page.locator("svg").count() == 3
+    assert page.locator("[data-copies]").count() == 4 and page.locator(".pair").count() == 2
+    page.locator("[data-copies] a").first.click()
+    assert shown(page) == [("copies-0.png", "copies"), ("data", "training image")]
+    assert "00.jpg" in page.locator("#viewer figure:visible").last.inner_text()
+
+
+def test_a_running_report_reloads_but_not_under_the_viewer(out, page):
+    Path("report.html").write_text((out / "report.html").read_text().replace("<body>", '<body data-running="true">'))
+    page.clock.install()
+    page.goto(Path("report.html").resolve().as_uri())
+    page.locator("#grid a").first.click()
+    page.clock.run_for(120_000)
+    expect(page.locator("#viewer")).to_be_visible()
+    page.keyboard.press("Escape")
+    with page.expect_navigation():
+        page.clock.fast_forward(70_000)
 
 
 def test_the_card(out):

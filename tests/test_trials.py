@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from train_utils import TrainingError
-from train_utils.batches.disk_space import DiskOptions, output_bytes
+from train_utils.batches.disk_space import DiskOptions, most_checkpoints, output_bytes
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
 from train_utils.options.parser import select
@@ -67,17 +67,18 @@ def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
         ("lora", "--rank 32 --lora_targets feedforward --train_text_encoder --use_ema"),
         ("controlnet", "--checkpoints_total_limit 5"),
         ("t2i_adapter", "--optimizer prodigy"),
+        ("fine_tune", "--save_precision bf16"),
         ("fine_tune", "--output_single_file --optimizer adafactor"),
     ],
 )
 def test_the_disk_space_is_what_the_run_takes(name, extra, data):
-    extra += " --checkpointing_steps 2"
+    extra += " --checkpointing_steps 2 --snapshot_steps 2"
     opts = parse_options(script(name).Options, flags_for(name, data, "out", extra))
-    final, checkpoint, count = output_bytes(select(DiskOptions, opts), base_model(opts), 3)
+    final, checkpoint, snapshot = output_bytes(disk := select(DiskOptions, opts), base_model(opts))
     sizes = {path: path.stat().st_size for path in train(name, data, "out", extra).rglob("*.safetensors")}
-    in_checkpoints = sum(size for path, size in sizes.items() if "checkpoint" in str(path))
-    assert (final, count * checkpoint) == pytest.approx(
-        (sum(sizes.values()) - in_checkpoints, in_checkpoints), rel=0.08
+    others = [sum(size for path, size in sizes.items() if word in str(path)) for word in ("checkpoint", "snapshots")]
+    assert (final, most_checkpoints(disk, 3) * checkpoint, 2 * snapshot) == pytest.approx(
+        (sum(sizes.values()) - sum(others), *others), rel=0.08
     )
 
 

@@ -76,7 +76,7 @@ def choose(scores: Mapping[Column, Scores], references: References) -> Choice | 
         likeness = (
             f"its likeness is {scores[base].likeness.mean():.2f}, and the last's {scores[last].likeness.mean():.2f}"
         )
-        return Choice(last, False, f"None scores above the base model beyond the noise; {likeness}.")
+        return Choice(last, False, f"None scores above the {base.label} beyond the noise; {likeness}.")
     # Of those that are as good as the top, the least trained has memorized least of what the scores cannot see.
     for column in candidates[:-1]:
         if not _leads(merits[top], merits[column], 1) and beats(merits[column], merits[last]):

@@ -26,7 +26,7 @@ from .page import Page
 from .report import OWN_LIKENESS, Report
 from .sampler import parameters, sample_latents
 from .scorer import Scorer
-from .validation_folder import columns_in, set_aside_other_prompts, write_before_after
+from .validation_folder import StartOptions, columns_in, set_aside_other_prompts, write_before_after
 from .validation_images import sample_rows, send_to_tracker, write_rows
 
 
@@ -183,4 +183,5 @@ class Validation:
             say(f"Step {step}: {scores}")
 
     def _columns(self) -> list[Column]:
-        return columns_in(self.run.output_dir, len(self.data.prompts), self.images_per_prompt)
+        start = select(StartOptions, self.run.opts)
+        return columns_in(self.run.output_dir, len(self.data.prompts), self.images_per_prompt, start)

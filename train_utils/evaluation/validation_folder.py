@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
+from ..batches.disk_space import ABSENT
 from ..batches.validation_inputs import Prompt
 from ..errors import TrainingError
 from ..files import hash_values, read_text, write_png, write_text
@@ -37,14 +39,30 @@ def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt]) -> None
     write_text(index, json.dumps(now, indent=1) + "\n")
 
 
-def columns_in(output_dir: Path, prompts: int, images_per_prompt: int) -> list[Column]:
+@dataclass(frozen=True, kw_only=True)
+class StartOptions:
+    """What makes step 0 differ from the base model."""
+
+    init_lora: str | None = None
+    controlnet_model_name_or_path: str | None = None
+    adapter_model_name_or_path: str | None = ABSENT  # Even a new T2I-Adapter has an effect.
+
+    @property
+    def label(self) -> str:
+        is_base = (
+            not (self.init_lora or self.controlnet_model_name_or_path) and self.adapter_model_name_or_path == ABSENT
+        )
+        return BASE_LABEL if is_base else "starting weights"
+
+
+def columns_in(output_dir: Path, prompts: int, images_per_prompt: int, start: StartOptions) -> list[Column]:
     """One for each step that has sample images."""
     names = (path.name for path in (output_dir / "validation").glob("step-*.png"))
     steps = sorted({int(match[1]) for name in names if (match := re.match(r"step-(\d+)-p", name))})
     files = {step: path.relative_to(output_dir).as_posix() for step, path in snapshots_in(output_dir).items()}
     return [
         Column(
-            label=f"step {step}" if step else f"{BASE_LABEL}, step 0",
+            label=f"step {step}" if step else start.label,
             images=tuple(
                 tuple(image_path(output_dir, step, index, number) for number in range(images_per_prompt))
                 for index in range(prompts)

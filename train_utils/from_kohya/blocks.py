@@ -43,7 +43,9 @@ def _side(arguments: Settings, name: str, count: int) -> list[float]:
     if curve in CURVES:
         offset = Settings({name: base or 0}, arguments.report, "the number in {}").number(name)
         return [CURVES[curve](index / (count - 1)) + offset for index in range(count)]
-    return [*arguments.numbers(name), *[1.0] * count][:count]
+    if len(given := arguments.numbers(name)) > count:
+        arguments.report.notes.append(f"SDXL has {count} blocks for {name}; as in kohya, the other numbers are cut.")
+    return [*given, *[1.0] * count][:count]
 
 
 def rate_factors(arguments: Settings) -> list[float]:

@@ -66,10 +66,14 @@ def _read_flags(words: Sequence[str], report: Report) -> dict[str, Any]:
     return values
 
 
-def _read_config_file(name: str, report: Report) -> dict[str, Any]:
-    """As kohya: tables are flattened, and unknown keys pass."""
+def _refuse_preset(name: str) -> None:
     if name.lower().endswith(".json"):
         raise TrainingError(f"{name} is a preset of the GUI; its `Print training command` button gives the TOML file")
+
+
+def _read_config_file(name: str, report: Report) -> dict[str, Any]:
+    """As kohya: tables are flattened, and unknown keys pass."""
+    _refuse_preset(name)
     table = read_toml(
         check_path("--config_file", name if name.lower().endswith(".toml") else f"{name}.toml"), "--config_file"
     )
@@ -84,9 +88,17 @@ def _read_config_file(name: str, report: Report) -> dict[str, Any]:
 
 
 def _read_launcher(words: Sequence[str], report: Report) -> tuple[list[str], int]:
-    _, *groups = _grouped(words)
+    start, *groups = _grouped(words)
     by_flag: Mapping[str, list[str]] = {flag: own for flag, *own in groups}
-    count = "".join(by_flag.get("--num_processes", "1"))
+    if variables := [word.partition("=")[0] for word in start if re.match(r"\w+=", word)]:
+        report.notes.append(f"Set {', '.join(variables)} for the new command too.")
+    if own_count := by_flag.get("--nproc_per_node") or by_flag.get("--nproc-per-node"):  # torchrun's.
+        report.notes.append("torchrun becomes `accelerate launch` on one machine; docs/distributed.md has the rest.")
+        by_flag = {"--num_processes": own_count} if "".join(own_count).isdecimal() else {"--multi_gpu": []}
+    gpus = re.findall(r"\d+", " ".join(by_flag.get("--gpu_ids", ()))) if "--multi_gpu" in by_flag else []
+    count = "".join(by_flag.get("--num_processes", str(len(gpus) or 1)))
+    if "--multi_gpu" in by_flag and not (gpus or "--num_processes" in by_flag):
+        report.notes.append("kohya's warm-up depends on the number of GPUs; add --num_processes, or it counts as one.")
     processes = int(count) if count.isdecimal() else 1
     idle = (*ONE_PROCESS_FLAGS, *["--num_processes", "--num_machines"] * (count == "1"))
     if dropped := [flag for flag in by_flag if flag.startswith(idle)]:
@@ -107,6 +119,8 @@ def read_recipe(words: Sequence[str], report: Report) -> Recipe:
     if words and words[0].lower().endswith(".safetensors"):
         start, script, stored = 0, LORA_SCRIPT, settings_in_header(Path(words[0]).expanduser(), report)
     elif start is None:
+        if words:
+            _refuse_preset(words[0])
         raise TrainingError(
             f"name kohya's script ahead of its flags, as in `{LORA_SCRIPT} --config_file FILE.toml`, or give a LoRA's "
             ".safetensors file",

@@ -12,7 +12,7 @@ from ..files import check_path
 from ..options.parser import read_toml
 from ..options.subsets import subset_specs
 from .settings import Settings
-from .verdicts import REFUSED_IN_DATASETS
+from .verdicts import OVERRIDDEN, REFUSED_IN_DATASETS
 
 Config = dict[str, Any]
 
@@ -31,7 +31,9 @@ SUBSET_KEYS = {
 
 
 def _buckets(own: Settings) -> Config:
-    sides = own.numbers("resolution", int)
+    if match := re.fullmatch(r"(\d+)x(\d+)", str(own.raw("resolution"))):
+        own.refuse("resolution", f"takes width,height, as in {match[1]},{match[2]}")
+    sides = list(map(int, match.groups())) if match else own.numbers("resolution", int)
     if len(sides) > 2:
         own.refuse("resolution", "takes one number, or width,height")
     if not sides:
@@ -98,6 +100,11 @@ def _regularization(flags: Settings) -> Config:
 def _folders_in(root: str, flags: Settings) -> list[Config]:
     """kohya reads only the images that lie directly in <repeats>_<caption> folders. We would read the others too."""
     path = Path(root).expanduser()
+    if not path.is_dir():
+        flags.report.notes.append(
+            f"{root} is not here. A run reads all its images, and kohya only those in folders like 10_dog; if it has "
+            "others, translate again where it is."
+        )
     images = Listing(path).images if path.is_dir() else []
     if all(name.count("/") == 1 and kohya_folder(name) for name in images):
         return [{"train_data_dir": root}]
@@ -159,8 +166,13 @@ def _subsets_in_file(path: Path, flags: Settings, levels: list[Settings]) -> Ite
     general = level({} if "general" in others else content.get("general", {}), "[general]", flags)
     for number, table in enumerate(_tables_in(content, "datasets", path), 1):
         dataset = level(table, f"dataset {number}", general)
+        seen = []
         for index, subset in enumerate(_tables_in(table, "subsets", path), 1):
-            yield level(subset, f"subset {number}.{index}", dataset)
+            if (source := subset.get("metadata_file") or subset.get("image_dir")) and source in seen:
+                flags.report.notes.append(f"Dataset {number} has {source} twice; as in kohya, only the first counts.")
+            else:
+                seen.append(source)
+                yield level(subset, f"subset {number}.{index}", dataset)
 
 
 def _folder_of(own: Settings, flags: Settings) -> Config:
@@ -217,5 +229,5 @@ def data_options(flags: Settings) -> Config:
     if len({own.parent for own in subsets}) > 1 and any("regularization" in folder for folder in folders):
         flags.report.notes.append("Regularization images are balanced against the whole run here, not each dataset.")
     for own in levels:
-        own.ignore(list(own.unread), "not with these settings, in kohya either")
+        own.ignore(list(own.unread), OVERRIDDEN)
     return config | first

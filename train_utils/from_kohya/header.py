@@ -19,7 +19,8 @@ RENAMED = {
 }
 NOT_RECORDED = (
     "the timestep range, the scheduler's cycles, floor and class, the bucket step, the captions' extension, masks, "
-    "and the loss flags for v-prediction"
+    "the loss flags for v-prediction, --full_bf16 or --network_weights; with a dataset config, --bucket_no_upscale or "
+    "a subset's caption dropout; and without one, the captions' prefix, suffix and wildcards"
 )
 
 
@@ -80,6 +81,15 @@ def settings_in_header(path: Path, report: Report) -> dict[str, Any]:
     report.notes.append(
         f"It was trained for {epochs} epochs, which were {steps} steps, on {folders or 'unnamed folders'}."
     )
+    if rates := [f"--{name}" for name in ("unet_lr", "text_encoder_lr", "network_train_unet_only") if values.get(name)]:
+        report.notes.append(f"The header sets {', '.join(rates)}, which a --learning_rate does not override.")
+    batch = [
+        recorded.get(key, "") for key in ("total_batch_size", "batch_size_per_device", "gradient_accumulation_steps")
+    ]
+    if all(map(str.isdecimal, batch)) and int(batch[0]) > int(batch[1]) * int(batch[2]):
+        report.notes.append(
+            f"Several GPUs made a step of {batch[0]} images; on one, raise gradient_accumulation_steps."
+        )
     if "datasets" in recorded:
         report.notes.append("The settings about images and captions are those of its first subset.")
     return values

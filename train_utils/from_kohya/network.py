@@ -1,10 +1,14 @@
 """`networks.lora` and LyCORIS, as our adapter options."""
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..formats.header import Header
 from .blocks import BLOCKS, WITH_ATTENTION, WITH_CONVOLUTIONS, WITH_LINEAR_LAYERS, for_each_block, rate_factors
 from .settings import Settings
+from .verdicts import OVERRIDDEN
 
 Config = dict[str, Any]
 
@@ -100,7 +104,7 @@ def _lycoris(flags: Settings, arguments: Settings, config: Config) -> Config:
         " rescaled disable_conv_cp"
         + " loraplus_lr_ratio loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio" * (kind != "lora")
     )
-    arguments.ignore(known.split(), "not with these settings, in kohya either")
+    arguments.ignore(known.split(), OVERRIDDEN)
     return config | ({} if has_text else {"train_text_encoder": False})
 
 
@@ -111,6 +115,34 @@ def _lora_plus(arguments: Settings, config: Config) -> Config:
         return {"loraplus_lr_ratio": unet}
     own = [f"^{part}.*lora_B={ratio:g}" for part, ratio in (("unet", unet), ("text_encoder", text)) if ratio]
     return {"lr_pattern": config.get("lr_pattern", []) + own}
+
+
+def _continued(flags: Settings, config: Config) -> Config:
+    """Here the file decides on ranks, alphas and layers. In kohya the flags do, unless --dim_from_weights is set."""
+    follows_file, path = flags.switch("dim_from_weights"), Path(config["init_lora"]).expanduser()
+    if not follows_file:
+        flags.report.notes.append(
+            "A continued LoRA keeps its file's ranks, alphas and layers, as with --dim_from_weights."
+        )
+    if not (path.is_file() and path.suffix.lower() == ".safetensors"):
+        flags.report.notes.append(f"{path} is not here to compare; set train_text_encoder to whether it adapts those.")
+        return {}
+    header = Header(path)
+    has_text = any(name.startswith("lora_te") for name in header.shapes)
+    if has_text and not config["train_text_encoder"]:
+        flags.refuse("network_weights", "it adapts the text encoders, which cannot be left out here; train them too")
+    has_large = any(shape[-1] == 3 and len(shape) == 4 for shape in header.shapes.values() if shape)
+    differences = [
+        f"--{theirs} {stored}"
+        for ours, theirs in (("rank", "network_dim"), ("lora_alpha", "network_alpha"))
+        if re.fullmatch(r"\d+(\.\d+)?", stored := header.metadata.get(f"ss_{theirs}", ""))
+        and float(stored) != config[ours]
+    ]
+    if config.get("adapter_type", "lora") == "lora" and not follows_file:
+        differences += [f"{'a' if has_large else 'no'} conv_dim"] * (has_large != ("conv_rank" in config))
+        if differences:
+            flags.refuse("network_weights", f"it has {' and '.join(differences)}; give the same, or --dim_from_weights")
+    return {"train_text_encoder": config["train_text_encoder"] and has_text} if follows_file else {}
 
 
 def adapter_options(flags: Settings, *, trains_unet: bool, trains_text: bool) -> Config:
@@ -130,6 +162,8 @@ def adapter_options(flags: Settings, *, trains_unet: bool, trains_text: bool) ->
         flags.refuse("network_module", f"{module} is not supported; networks.lora and lycoris.kohya are")
         return config
     config = (_kohyas_lora if module == "networks.lora" else _lycoris)(flags, arguments, config)
+    if config["init_lora"]:
+        config |= _continued(flags, config)
     if config.get("adapter_type", "lora") == "lora":
         config |= _lora_plus(arguments, config)
     if not trains_unet:

@@ -75,7 +75,9 @@ def optimizer_options(flags: Settings) -> Config:
             check_arguments(optimizer_class(name), parsed)
     except TrainingError as error:
         is_missing_package = isinstance(error.__cause__, ImportError)
-        (flags.report.notes if is_missing_package else flags.report.problems).append(str(error))
+        (flags.report.notes if is_missing_package else flags.report.problems).append(
+            str(error).replace("--optimizer ", "--optimizer_type ")
+        )
         words *= is_missing_package
     return {"optimizer": name, "optimizer_args": words, "max_grad_norm": flags.number("max_grad_norm")}
 
@@ -85,6 +87,8 @@ def sets_own_rate(config: Config) -> bool:
 
 
 def _warmup(flags: Settings, processes: int) -> Config:
+    if not flags.is_given("lr_warmup_steps"):
+        return {"lr_warmup_steps": 0}
     text = flags.text("lr_warmup_steps") or "0"
     value = Settings({"lr_warmup_steps": text.removesuffix("%")}, flags.report).number("lr_warmup_steps") or 0
     if text.endswith("%") or 0 < value < 1:

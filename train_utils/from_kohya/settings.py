@@ -97,6 +97,10 @@ class Settings:
         text = ",".join(map(str, value)) if isinstance(value := self.raw(name), list) else value
         return [] if text in (None, "") else [self._as_number(name, p.strip() or 0, kind) for p in str(text).split(",")]
 
+    def rates(self, name: str) -> list[float]:
+        """With spaces between them, since a comma would be a decimal one."""
+        return [self._as_number(name, word, float) for word in self.words(name)]
+
     def pairs(self, name: str) -> dict[str, str]:
         words = self.words(name)
         for word in (word for word in words if "=" not in word):

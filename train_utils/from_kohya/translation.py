@@ -1,11 +1,9 @@
 """A whole recipe, as a config for one of our scripts."""
 
 from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..errors import TrainingError
-from ..files import read_text
 from ..options import AdapterOptions
 from ..options.specs import specs_of
 from .blocks import BLOCKS, for_each_block
@@ -13,8 +11,9 @@ from .command import Recipe
 from .datasets import data_options
 from .network import adapter_options
 from .optimizer import optimizer_options, rate_options, schedule_options
+from .output import output_options, sample_options
 from .settings import Settings
-from .verdicts import NO_EFFECT, REFUSED
+from .verdicts import NO_EFFECT, OVERRIDDEN, REFUSED
 
 Config = dict[str, Any]
 
@@ -92,47 +91,16 @@ def _steps(flags: Settings) -> Config:
     return config
 
 
-def _sample_images(flags: Settings) -> Config:
-    def first_of(*pairs: tuple[str, str]) -> Config:
-        return next(({ours: value} for ours, theirs in pairs if (value := flags.number(theirs, int) or 0) > 0), {})
-
-    when = first_of(("validation_epochs", "sample_every_n_epochs"), ("validation_steps", "sample_every_n_steps"))
-    prompts = flags.text("sample_prompts") if when or flags.switch("sample_at_first") else None
-    if prompts and not (
-        prompts.lower().endswith(".txt") and Path(prompts).is_file() and read_text(Path(prompts)).strip()
-    ):
-        flags.report.notes.append(f"{prompts} is not a .txt file with prompts, so no sample images are made.")
-        prompts = None
-    if prompts:
-        return {"validation_prompt": [prompts], "num_validation_images": 1, **when}
-    return first_of(("validation_epochs", "validate_every_n_epochs"), ("validation_steps", "validate_every_n_steps"))
-
-
-def _output(flags: Settings) -> Config:
-    """kohya's runs share a folder and differ in their names. Here each has a folder of its own."""
-    folder, name = flags.text("output_dir"), flags.text("output_name")
-    name = PureWindowsPath(name).name if name else "last" if folder else None
-    repository = flags.text("huggingface_repo_id")
-    is_private = repository and flags.text("huggingface_repo_visibility") != "public"
-    return {
-        "output_dir": "/".join(filter(None, [(folder or "").rstrip("/\\") or folder, name])) or None,
-        "checkpointing_steps": flags.number("save_every_n_steps", int) or None,
-        "report_to": flags.text("log_with"),
-        "tracker_project_name": flags.text("log_tracker_name"),
-        **({"push_to_hub": True, "hub_model_id": repository, "hub_private_repo": is_private} if repository else {}),
-    }
-
-
 def _first_given(flags: Settings, *names: str) -> float:
     """For a list, its first, which is all that networks.lora and LyCORIS read."""
-    return next((values[0] for name in names if (values := flags.numbers(name))), 0.0)
+    return next((values[0] for name in names if (values := flags.rates(name))), 0.0)
 
 
 def _adapter(flags: Settings, optimizer: Config) -> Config:
     unet = 0.0 if flags.switch("network_train_text_encoder_only") else _first_given(flags, "unet_lr", "learning_rate")
     names = [(f"text_encoder_lr{number}", "text_encoder_lr", "learning_rate") for number in (1, 2)]
     texts = [] if flags.switch("network_train_unet_only") else [_first_given(flags, *own) for own in names]
-    if texts and len(set(flags.numbers("text_encoder_lr"))) > 1:
+    if texts and len(set(flags.rates("text_encoder_lr"))) > 1:
         flags.report.notes.append(
             "kohya gives both encoders the first --text_encoder_lr; text_encoder_2_lr sets another."
         )
@@ -184,14 +152,16 @@ def translate(recipe: Recipe) -> Translation:
     optimizer = optimizer_options(flags)
     trained = (_adapter if recipe.trains_adapter else _whole_model)(flags, optimizer)
     schedule = schedule_options(flags, optimizer | trained, recipe.processes)
-    config = _model(flags) | _output(flags) | data | trained | optimizer | schedule | _loss(flags) | _steps(flags)
-    config = {name: value for name, value in (config | _sample_images(flags)).items() if value not in (None, [])}
+    config = (
+        _model(flags) | output_options(flags) | data | trained | optimizer | schedule | _loss(flags) | _steps(flags)
+    )
+    config = {name: value for name, value in (config | sample_options(flags)).items() if value not in (None, [])}
     if "validation_prompt" not in config and "validation_split" not in config:
         config = {name: value for name, value in config.items() if not name.startswith("validation_")}
     one_off = ["--dry_run"] * flags.switch("debug_dataset")
     for reason, names in NO_EFFECT.items():
         flags.ignore(names.split(), reason)
-    flags.ignore(list(flags.unread), "not with these settings, in kohya either")
+    flags.ignore(list(flags.unread), OVERRIDDEN)
     _check(config, flags.report.problems)
     whole = "train_sdxl_dreambooth.py" if config.get("train_full_unet") else "train_sdxl.py"
     return Translation("train_sdxl_lora.py" if recipe.trains_adapter else whole, config, one_off)

@@ -1,8 +1,9 @@
 """The flags that are never translated: those that do not change the trained weights, and those that we lack."""
 
+OVERRIDDEN = "another setting overrides it, or it needs one that is off; in kohya too"
 NO_EFFECT = {
-    "always so here": "cache_latents cache_latents_to_disk cache_text_encoder_outputs cache_info skip_cache_check "
-    "cache_text_encoder_outputs_to_disk no_half_vae save_state save_state_on_train_end dim_from_weights",
+    "so here by default, wherever it can be": "cache_latents cache_latents_to_disk cache_text_encoder_outputs "
+    "cache_info skip_cache_check cache_text_encoder_outputs_to_disk no_half_vae save_state save_state_on_train_end",
     "speed and memory, which a run plans itself": "xformers sdpa mem_eff_attn diffusers_xformers lowram highvram "
     "gradient_checkpointing cpu_offload_checkpointing vae_batch_size max_data_loader_n_workers dynamo_backend "
     "persistent_data_loader_workers disable_mmap_load_safetensors tokenizer_cache_dir fused_optimizer_groups "
@@ -17,11 +18,10 @@ NO_EFFECT = {
     "the file's header": "no_metadata training_comment metadata_title metadata_author metadata_description "
     "metadata_license metadata_tags metadata_usage_hint metadata_thumbnail metadata_merged_from "
     "metadata_trigger_phrase metadata_preprocessor metadata_is_negative_embedding",
-    "weights are saved with each checkpoint (--checkpointing_steps), not by epoch": "save_every_n_epochs "
-    "save_n_epoch_ratio save_last_n_epochs save_last_n_epochs_state save_last_n_steps save_last_n_steps_state",
-    "weights are saved as safetensors, as they were trained": "save_model_as use_safetensors save_precision",
-    "sample images use the model's own sampler, and the held-out loss its own seed and length": "sample_sampler "
-    "validation_seed max_validation_steps",
+    "every snapshot is kept; --checkpoints_total_limit is for checkpoints": "save_last_n_epochs "
+    "save_last_n_epochs_state save_last_n_steps save_last_n_steps_state",
+    "weights are saved as safetensors": "save_model_as use_safetensors",
+    "the held-out loss has its own seed and length": "validation_seed max_validation_steps",
     "only for DeepSpeed": "zero_stage offload_optimizer_device offload_optimizer_nvme_path offload_param_device "
     "offload_param_nvme_path zero3_init_flag zero3_save_16bit_model fp16_master_weights_and_gradients",
 }

@@ -22,7 +22,7 @@ MODULES = {
 def _packages_for(name: str) -> Iterator[str]:
     if own := {"adafactor": "transformers", "prodigy": "prodigyopt"}.get(name):
         yield own
-    elif name.endswith(("8bit", "32bit")) or name.startswith("paged"):
+    elif "8bit" in name or "32bit" in name or name.startswith("paged"):
         yield "bitsandbytes"
     else:
         yield from ("torch", "pytorch_optimizer")

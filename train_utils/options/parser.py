@@ -27,6 +27,7 @@ ONLY_ONE = ("train_data_dir", "instance_data_dir", "metadata_file")
 FLAG = re.compile(
     r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
 )  # Or a dash, from a web page.
+PATH_KEYS = ("_dir", "_path", "_file", "_json", "_config", "_weights", "_prompts", "_image", "init_lora", "vae")
 GIVEN = "_given_names"
 MOST_NEEDED = """
     pretrained_model_name_or_path train_data_dir conditioning_data_dir original_image_data_dir instance_prompt
@@ -111,9 +112,19 @@ def _read_flags(
     return flags
 
 
+def _check_backslashes(path: Path, key: str, value: Any) -> None:
+    """In double quotes, D:\\train\\new is valid TOML, with a tab and a line break."""
+    inner = value.items() if isinstance(value, dict) else [(key, v) for v in value] if isinstance(value, list) else ()
+    for name, each in inner:
+        _check_backslashes(path, name, each)
+    if isinstance(value, str) and key.endswith(PATH_KEYS) and re.search(r"[\x01-\x1f]", value):
+        raise TrainingError(f"{path}: {key} reads as {value!r}; put Windows paths in 'single quotes'")
+
+
 def read_toml(path: Path, flag: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        _check_backslashes(path, "", table := tomllib.loads(read_text(path)))
+        return table
     except OSError as error:
         raise TrainingError(f"{flag} {path}: {error.strerror}") from error
     except ValueError as error:

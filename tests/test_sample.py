@@ -1,0 +1,142 @@
+"""The sample command."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from train_utils import TrainingError, lora_tool
+from train_utils.sample.__main__ import main
+
+from .support import SCRIPTS, command, pipeline, pixels, split, train, validation_image
+from .test_snapshots import image_of
+
+LEARNS = "--learning_rate 1e-2 --validation_steps 2 --snapshot_steps 2"
+
+
+def sample(line, folder="samples"):
+    main(split(f"{line} --device cpu --output_dir {folder}"))
+    return Path(folder)
+
+
+def same(path, expected):
+    return abs(pixels(path) - expected).max() <= 1
+
+
+@pytest.fixture(scope="module")
+def lora(data, tmp_path_factory):
+    extra = f"{LEARNS} --train_text_encoder --lora_targets convolutions"
+    return train("lora", data, tmp_path_factory.mktemp("sample") / "toy", extra, validate=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [
+        *((name, "--save_precision fp32") for name in SCRIPTS if name not in ("lora", "dreambooth")),
+        (
+            "lora",
+            "--new_tokens circle1 --trigger_word circle1 --new_token_lr 0.1 --validation_prompt 'a circle1' --use_dora",
+        ),
+        ("lora", "--adapter_type lokr --prediction_type v_prediction --zero_terminal_snr --resolution 48"),
+        ("dreambooth", "--adapter_type loha --train_text_encoder --mixed_precision bf16 --no_fusion --seed 5"),
+        ("dreambooth", "--train_full_unet --train_text_encoder --save_precision fp32 --learning_rate 1e-3"),
+    ],
+)
+def test_every_result_and_snapshot_gives_its_validation_image(name, extra, data):
+    rate = "--learning_rate 1e-3" * (name in ("fine_tune", "instruct_pix2pix"))
+    out = train(name, data, "out", f"{LEARNS} {rate} {extra}", validate=True)
+    last = int("circle1" in extra)
+    folder = sample("out --snapshots 2")
+    # A new T2I-Adapter is random, so step 0 is not the base model's image.
+    untrained = image_of(pipeline()) if name == "t2i_adapter" else validation_image(out, 0, last)
+    assert same(folder / f"base-model-p{last}-0.png", untrained)
+    assert ("starting weights" in (out / "report.html").read_text()) == (name == "t2i_adapter")
+    assert same(folder / f"out-000002-p{last}-0.png", validation_image(out, 2, last))
+    assert same(sample("out", "final") / f"out-p{last}-0.png", validation_image(out, 3, last))
+    assert abs(validation_image(out, 2, last) - validation_image(out, 3, last)).max() > 2
+
+
+@pytest.mark.parametrize("kind", ["--use_dora", "--adapter_type loha", "--train_text_encoder"])
+def test_strength_is_that_of_a_merge(kind, data):
+    train("lora", data, "out", f"--learning_rate 2e-2 --lora_targets convolutions {kind}")
+    folder = sample("out --prompt 'a red circle' --steps 2 --strength 0.6 0 1")
+    lora_tool.main(["merge", "out", "merged", "--strength", "0.6"])
+    assert same(folder / "out-at-0.6-p0-0.png", image_of(pipeline(source="merged")))
+    assert same(folder / "out-at-0-p0-0.png", pixels(folder / "base-model-p0-0.png"))
+    assert not same(folder / "out-at-1-p0-0.png", pixels(folder / "out-at-0.6-p0-0.png"))
+
+
+def test_the_grid_has_the_base_model_first_and_each_image_its_record(lora):
+    folder = sample(f"{lora} --snapshots all --strength 0.5 1 --prompt 'a toy, 赤 --n blue' 'a square' --seed 3")
+    labels = ["base-model", *(f"toy-00000{step}-at-{strength}" for step in (2, 3) for strength in (0.5, 1))]
+    grid = pixels(folder / "grid.png")
+    assert grid.shape[1] == 5 * 166 + 6
+    for index, label in enumerate(labels):
+        with Image.open(folder / f"{label}-p1-0.png") as image:
+            enlarged = np.array(image.resize((160, 160), Image.Resampling.BICUBIC))
+        assert (grid[-166:-6, 6 + 166 * index :][:, :160] == enlarged).all()
+        assert grid[:20, 6 + 166 * index :][:, :160].min() < 100  # Its label.
+    with Image.open(folder / "toy-000002-at-0.5-p0-0.png") as image:
+        assert image.info["parameters"] == (
+            "a toy, 赤\nNegative prompt: blue\nSteps: 2, Sampler: Euler, CFG scale: 5, Seed: 3, Size: 64x64, "
+            "Model: pocket, Precision: no, Weights: toy-000002, Strength: 0.5"
+        )
+
+
+def test_anyones_folder_of_loras_is_scored_as_the_run_was(data, dinov2):
+    flags = f"--score --score_model {dinov2} --score_class_prompt 'a square'"
+    out = train("lora", data, "out", f"{LEARNS} {flags} --num_validation_images 2", validate=True)
+    Path("loras").mkdir()
+    for step, name in ((2, "z"), (3, "a")):
+        shutil.copy(out / "snapshots" / f"out-00000{step}.safetensors", f"loras/{name}.safetensors")
+    folder = sample(
+        f"loras --base pocket --prompt 'a red circle' --steps 2 --num_images 2 {flags} --train_data_dir {data}"
+    )
+    scores = json.loads((folder / "scores.json").read_text())["scores"]
+    rows = {row["step"]: row for row in map(json.loads, (out / "metrics.jsonl").read_text().splitlines())}
+    assert [own["label"] for own in scores] == ["base model", "z", "a"]
+    for name in ("likeness", "copying", "variety", "drift"):
+        assert [own[name] for own in scores] == pytest.approx([rows[step][name] for step in (0, 2, 3)], abs=0.005)
+    assert Path(json.loads((folder / "best.json").read_text())["file"]) == Path("loras/a.safetensors")
+
+
+def test_earlier_images_are_kept(lora):
+    before = (sample(f"{lora} --seed 1") / "toy-p0-0.png").read_bytes()
+    (kept,) = sample(f"{lora} --seed 2").glob("superseded-*/toy-p0-0.png")
+    assert kept.read_bytes() == before != Path("samples/toy-p0-0.png").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("nowhere", "no such file or folder"),
+        ("mine.safetensors --prompt a", "name its --base"),
+        ("mine.safetensors --base pocket", "give a --prompt"),
+        ("mine.safetensors --base pocket --prompt a --score", "give --train_data_dir"),
+        ("mine.safetensors --base pocket --snapshots 2", "chooses from a run's folder"),
+        ("cut.safetensors --base pocket --prompt a", "not a readable .safetensors file"),
+        ("{run} --snapshots 7", "choose all, best, or from 2, 3"),
+        ("{run} --snapshots best", "was not scored"),
+        ("{run} --image a.png", "--image is for a ControlNet"),
+        ("{run} --output_dir {run}", "is a run's folder"),
+        ("{run}/validation", "holds no exported weights"),
+    ],
+)
+def test_a_mistake_is_named(line, message, lora):
+    content = (lora / "snapshots" / "toy-000002.safetensors").read_bytes()
+    Path("mine.safetensors").write_bytes(content)
+    Path("cut.safetensors").write_bytes(content[:-9])
+    with pytest.raises(TrainingError, match=message):
+        main(split(line.format(run=lora)))
+    assert not Path("samples").exists()
+
+
+def test_as_a_command(lora):
+    path = lora / "snapshots" / "toy-000002.safetensors"
+    result = command(sys.executable, "-m", "train_utils.sample", path, "--device", "cpu")
+    assert result.returncode == 0, result.stderr
+    assert same("samples/toy-000002-p0-0.png", validation_image(lora, 2))

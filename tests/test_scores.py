@@ -1,0 +1,201 @@
+"""DINOv2's scores on real photos, the choice that follows from them, and both in a run."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageFilter, ImageOps
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from train_utils import TrainingError
+from train_utils.batches.validation_inputs import Prompt
+from train_utils.evaluation.choice import beats, choose
+from train_utils.evaluation.comparison import Column
+from train_utils.evaluation.page import Page
+from train_utils.evaluation.scorer import Scorer
+from train_utils.evaluation.scores import References, Scores
+from train_utils.models.image_embedder import ImageEmbedder, pixels_of
+
+from .support import ROOT, assert_same_bits, load_data, metrics, spy_on_updater, train
+
+PHOTOS = ROOT / "tests" / "data" / "photos"
+SUBJECTS = {folder.name: sorted(folder.glob("*.jpg")) for folder in sorted(PHOTOS.iterdir()) if folder.is_dir()}
+ALTERED = {
+    "mirrored": ImageOps.mirror,
+    "cropped": lambda image: ImageOps.crop(image, 12),
+    "blurred": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
+}
+
+
+@pytest.fixture(scope="module")
+def embed(dinov2):
+    return ImageEmbedder(SimpleNamespace(score_model=dinov2))
+
+
+@pytest.fixture(scope="module")
+def photos(embed):
+    return {name: torch.stack([embed(Image.open(path)) for path in paths]) for name, paths in SUBJECTS.items()}
+
+
+@pytest.mark.parametrize("size", [(256, 256), (64, 64), (832, 1216), (500, 333)])
+def test_images_are_prepared_as_by_the_models_own_processor(size, dinov2):
+    image = Image.open(SUBJECTS["rc_car"][0]).resize(size)
+    expected = transformers.BitImageProcessorPil.from_pretrained(dinov2)(image, return_tensors="pt").pixel_values[0]
+    torch.testing.assert_close(pixels_of(image), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("subject", SUBJECTS)
+def test_an_unseen_photo_is_more_like_its_subject_than_any_other_photo_and_is_no_copy(subject, photos):
+    own, others = photos[subject], torch.cat([each for name, each in photos.items() if name != subject])
+    misses = []
+    for index in range(len(own)):
+        references = References(torch.cat([own[:index], own[index + 1 :]]))
+        unseen, strangers = Scores.of(own[None, [index]], references), Scores.of(others[None], references)
+        misses += [index] * (unseen.likeness.item() <= strangers.likeness.max().item())
+        assert unseen.copying.item() < references.close
+    assert References(own).likeness > Scores.of(others[None], References(own)).likeness.max()
+    assert misses == ([3] if subject == "monster_toy" else [])  # Small, on a car's bonnet; the docs name this limit.
+
+
+@pytest.mark.parametrize("alter", ALTERED.values(), ids=ALTERED)
+def test_an_altered_copy_is_traced_to_its_photo(alter, photos, embed):
+    copies = torch.stack([embed(alter(Image.open(path))) for paths in SUBJECTS.values() for path in paths])
+    scores = Scores.of(copies[None], references := References(torch.cat(list(photos.values()))))
+    assert scores.nearest[0].tolist() == list(range(14))
+    assert (scores.copying >= references.close).all()
+
+
+def at(*degrees):
+    return torch.tensor([[math.cos(math.radians(d)), math.sin(math.radians(d))] for d in degrees])
+
+
+@pytest.mark.quick
+def test_the_scores_by_hand():
+    references, images = References(at(0, 60)), torch.stack([at(0, 0), at(60, 120)])
+    scores = Scores.of(images, references, (at(0, 90), at(60, 90)))
+    assert (references.likeness, references.close) == pytest.approx((0.5, 0.9))
+    assert scores.nearest.tolist() == [[0, 0], [1, 1]]
+    assert scores.means() == pytest.approx(
+        {"likeness": 2.25 / 4, "copying": 3.5 / 4, "drift": 0.25}
+        | {"variety": 1 - 1.5 / 6, "variety_of_seeds": 0.25, "variety_of_prompts": 1.0},
+        abs=1e-4,
+    )
+    alone = Scores.of(at(60)[None], References(at(0)))
+    assert alone.means() == {"likeness": 0.5, "copying": 0.5}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("count", "quantile"), [(4, 3.182), (8, 2.365), (31, 2.042)])
+def test_a_gain_counts_from_students_quantile_on(count, quantile):
+    noise = torch.arange(count) - (count - 1) / 2
+    error = noise.std() / count**0.5
+    assert [beats(noise + share * quantile * error, torch.zeros(count)) for share in (0.98, 1.02)] == [False, True]
+
+
+def choice_among(*rows, count=8):
+    """Each row has a likeness, and the cosines with the nearest training image and the nearest other seed."""
+    generator, scores = torch.Generator().manual_seed(0), {}
+    for step, row in enumerate(rows):
+        likeness, copying, repetition = (value + 0.01 * torch.randn(1, count, generator=generator) for value in row)
+        column = Column(label=str(step), images=(), step=step, file=f"{step}.safetensors", is_base=not step)
+        scores[column] = Scores(likeness, copying, torch.zeros(1, count), repetition, {}, None)
+    choice = choose(scores, References(at(0, 45.6)))  # A likeness of 0.7 among themselves.
+    return choice.column.step, choice.is_recommended
+
+
+BASE, HALF, GOOD = (0.2, 0.3, 0.6), (0.5, 0.6, 0.7), (0.68, 0.78, 0.8)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([BASE, HALF, GOOD, (0.78, 0.96, 0.8)], (2, True)),  # The last copies,
+        ([BASE, HALF, GOOD, (0.7, 0.8, 0.97)], (2, True)),  # ignores its seed,
+        ([BASE, HALF, GOOD, HALF], (2, True)),  # or has fallen apart.
+        ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8), HALF], (1, True)),  # Of equals, the earlier.
+        ([BASE, HALF, GOOD], (2, True)),
+        ([BASE, GOOD, GOOD, GOOD], (3, False)),
+        ([BASE, BASE, (0.1, 0.2, 0.6)], (2, False)),  # Better than the last, but it has learnt nothing.
+    ],
+)
+def test_the_choice(rows, expected):
+    assert choice_among(*rows) == expected
+
+
+@pytest.mark.quick
+def test_three_images_recommend_nothing():
+    assert choice_among(BASE, GOOD, HALF, count=3) == (2, False)
+
+
+def scored_photos(dinov2):
+    """Trained on two photos of a car; another toy, the car's other photos and copies stand for three snapshots."""
+    Path("set").mkdir()
+    car = [Image.open(path) for path in SUBJECTS["rc_car"]]
+    for path in SUBJECTS["rc_car"][:2]:
+        Path("set", path.name).write_bytes(path.read_bytes())
+    images = {
+        "base": [Image.open(path) for path in SUBJECTS["monster_toy"][:4]],
+        "toy": [Image.open(path) for path in SUBJECTS["duck_toy"]],
+        "subject": [*car[2:], ImageOps.mirror(car[2])],
+        "copies": [car[0], car[1], ALTERED["cropped"](car[0]), ALTERED["cropped"](car[1])],
+    }
+    columns = []
+    for step, (label, row) in enumerate(images.items()):
+        paths = [Path(f"{label}-{number}.png") for number in range(4)]
+        for image, path in zip(row, paths, strict=True):
+            image.save(path)
+        columns.append(Column(label=label, images=tuple(zip(paths)), step=step, file=label, is_base=not step))
+    data = load_data(Path("set").resolve(), "--instance_prompt car --output_dir elsewhere")
+    prompts = [Prompt(text="a car", size=(256, 256), seed=0, steps=1, guidance_scale=1)] * 4
+    scorer = Scorer(ImageEmbedder(SimpleNamespace(score_model=dinov2)), data.examples, prompts, data.cache)
+    (page := Page(Path(), prompts, scorer)).judge(columns)
+    page.write(columns)
+    return page
+
+
+def test_new_photos_of_the_subject_beat_another_toy_and_copies(dinov2):
+    scored_photos(dinov2)
+    best = json.loads(Path("best.json").read_text())
+    assert (best["step"], best["file"], best["recommended"]) == (2, "subject", True)
+
+
+def test_a_scored_run(data, dinov2, capsys):
+    extra = "--validation_steps 2 --num_validation_images 2 --learning_rate 1e-2 --lora_dropout 0.2 --max_train_steps 4"
+    scored = f"{extra} --score --score_model {dinov2} --checkpointing_steps 2"
+    plain = train("lora", data, "plain", extra, validate=True)
+    out = train("lora", data, "out", f"{scored} --report_to tensorboard", validate=True)
+    assert_same_bits(plain, out)
+    best = json.loads((out / "best.json").read_text())
+    assert (best["step"], best["file"]) == (4, "snapshots/out-000004.safetensors") and (out / best["file"]).exists()
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert best["file"] in last_line and best["reason"] in last_line and last_line in (out / "report.html").read_text()
+    rows = [row for row in metrics(out) if "likeness" in row]
+    assert [row["step"] for row in rows] == [0, 2, 4] and rows[0]["drift"] == 0 < rows[2]["drift"]
+    events = EventAccumulator(str(out / "logs" / "sdxl-training")).Reload()
+    for name in ("likeness", "copying", "variety", "drift", "training_likeness"):
+        assert [event.value for event in events.Scalars(name)] == pytest.approx([row[name] for row in rows])
+    train("lora", data, "out", f"{scored} --resume_from_checkpoint checkpoint-2", validate=True)
+    assert json.loads((out / "best.json").read_text()) == best
+    assert [row["drift"] for row in metrics(out) if "drift" in row] == [row["drift"] for row in rows]
+
+
+def test_the_score_model_is_in_the_memory_plan(data, dinov2, monkeypatch):
+    monkeypatch.setattr("train_utils.precision.devices.memory_in_use", lambda _: 0)
+    updaters = spy_on_updater(monkeypatch, "lora")
+    for out, extra in (("plain", ""), ("scored", f"--score --score_model {dinov2}")):
+        train("lora", data, out, f"--max_train_steps 1 {extra}", validate=True)
+    assert updaters[1].plan.estimate - updaters[0].plan.estimate == pytest.approx(4 * 22.06e6 + 2**20 * 100, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"), [("pocket", "is not a DINOv2"), ("a/b", "neither the Hub nor its cache")]
+)
+def test_a_wrong_score_model_stops_the_run_at_once(model, message, data, capsys):
+    with pytest.raises(TrainingError, match=f"--score_model {model} .*{message}"):
+        train("lora", data, "out", f"--score --score_model {model}", validate=True)
+    assert "encoded" not in capsys.readouterr().out
