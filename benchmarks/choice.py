@@ -1,6 +1,6 @@
 """Does --score choose well? Overtrain the pocket model on four rings, and judge its snapshots by pixels alone.
 
-python -m benchmarks.choice --seeds 0 1 2
+python -m benchmarks.choice --seeds 1 2 3
 """
 
 import argparse
@@ -76,7 +76,7 @@ def trial(seed: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--output_dir", type=Path, default=Path("demo-output/choice"))
     args = parser.parse_args()
     for seed in args.seeds:

@@ -117,7 +117,7 @@ BASE, HALF, GOOD = (0.2, 0.3, 0.6), (0.5, 0.6, 0.7), (0.68, 0.78, 0.8)
         ([BASE, HALF, GOOD, (0.78, 0.96, 0.8)], (2, True)),  # The last copies,
         ([BASE, HALF, GOOD, (0.7, 0.8, 0.97)], (2, True)),  # ignores its seed,
         ([BASE, HALF, GOOD, HALF], (2, True)),  # or has fallen apart.
-        ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8), HALF], (1, True)),  # Of equals, the earlier.
+        ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8)], (2, False)),  # More alike than the photos are is no gain.
         ([BASE, HALF, GOOD], (2, True)),
         ([BASE, GOOD, GOOD, GOOD], (3, False)),
         ([BASE, BASE, (0.1, 0.2, 0.6)], (2, False)),  # Better than the last, but it has learnt nothing.

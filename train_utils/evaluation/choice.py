@@ -43,16 +43,11 @@ def merit(scores: Scores, references: References) -> Tensor:
     return (scores.likeness.clamp(max=references.likeness or 1.0) * novelty(scores, references)).flatten()
 
 
-def _leads(first: Tensor, second: Tensor, standard_errors: float) -> bool:
-    """Images of the same prompt and seed are paired."""
-    gains = first - second
-    return bool(gains.mean() > standard_errors * gains.std() / len(gains) ** 0.5)
-
-
 def beats(first: Tensor, second: Tensor) -> bool:
-    """By a one-sided t-test at 97.5%."""
-    freedom = len(first) - 1
-    return _leads(first, second, 1.96 + 2.4 / freedom + 3.8 / freedom**2)  # Student's quantile, to within 1%.
+    """By a one-sided t-test at 97.5%, which pairs the images of one prompt and seed."""
+    gains, freedom = first - second, len(first) - 1
+    quantile = 1.96 + 2.4 / freedom + 3.8 / freedom**2  # Student's, to within 1%.
+    return bool(gains.mean() > quantile * gains.std() / len(gains) ** 0.5)
 
 
 def _describe(scores: Scores, references: References) -> str:
@@ -77,10 +72,8 @@ def choose(scores: Mapping[Column, Scores], references: References) -> Choice | 
             f"its likeness is {scores[base].likeness.mean():.2f}, and the last's {scores[last].likeness.mean():.2f}"
         )
         return Choice(last, False, f"None scores above the {base.label} beyond the noise; {likeness}.")
-    # Of those that are as good as the top, the least trained has memorized least of what the scores cannot see.
-    for column in candidates[:-1]:
-        if not _leads(merits[top], merits[column], 1) and beats(merits[column], merits[last]):
-            return Choice(column, True, f"It has {_describe(scores[column], references)}; the last has {of_last}.")
+    if beats(merits[top], merits[last]):
+        return Choice(top, True, f"It has {_describe(scores[top], references)}; the last has {of_last}.")
     if top == last and any(beats(merits[last], merits[column]) for column in candidates[:-1]):
         return Choice(last, True, f"The last scores highest: {of_last}.")
     return Choice(last, False, f"The scores set none above the last beyond their noise; it has {of_last}.")
