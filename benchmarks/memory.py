@@ -113,19 +113,34 @@ def _data_flags(script: str, folder: Path) -> list[Any]:
     return ["--train_data_dir", data, "--instance_prompt", "a toy", "--repeats", 8, *own.get(script, [])]
 
 
-def trace(case: Case) -> dict[str, Any]:
+def on_standin(module: str, arguments: list[Any], card: int | None = None) -> dict[str, Any]:
+    """What that module writes to the file which is its first argument."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        command = [sys.executable, "-m", "tests.cuda_standin", "-m", module, result, *arguments]
+        own = {"STANDIN_GIB": str(USABLE_GIB[card] if card else 400), "OMP_NUM_THREADS": "1"}
+        environment = {**os.environ, **own, "HF_HUB_OFFLINE": "1"}
+        process = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, env=environment)
+        return (
+            {"failed": process.stderr.strip().splitlines()[-1]}
+            if process.returncode
+            else json.loads(result.read_text())
+        )
+
+
+def trace(case: Case, *, validates: bool = True) -> dict[str, Any]:
     """In bytes: `planned`, the peaks of `encoding`, `step` and `validation`, and `needed` with fragmentation."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = [sys.executable, "-m", "tests.cuda_standin", "-m", "benchmarks.trace", folder / "result.json"]
-        command += [_script(case.script, folder), *_data_flags(case.script, folder), "--validation_prompt", "a toy"]
-        command += ["--mixed_precision", "bf16", *shlex.split(case.flags)]
-        own = {"STANDIN_GIB": str(USABLE_GIB[case.card] if case.card else 400), "OMP_NUM_THREADS": "1"}
-        environment = {**os.environ, **own, "HF_HUB_OFFLINE": "1"}
-        process = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, env=environment)
-        if process.returncode:
-            return {"failed": process.stderr.strip().splitlines()[-1]}
-        return json.loads((folder / "result.json").read_text())
+        flags = [
+            *_data_flags(case.script, folder),
+            *["--validation_prompt", "a toy"] * validates,
+            "--mixed_precision",
+            "bf16",
+        ]
+        return on_standin(
+            "benchmarks.trace", [_script(case.script, folder), *flags, *shlex.split(case.flags)], case.card
+        )
 
 
 def on_smallest_card(case: Case) -> tuple[Case, dict[str, Any]]:

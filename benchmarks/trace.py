@@ -1,4 +1,4 @@
-"""Trace a script's GPU memory at SDXL's size without computing or filling any of it.
+"""Trace a script's GPU memory and costs at SDXL's size without computing or filling any of it.
 
     python -m tests.cuda_standin -m benchmarks.trace RESULT.json SCRIPT [flags]
 
@@ -29,6 +29,7 @@ from train_utils.models import BaseModel
 from train_utils.optimization import Updater
 
 from .allocator import EMPTY_CACHE, Event, fits, smallest_limit
+from .tally import Tally
 from .workload import SIZES, write_configs
 
 STEPS = 4
@@ -61,6 +62,7 @@ class Trace(TorchDispatchMode):
         self.layouts: dict[Any, Any] = {}
         self.numbers = count()
         self.used = self.peak = 0
+        self.tally: Tally | None = None  # Only while a step is counted, which is slow.
 
     def _allocate(self, layout: Any) -> Any:
         if isinstance(layout, list | tuple):
@@ -87,14 +89,27 @@ class Trace(TorchDispatchMode):
         key = func, _signature((args, tuple(kwargs.items())), devices)
         if not devices & {"cuda", "meta"}:
             return func(*args, **kwargs)
-        returns, target = func._schema.returns, str(kwargs.get("device"))
+        result = self._without_computing(func, args, kwargs, key, devices)
+        if self.tally and "cuda" in devices:
+            self.tally.add(func, args, kwargs, result)
+        return result
+
+    def _without_computing(self, func: Any, args: Any, kwargs: Any, key: Any, devices: set[str]) -> Any:
+        returns, target, name = func._schema.returns, str(kwargs.get("device")), func.overloadpacket.__name__
+        is_copy = name in ("_to_copy", "copy_") and devices >= {"cpu", "cuda"}
+        if name == "_local_scalar_dense" or (is_copy and not (kwargs.get("non_blocking") or args[-1] is True)):
+            self.wait()
         if not returns or returns[0].alias_info:
-            return kwargs.get("out", args[0]) if returns else None
+            return kwargs.get("out", kwargs.get("grad_input", args[0])) if returns else None
         if name == "_local_scalar_dense" or (target == "cpu" and "cuda" in devices):
             return func(torch.ones(args[0].shape, dtype=args[0].dtype), *args[1:], **kwargs)
         if "cuda" not in devices or key not in self.layouts:
             self.layouts[key] = func(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs))
         return self._allocate(self.layouts[key]) if "cuda" in devices else self.layouts[key]
+
+    def wait(self, *_: Any) -> None:
+        if self.tally:
+            self.tally.waits += 1
 
     def take_peak(self) -> int:
         peak, self.peak = self.peak, self.used
@@ -113,6 +128,7 @@ class Finished(BaseException):
 def main(result: str, script: str, *flags: str) -> None:
     trace, updaters = Trace(), []
     peaks: dict[str, int] = {}
+    steps = STEPS if "--validation_prompt" in flags else 2  # With validation, it is there for the fragmentation.
 
     def ends_phase(phase: str, owner: type, method: str, *, before: bool = False) -> Any:
         original = getattr(owner, method)
@@ -122,8 +138,9 @@ def main(result: str, script: str, *flags: str) -> None:
             peaks[phase] = max(peaks.get(phase, 0), trace.take_peak())
             if isinstance(instance, Updater):
                 updaters.append(instance)
-                if instance.steps_done == STEPS:
+                if instance.steps_done == steps:
                     raise Finished
+                trace.tally = Tally() if instance.steps_done == steps - 1 else None
             return original(instance, *args, **kwargs) if before else outcome
 
         return patch.object(owner, method, noting_the_peak)
@@ -132,6 +149,7 @@ def main(result: str, script: str, *flags: str) -> None:
         tempfile.TemporaryDirectory() as folder,
         patch.object(BaseModel, "_reader", _weightless_reader),
         patch.object(torch.cuda, "empty_cache", lambda: trace.events.append(EMPTY_CACHE)),
+        patch.object(torch.cuda, "synchronize", trace.wait),
         ends_phase("encoding", MemoryGuard, "__init__", before=True),
         ends_phase("step", Updater, "step"),
         ends_phase("validation", Validation, "sample_baseline"),
@@ -152,7 +170,7 @@ def main(result: str, script: str, *flags: str) -> None:
             plan, events = updaters[-1].plan, trace.events[:]
     figures = {"planned": plan.estimate, "checkpointed": len(plan.checkpointed), "blocks": plan.block_count, **peaks}
     figures |= {"needed": smallest_limit(events, max(peaks.values())), "fits": fits(events, plan.estimate)}
-    Path(result).write_text(json.dumps(figures))
+    Path(result).write_text(json.dumps({**figures, "costs": vars(trace.tally)}))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch._dynamo.config
 import torch._inductor.config
+import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention, AttnProcessor
 from diffusers.models.autoencoders.vae import Encoder
 from diffusers.models.resnet import ResnetBlock2D
@@ -17,22 +18,28 @@ from peft import LoraConfig
 
 from benchmarks.probe import OperatorCount
 from train_utils import unify_attention_dtypes
+from train_utils.models.kohya_adapters import add_dropouts
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.peft_adapters import UNET_TARGETS
+from train_utils.models.peft_adapters import TEXT_TARGETS, UNET_TARGETS, add_text_adapters
 from train_utils.optimization.per_parameter import round_stochastically
 from train_utils.options import TrainOptions
+from train_utils.options.groups import LayerOptions
 from train_utils.pocket.architecture import POCKET, build_unet
 from train_utils.speed import quantization
+from train_utils.speed.fused_unet import UNetFusion
 from train_utils.speed.quantization import QuantizedLinear
 from train_utils.speed.speedups import Speedups
-from train_utils.speed.stock_blocks import METHODS
+from train_utils.speed.stacks import AdapterStack, join
+from train_utils.speed.stock_layers import adapter_kind
 
 from .support import (
     SCRIPTS,
     assert_same_bits,
+    base_model,
     both_passes,
     encoded,
     flat,
+    joined,
     metrics,
     relative,
     train,
@@ -81,7 +88,100 @@ def test_fused_blocks_equal_stock_ones(targets, checkpointed, capsys):
     assert "unfused" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("config", [{"use_dora": True}, {"lora_dropout": 0.1}, {"targets": ["to_q", "to_v"]}])
+def test_a_fused_dora_equals_pefts():
+    stock = lora_unet(UNET_TARGETS["feedforward"], use_dora=True)
+    for name, parameter in stock.named_parameters():
+        if "magnitude" in name:
+            parameter.data *= 1 + 0.2 * torch.randn(parameter.shape)
+    fused, report = sped_up(stock, checkpointed=True)
+    assert report.startswith("18 of 18")
+    assert_close(both_passes(fused), both_passes(stock))
+
+
+def same_masks(monkeypatch):
+    """Every path then drops the same numbers: those whose place in their last axis is a multiple of four."""
+
+    def pattern(like):
+        return (torch.arange(like.shape[-1]) % 4 > 0).expand(like.shape)
+
+    monkeypatch.setattr(F, "dropout", lambda x, p, training=True, *_: x * pattern(x) / (1 - p) if training and p else x)
+    monkeypatch.setattr(torch.Tensor, "bernoulli_", lambda mask, _: mask.copy_(pattern(mask)))
+
+
+@pytest.mark.parametrize(("of_input", "inner"), [(0.25, 0), (0, 0.25), (0.25, 0.25)])
+def test_fused_dropout_equals_stock_dropout_with_the_same_masks(of_input, inner, monkeypatch, request):
+    torch.set_default_dtype(torch.float64)  # These random adapters, scaled up twice, magnify fp32's rounding.
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    stock = lora_unet(UNET_TARGETS["feedforward"], lora_dropout=of_input).train()
+    add_dropouts(stock, "default", LayerOptions(network_dropout=inner))
+    fused, report = sped_up(stock)
+    assert report.startswith("18 of 18")
+    same_masks(monkeypatch)
+    assert_close(dropped := both_passes(fused), both_passes(stock))
+    assert_close(whole := both_passes(fused.eval()), both_passes(stock.eval()))
+    assert relative(dropped[0], whole[0]) > 0.01
+
+
+@pytest.mark.parametrize("kind", ["lora_dropout", "network_dropout", "rank_dropout", "module_dropout"])
+def test_fused_dropout_has_stock_dropouts_mean_and_spread(kind):
+    stock = lora_unet(size=POCKET, lora_dropout=0.3 * (kind == "lora_dropout")).train()
+    add_dropouts(stock, "default", LayerOptions(**{} if kind == "lora_dropout" else {kind: 0.3}))
+    attention = attention_of(stock)
+    layers, x = [attention.to_k, attention.to_v], torch.randn(2, 3, 64)
+    stack = AdapterStack([join(layers)], layers, adapter_kind(layers[0]), on_diagonal=True)
+    with torch.no_grad():
+        expected = torch.stack([torch.cat([layer(x) for layer in layers], dim=-1).flatten() for _ in range(2000)])
+        actual = torch.stack([stack(x.dtype, 2, is_training=True)[0](x.flatten(0, 1)).flatten() for _ in range(2000)])
+    assert (actual.mean(0) - expected.mean(0)).norm() < 0.08 * expected.std(0).norm()
+    assert relative(actual.T.cov(), expected.T.cov()) < 0.25  # Which tokens, samples and layers drop together.
+
+
+def text_passes(encoders):
+    text = encoders(torch.stack([encoders.tokenizers(caption, 2) for caption in ("a red circle", "a toy " * 50)]))
+    loss = text.states.square().mean() + text.pooled.sin().mean()
+    return [*text, *torch.autograd.grad(loss, [p for p in encoders.parameters() if p.requires_grad])]
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_fused_text_encoders_equal_stock_ones(use_dora, capsys):
+    torch.manual_seed(0)
+    stock = base_model(TrainOptions(pretrained_model_name_or_path="pocket")).load_text_encoders()
+    targets = list(TEXT_TARGETS["feedforward"])
+    add_text_adapters(
+        stock, LoraConfig(lora_alpha=3, target_modules=targets, init_lora_weights=False, use_dora=use_dora)
+    )
+    fused, report = sped_up(stock)
+    assert report.endswith("and 4 text encoder layers")
+    for _ in range(2):  # transformers adds its hooks during the first.
+        assert relative(joined(text_passes(fused)), joined(text_passes(stock))) < 1e-5
+    assert "unfused" not in capsys.readouterr().out
+    for encoders in (fused, stock):
+        encoders.text_encoder.encoder.layers[0].mlp.register_forward_hook(lambda _m, _i, output: 2 * output)
+    assert relative(joined(text_passes(fused)), joined(text_passes(stock))) < 1e-5
+    ids, mask = torch.arange(20).view(2, 10), torch.tensor([[1, 0] * 5] * 2)
+    assert_close(*([each.text_encoder_2(ids, mask).last_hidden_state] for each in (fused, stock)))
+
+
+FAULTS = {  # As a device's kernels might have them.
+    "output": ("train_utils.speed.fused_unet.attend", lambda query, *_: query, "fused transformer blocks give other"),
+    "gradient": ("train_utils.speed.projection.frozen_linear_backward", lambda g, w, _: 0.9 * g @ w, "give other"),
+    "adapter": ("train_utils.speed.projection.Projection._dropped", lambda _, inner: 1.5 * inner, "give other"),
+    "convolution": ("train_utils.speed.quantization.conv2d_input", lambda s, *_: torch.ones(s), "lean convolutions"),
+    "compiler": ("torch.compile", lambda *_, **__: lambda *_: 1 / 0, "compiled transformer blocks fail"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fast_path_that_is_wrong_on_this_device_is_named_and_not_used(fault, data, monkeypatch, capsys):
+    expected = metrics(train("lora", data, "stock", "--no_fusion"), "grad_norm")
+    assert "on this device" not in capsys.readouterr().err
+    monkeypatch.setattr(*FAULTS[fault][:2])
+    out = train("lora", data, "out", "--compile" * (fault == "compiler"))
+    assert FAULTS[fault][2] in capsys.readouterr().err
+    assert metrics(out, "grad_norm") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("config", [{"use_dora": True, "lora_dropout": 0.1}, {"targets": ["to_q", "to_v"]}])
 def test_other_adapters_use_peft_as_it_is(config):
     assert sped_up(lora_unet(**config))[1].startswith("0 of 18")
 
@@ -130,7 +230,9 @@ def test_fusion_steps_aside_for_a_changed_module(change, when):
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, name in METHODS if kind is not QuantizedLinear])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, name) for kind, name in UNetFusion.methods if kind is not QuantizedLinear]
+)
 def test_fusion_steps_aside_for_a_patched_class(kind, name, when, monkeypatch):
     stock, original = lora_unet(size=POCKET), getattr(kind, name)
     fused = sped_up(stock)[0] if when == "after" else None

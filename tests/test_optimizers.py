@@ -12,11 +12,23 @@ from train_utils.formats.checkpoint import Checkpoint, write_checkpoint
 from train_utils.optimization import make_optimizer
 from train_utils.optimization.checks import check_optimizer
 from train_utils.optimization.engine import Engine
+from train_utils.optimization.joined_steps import JoinedSteps
 from train_utils.optimization.state import TrainingState
 from train_utils.options import TrainOptions
 from train_utils.options.optimizer_classes import check_arguments, optimizer_class
 
-from .support import assert_same_bits, flat, joined, metrics, recorded_updates, spy_on_updater, train, trained, weights
+from .support import (
+    assert_same_bits,
+    flat,
+    joined,
+    metrics,
+    recorded_updates,
+    relative,
+    spy_on_updater,
+    train,
+    trained,
+    weights,
+)
 
 CPU = torch.device("cpu")
 TORCHS = [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
@@ -95,6 +107,27 @@ def test_rates_by_encoder_pattern_and_matrix(data, monkeypatch):
         rate *= (4 if "lora_B" in name else 1) * (0.5 if "mid_block" in name else 1) * (3 if "to_v" in name else 1)
         torch.testing.assert_close(parameter, recorded[parameter][0] - rate * recorded[parameter][1], rtol=1e-5, atol=0)
     assert metrics(out, "lr") == [0.1]
+
+
+@pytest.mark.parametrize(("name", "rate", "error"), [("adamw8bit", 0.01, 0), ("prodigy", 1, 1e-5)])
+def test_joined_weights_get_the_librarys_own_update_also_after_its_own_steps(name, rate, error, monkeypatch):
+    monkeypatch.setattr("train_utils.optimization.joined_steps.MOST_NUMBERS", 10_000)
+    shapes, results, seen = [(64, 64), (8, 512), (128, 64), (3, 5), (64, 64), (65, 65), (16, 256)], [], []
+    for joins_from in (0, 3, 99):
+        torch.manual_seed(0)
+        own = [nn.Parameter(torch.randn(shape) * (index % 2)) for index, shape in enumerate(shapes)]
+        optimizer = make_optimizer(own, TrainOptions(optimizer=name, learning_rate=rate), CPU)
+        optimizer.register_step_pre_hook(lambda each, *_: seen.append(len(each.param_groups[0]["params"])))
+        steps, start = JoinedSteps(optimizer), joined(own)
+        for step in range(12):
+            for index, weight in enumerate(own):
+                weight.grad = None if (step, index) == (6, 1) else weight.detach() - 1 + torch.randn(weight.shape)
+            (steps if step >= joins_from else optimizer).step()
+        layout = [{key: getattr(v, "shape", v) for key, v in optimizer.state[w].items() if key != "p0"} for w in own]
+        results.append((joined(own) - start, layout))
+    for moved, layout in results[:2]:
+        assert relative(moved, results[2][0]) <= error and layout == results[2][1]
+    assert (seen[0], seen[-1]) == (4 if name == "adamw8bit" else 2, 7)
 
 
 def test_prodigys_step_size_is_logged(data):

@@ -54,6 +54,8 @@ def test_one_call_for_many_tensors():
     torch_private.multiply_(tensors, 2)
     torch_private.lerp_(tensors, [torch.zeros(2), torch.full((1,), 8.0)], 0.25)
     assert [tensor.tolist() for tensor in tensors] == [[4.5, 6], [5]]
+    torch_private.copy_(tensors[1:], [torch.ones(1)])
+    assert tensors[1].tolist() == [1]
 
 
 def test_the_tables_are_live():

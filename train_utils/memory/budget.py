@@ -25,6 +25,7 @@ HEADROOM = 0.95  # A plan aims this far below the limit, for what other programs
 # What CUDA's allocator leaves empty between frozen weights, which load together, and between trained ones' tensors.
 CUDA_GAPS = (0.03, 0.06)
 HEAP_GAPS = 0.2  # What the host's allocator leaves empty between activations, when it keeps freed memory for reuse.
+JOINED_BELOW = 1 << 20  # Smaller weights are copied into flat ones for Prodigy's or 8-bit Adam's update.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "sgd": 4}  # For each trained number.
 
 
@@ -39,6 +40,7 @@ class BudgetOptions(MemoryOptions, SubsetOptions):
     optimizer: str
     use_ema: bool
     no_fusion: bool
+    compile: bool
     adapter_type: str = "lora"
     use_dora: bool = False
 
@@ -170,6 +172,9 @@ class MemoryBudget:
         """Plan for what the script has built, whatever the flags say."""
         self.opts = replace(self.opts, optimizer=state_kind(type(optimizer).__name__), use_ema=has_ema)
 
+    def expect_stock_blocks(self) -> None:
+        self.opts = replace(self.opts, no_fusion=True)
+
     def prepare_for_loading(self) -> None:
         if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
             devices.return_freed_host_memory(self.precision.device, at_once=True)
@@ -277,6 +282,7 @@ class MemoryBudget:
             precision.uses_autocast,
             has_fp32_norms=precision.uses_autocast and precision.device.type != "cpu",
             may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
+            is_compiled=opts.compile,
         )
         footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
         working = footprint.scratch // 2  # The holes that large tensors of changing sizes leave.
@@ -286,6 +292,9 @@ class MemoryBudget:
             working += 5 * 4 * max((p.numel() for p in trainable), default=0)
 
         tile, between_steps = None, workload.encoding
+        if opts.optimizer in ("prodigy", "adamw8bit") and not (opts.fused_backward or opts.full_bf16):
+            joined = sum(p.numel() for p in trainable if p.numel() < JOINED_BELOW)
+            between_steps = max(between_steps, gradient_size * trained + 4 * joined + min(12 * joined, GIB // 2))
         if vae := workload.decodes_with:
             tile, decoding = self._vae_tile(steady + vae.weight_bytes, vae.config, vae.dtype)
             between_steps = max(between_steps, vae.weight_bytes + decoding)

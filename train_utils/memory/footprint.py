@@ -14,10 +14,14 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from ..speed.frozen_layers import lean_layers
+from ..speed.fused_text import TextFusion
+from ..speed.fused_unet import UNetFusion
 from ..speed.quantization import QuantizedConv2d
-from ..speed.stock_blocks import can_fuse
+from ..speed.stock_layers import adapter_kind
 
 BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is checkpointed, or exchanged between ranks, as one.
+STACKS = 1.2  # Stacked adapters against their own numbers, for the zeros beside the diagonal.
 TEXT_INPUTS = ("attn2.to_k", "attn2.to_v")
 
 
@@ -39,17 +43,12 @@ class Arithmetic:
     item_size: int  # Of the dtype that products compute in.
     uses_autocast: bool = False
     has_fp32_norms: bool = False  # Autocast's rule on GPUs, whose fp32 copies are kept.
-    may_fuse: bool = False
+    may_fuse: bool = False  # And frozen convolutions and norms keep less.
+    is_compiled: bool = False  # What the compiler keeps is unknown, so it counts as keeping all.
 
 
 def _trained(module: nn.Module) -> int:
     return sum(p.numel() for p in module.parameters() if p.requires_grad)
-
-
-def _keeps_input(layer: Any) -> bool:
-    """torch's convolution does even when it is frozen; a quantized one does not."""
-    plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
-    return isinstance(plain, nn.Conv2d) and not isinstance(plain, QuantizedConv2d)
 
 
 def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -71,6 +70,10 @@ class Footprint:
         self.trained = _trained(model)
         nets = {n: m for n, m in model.named_modules() if isinstance(m, UNet2DConditionModel | ControlNetModel)}
         has_controlnet = any(isinstance(net, ControlNetModel) for net in nets.values())
+        kinds = (UNetFusion, TextFusion) if arithmetic.may_fuse else ()
+        self.fused = {block for m in model.modules() for kind in kinds for block in kind.fusable_blocks(m)}
+        unets = (net for net in nets.values() if arithmetic.may_fuse and isinstance(net, UNet2DConditionModel))
+        self.lean = {layer for unet in unets for layer in lean_layers(unet)}
         self.stages = [self._text_layer(m) for m in model.modules() if type(m).__name__ == "CLIPEncoderLayer"]
         for name, net in sorted(nets.items(), key=lambda item: not isinstance(item[1], ControlNetModel)):
             # A ControlNet's residuals join the UNet on its way up, so backward never visits the way down.
@@ -86,9 +89,28 @@ class Footprint:
         is_cast = (p for p in module.parameters() if p.requires_grad and p.element_size() > self.item)
         return self.arithmetic.uses_autocast * self.item * sum(p.numel() for p in is_cast)
 
-    def _kept_by_layers(self, module: nn.Module, pixels: int, *, is_fused: bool = False) -> int:
+    def _keeps_input(self, layer: Any) -> bool:
+        """torch's convolution does even when it is frozen; a quantized or lean one does not."""
+        plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
+        return isinstance(plain, nn.Conv2d) and not isinstance(plain, QuantizedConv2d) and plain not in self.lean
+
+    def _norm_size(self, norm: nn.Module) -> int:
+        return self.item if norm in self.lean else self.norm
+
+    def _kept_by_fused_adapters(self, block: nn.Module, pixels: int) -> int:
+        total = 0
+        for name, layer in _layers(block):
+            if kind := adapter_kind(layer):
+                rows = self.text_tokens if name in TEXT_INPUTS else pixels
+                total += rows * self.item * (kind.rank + kind.is_dora * layer.out_features)
+                total += rows * 2 * kind.rank * bool(kind.inner_dropout.network)
+                if kind.input_dropout:  # Its mask, and for the text also what that leaves.
+                    total += rows * layer.in_features * (1 + self.item * (name in TEXT_INPUTS))
+        return total
+
+    def _kept_by_layers(self, module: nn.Module, pixels: int) -> int:
         """What training a layer, or an adapter on it, adds to that which a frozen one keeps."""
-        total, shares_inputs = 0, is_fused or self.item == 4
+        total, shares_inputs = 0, self.item == 4
         for name, layer in _layers(module):
             if not _trained(layer):
                 continue
@@ -96,7 +118,7 @@ class Footprint:
             weight = (layer.get_base_layer() if has_adapter else layer).weight
             rows = 1 if name == "time_emb_proj" else self.text_tokens if name in TEXT_INPUTS else pixels
             inputs, outputs = rows * weight.shape[1], rows * len(weight)
-            is_kept_anyway = name.endswith("to_out.0") or _keeps_input(layer)
+            is_kept_anyway = name.endswith("to_out.0") or self._keeps_input(layer)
             if has_adapter and not shares_inputs:  # peft casts the input to fp32, so each adapter has its own copy.
                 total += inputs * (self.item if self.arithmetic.uses_autocast else 4)
             elif not (is_kept_anyway or (shares_inputs and name.endswith(("to_k", "to_v")))):
@@ -113,34 +135,43 @@ class Footprint:
         return total
 
     def _text_layer(self, layer: Any) -> Stage:
-        kept = self.text_tokens * layer.embed_dim * (2 * self.norm + 12 * self.item)
-        return Stage("text", kept + self._kept_by_layers(layer, self.text_tokens) + self._casts(layer), _trained(layer))
+        size, trained = self.text_tokens * layer.embed_dim, _trained(layer)
+        if layer in self.fused:  # Two norms' inputs, attention's four tensors, and eight around the activation.
+            kept = size * 14 * self.item + self._kept_by_fused_adapters(layer, self.text_tokens)
+            return Stage("text", kept + int(STACKS * self.item * trained), trained)
+        kept = size * (2 * self.norm + 12 * self.item)
+        return Stage("text", kept + self._kept_by_layers(layer, self.text_tokens) + self._casts(layer), trained)
 
-    def _block(self, name: str, block: Any, pixels: int, is_fused: bool) -> Stage:
-        if isinstance(block, BasicTransformerBlock):
-            # The inputs of three norms; attention's six tensors; GEGLU's twelve; the text's key and value.
-            entering, norm = block.dim, self.item if is_fused else self.norm
-            kept = block.dim * (pixels * (3 * norm + 18 * self.item) + 2 * self.text_tokens * self.item)
-            scratch = pixels * block.dim * 20 * self.item
+    def _block(self, name: str, block: Any, pixels: int) -> Stage:
+        if block in self.fused:
+            # The inputs of three norms; attention's six tensors; GEGLU's input of eight.
+            entering, widths = block.dim, 28 if self.arithmetic.is_compiled else 17
+            kept, scratch = pixels * entering * widths * self.item, pixels * entering * 20 * self.item
+        elif isinstance(block, BasicTransformerBlock):  # The same, and GEGLU's gate.
+            entering = block.dim
+            kept, scratch = pixels * entering * (3 * self.norm + 18 * self.item), pixels * entering * 20 * self.item
         else:
             # For each convolution: the inputs of its norm, of its activation and of itself.
-            entering, is_fused = block.in_channels, False
-            own = self.item * _keeps_input(block.conv1)
-            kept = pixels * (entering + block.out_channels) * (2 * self.norm + own)
+            entering, norm = block.in_channels, self._norm_size(block.norm1)
+            own = self.item * self._keeps_input(block.conv1)
+            kept = pixels * (entering + block.out_channels) * (2 * norm + own)
             kept += pixels * entering * own * (block.conv_shortcut is not None)
-            scratch = pixels * entering * 6 * self.norm
-        kept += self._kept_by_layers(block, pixels, is_fused=is_fused)
-        casts, work = 0 if is_fused else self._casts(block), pixels * sum(p.numel() for p in block.parameters())
+            scratch = pixels * entering * 6 * norm
+        if isinstance(block, BasicTransformerBlock):
+            kept += 2 * self.text_tokens * entering * self.item  # The text's key and value.
+        kept += (self._kept_by_fused_adapters if block in self.fused else self._kept_by_layers)(block, pixels)
+        casts = 0 if block in self.fused else self._casts(block)
+        work = pixels * sum(p.numel() for p in block.parameters())
         return Stage(name, kept + casts, _trained(block), scratch + casts, pixels * entering * self.item + casts, work)
 
     def _net(self, prefix: str, net: Any, *, only_up: bool) -> Iterator[Stage]:
-        top, is_fused = len(net.down_blocks) - 1, self.arithmetic.may_fuse and can_fuse(net)
+        top = len(net.down_blocks) - 1
         if isinstance(net, ControlNetModel):
             widths = reversed(net.config.conditioning_embedding_out_channels)
             yield Stage("control", self.latent_pixels * self.item * sum(4 * w * 4**i for i, w in enumerate(widths)))
-        if is_fused:  # The stacked adapters live through the step, and their gradients are unstacked at its end.
-            stacked = sum(_trained(block) for block in net.modules() if isinstance(block, BasicTransformerBlock))
-            yield Stage("stacks", int(1.2 * self.item * stacked), stacked=stacked)
+        # The stacked adapters live through the step, and their gradients are unstacked at its end.
+        if stacked := sum(_trained(block) for block in net.modules() if block in self.fused):
+            yield Stage("stacks", int(STACKS * self.item * stacked), stacked=stacked)
         sides = [(f"down_blocks.{i}", i) for i in range(top + 1)] + [("mid_block", top)]
         sides = [] if only_up else sides
         sides += [(f"up_blocks.{i}", top - i) for i in range(len(getattr(net, "up_blocks", ())))]
@@ -148,11 +179,14 @@ class Footprint:
             pixels = self.latent_pixels // 4**level
             for name, part in net.get_submodule(side).named_modules(prefix=f"{prefix}.{side}".lstrip(".")):
                 if isinstance(part, BLOCK_TYPES):
-                    yield self._block(name, part, pixels, is_fused)
+                    yield self._block(name, part, pixels)
                 elif isinstance(part, Transformer2DModel):
-                    yield Stage(name, pixels * part.in_channels * self.norm + self._kept_by_layers(part, pixels))
+                    yield Stage(
+                        name,
+                        pixels * part.in_channels * self._norm_size(part.norm) + self._kept_by_layers(part, pixels),
+                    )
                 elif isinstance(part, Upsample2D):
-                    own = 4 * pixels * part.channels * self.item * _keeps_input(part.conv)
+                    own = 4 * pixels * part.channels * self.item * self._keeps_input(part.conv)
                     yield Stage(name, own + self._kept_by_layers(part, 4 * pixels))
 
     @property

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..errors import TrainingError
 from ..options.groups import LayerOptions
 from ..private import torch_private
+from ..speed.dropout import InnerDropout, kept
 from .adapter_weights import adapter_layers, adapter_parameters
 
 KAIMING = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
@@ -56,29 +57,12 @@ def start_as_kohya(model: nn.Module, adapter_name: str) -> None:
             layer.alpha[adapter_name], layer.scaling[adapter_name] = layer.r[adapter_name], 1.0
 
 
-def _kept(chance_of_dropping: float, like: Tensor, *shape: int) -> Tensor:
-    return (torch.rand(shape, device=like.device) >= chance_of_dropping).to(like.dtype)
-
-
-def _drop_in_lora(opts: LayerOptions, down: nn.Module, _: Any, inner: Tensor) -> Tensor:
-    """A dropped module is multiplied by 0, not skipped: every process then has the same gradients to exchange."""
-    if not down.training:
-        return inner
-    if opts.network_dropout:
-        inner = nn.functional.dropout(inner, opts.network_dropout)
-    if opts.rank_dropout:
-        shape, rank_axis = [len(inner), *[1] * (inner.ndim - 1)], 1 if isinstance(down, nn.Conv2d) else -1
-        shape[rank_axis] = inner.shape[rank_axis]
-        inner = inner * (_kept(opts.rank_dropout, inner, *shape) / (1 - opts.rank_dropout))
-    return inner * _kept(opts.module_dropout, inner) if opts.module_dropout else inner
-
-
 def _update_with_dropout(opts: LayerOptions, layer: Any, adapter_name: str, **kwargs: Any) -> Tensor:
     update = type(layer).get_delta_weight(layer, adapter_name, **kwargs)
     if not layer.training:
         return update
-    rows = _kept(opts.rank_dropout, update, len(update), *[1] * (update.ndim - 1))
-    return update * (rows * _kept(opts.module_dropout, update))
+    rows = kept(opts.rank_dropout, update, len(update), *[1] * (update.ndim - 1))
+    return update * (rows * kept(opts.module_dropout, update))
 
 
 def add_dropouts(model: nn.Module, adapter_name: str, opts: LayerOptions) -> None:
@@ -92,7 +76,9 @@ def add_dropouts(model: nn.Module, adapter_name: str, opts: LayerOptions) -> Non
         elif adapter_name in layer.lora_variant:
             raise TrainingError("DoRA and LoRA's other variants take only --lora_dropout")
         else:
-            layer.lora_A[adapter_name].register_forward_hook(partial(_drop_in_lora, opts))
+            layer.lora_A[adapter_name].register_forward_hook(
+                InnerDropout(opts.network_dropout, opts.rank_dropout, opts.module_dropout)
+            )
 
 
 class NormLimit:

@@ -30,7 +30,7 @@ from ..options.parser import select
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
-from ..speed.fused import joint_weight_of
+from ..speed.stacks import joint_weight_of
 from .latents import use_tiles
 from .layer_patterns import check_patterns
 from .locate import POCKET, Repository

@@ -15,6 +15,7 @@ from ..errors import TrainingError
 from ..formats.checkpoint import Shard
 from ..precision.manager import AutocastManager
 from ..private import torch_private
+from .joined_steps import JoinedSteps
 
 
 class _TransparentDDP(DistributedDataParallel):
@@ -52,6 +53,7 @@ class Engine:
         self.model = self._wrap()
         self._engine_hooks = {key for table in self._hook_tables for key in table} - own_hooks
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._joined_steps = JoinedSteps(optimizer)
         self._after_wrapping()
 
     def _after_wrapping(self) -> None:
@@ -102,7 +104,7 @@ class Engine:
             torch_private.multiply_(self._gradients(), self.max_grad_norm / (norm + 1e-6))
 
     def update(self) -> None:
-        self.optimizer.step()
+        self._joined_steps.step()
 
     def end_step(self) -> None:
         self.scaler.update()

@@ -68,7 +68,12 @@ def prepare(
     memory = MemoryGuard(run.memory, model, data.workload())
     memory.make_plan(run.resumed.state if run.resumed else None)
     precision.prepare(model, dtype, move=not is_sharded)
-    memory.start(speedups := Speedups(model, select(SpeedOptions, run.opts), is_sharded=is_sharded))
+    speedups = Speedups(model, select(SpeedOptions, run.opts), precision.autocast, is_sharded=is_sharded)
+    if speedups.keeps_more_than_planned:
+        run.memory.expect_stock_blocks()
+        memory = MemoryGuard(run.memory, model, data.workload())
+        memory.make_plan(None)
+    memory.start(speedups)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {type(optimizer).__name__}")
 

@@ -79,6 +79,11 @@ def has_fused_optimizer(device: torch.device) -> bool:
     return device.type != "mps"  # Its fused AdamW has been reported to compute wrong updates.
 
 
+def writes_to_views(device: torch.device) -> bool:
+    """Whether an operator's `out` may be strided. Several MPS kernels have silently dropped such a result."""
+    return device.type != "mps"
+
+
 def longest_reduction(device: torch.device) -> int:
     """The most terms that a matrix product may sum. From 32,767 on, an M1 or M2 can add stray memory to the result."""
     return 32_766 if device.type == "mps" else sys.maxsize

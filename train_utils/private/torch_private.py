@@ -26,12 +26,16 @@ def mark_static_address(tensor: Tensor) -> None:
 
 
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In fp32. This and the next two take one call for all tensors."""
+    """In fp32. This and the next three take one call for all tensors."""
     return torch._foreach_norm(list(tensors), dtype=torch.float32)
 
 
 def multiply_(tensors: Sequence[Tensor], factor: float | list[float]) -> None:
     torch._foreach_mul_(list(tensors), factor)
+
+
+def copy_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(tensors), list(sources))
 
 
 def lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:

@@ -60,6 +60,17 @@ def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tenso
     return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
 
 
+def frozen_linear_backward(gradient: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    """From the output's gradient to the input's."""
+    if weight.dtype == gradient.dtype:
+        return product(gradient, weight.T)
+    first, *others = (
+        product(gradient[..., rows], widen(chunk, own, gradient.dtype).T)
+        for rows, chunk, own in _row_chunks(weight, scale)
+    )
+    return sum(others, first)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -72,11 +83,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        chunks = _row_chunks(*ctx.saved_tensors)
-        first, *others = (
-            product(gradient[..., rows], widen(chunk, scale, gradient.dtype).T) for rows, chunk, scale in chunks
-        )
-        return sum(others, first), None, None, None
+        return frozen_linear_backward(gradient, *ctx.saved_tensors), None, None, None
 
 
 class _Conv2d(torch.autograd.Function):
@@ -101,6 +108,11 @@ def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor 
     return _Linear.apply(x, weight, scale, bias)
 
 
+def frozen_conv2d(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, *geometry: Any) -> Tensor:
+    """It does not keep `x`. `geometry` is the stride and the padding."""
+    return _Conv2d.apply(x, weight, scale, bias, *geometry)
+
+
 class QuantizedLinear(nn.Linear):
     keeps_weight_dtype = True
     weight_scale: Tensor | None
@@ -122,7 +134,7 @@ class QuantizedConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(self.compute_dtype)
-        return _Conv2d.apply(x, self.weight, self.weight_scale, self.bias, self.stride, self.padding)
+        return frozen_conv2d(x, self.weight, self.weight_scale, self.bias, self.stride, self.padding)
 
 
 def can_quantize(name: str, module: nn.Module) -> bool:
