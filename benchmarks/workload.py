@@ -76,7 +76,7 @@ def square_images(source: Path | None, side: int, folder: Path) -> Path:
     """Every contender gets the same square JPEGs, in `folder/1_toy` with metadata that every script can read."""
     if source:
         listing = Listing(source)
-        images = [on_background(decode(listing.files[name].read_bytes(), name)) for name in listing.images[:8]]
+        images = [on_background(decode(Path(listing.files[name]).read_bytes(), name)) for name in listing.images[:8]]
     else:
         images = [scene.paint() for scene in scenes(4, seed=0)]
     target, rows = folder / "1_toy", []

@@ -137,15 +137,22 @@ def write_tensors(
             scratch.chmod(usual_mode)  # safetensors lets only the owner read, whatever the umask.
 
 
-def read_text(path: Path) -> str:
+def read_text(path: str | Path) -> str:
     advice = f"{path} is not UTF-8 text; save it again as UTF-8"
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
     except UnicodeDecodeError as error:
         raise TrainingError(advice) from error
     if "\0" in text:
         raise TrainingError(advice)
     return text
+
+
+def stamp_of(path: str | Path) -> tuple[int, int, int]:
+    """Changes with the file. The time of the last status change also shows a copy that kept its modification time."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def hash_values(*values: object) -> str:

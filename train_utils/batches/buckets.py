@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from random import Random
 
 from PIL import Image
@@ -66,8 +67,9 @@ class Buckets:
             self.sizes = buckets_within(self.area, step, shortest, longest)
         else:
             self.sizes = make_buckets(side, step)
+        self.choose = cache(self._choose)
 
-    def choose(self, size: Size) -> Size:
+    def _choose(self, size: Size) -> Size:
         return own_bucket(size, self.area, self.step) if self.are_own else nearest_bucket(size, self.sizes)
 
 

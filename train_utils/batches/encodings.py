@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import ranks
 from ..console import progress, say
-from ..dataset.cache import Cache
+from ..dataset.cache import VERIFIED, Cache
 from ..dataset.decoding import on_background, open_image, to_tensor
 from ..dataset.examples import Example
 from ..dataset.threads import map_ahead
@@ -106,6 +106,7 @@ class Encodings:
 
     def read(self, key: str, label: str) -> Entry:
         if (entry := self.cache.read(key)) is None:
+            self.cache.discard(key)
             raise TrainingError(
                 f"the cached encoding of {label} was damaged or removed during the run; resuming builds it again"
             )
@@ -119,17 +120,18 @@ class Encodings:
         encode: Callable[[Tensor], Entry],
         label: Callable[[Job], str],
     ) -> None:
-        """Ranks that see one cache folder divide the jobs among them."""
-        peers = self.cache.sharing_ranks()
+        """Ranks that see one cache folder divide the jobs. A verified entry is not read again until it changes."""
+        cache, peers = self.cache, self.cache.sharing_ranks()
         mine = list(jobs)[peers.index(ranks.index()) :: len(peers)]
 
         def load_if_missing(key: str) -> tuple[str, Tensor | None]:
-            return key, None if self.cache.read(key) else load(jobs[key])
+            return key, None if cache.read(key) else load(jobs[key])
 
-        encoded = 0
-        with ranks.together():
-            loaded = map_ahead(load_if_missing, mine, self.opts.dataloader_num_workers)
-            for key, source in progress(loaded, f"Encoding {what}", total=len(mine), delay=1):
+        encoded = []
+        with cache.memo(f"{VERIFIED}-{what}") as verified, ranks.together():
+            unverified = [key for key in mine if not verified.get(cache.stamp(key))]
+            loaded = map_ahead(load_if_missing, unverified, self.opts.dataloader_num_workers)
+            for key, source in progress(loaded, f"Encoding {what}", total=len(unverified), delay=1):
                 if source is not None:
                     entry = {name: tensor.cpu() for name, tensor in encode(source).items()}
                     if not all(tensor.isfinite().all() for tensor in entry.values()):
@@ -137,9 +139,14 @@ class Encodings:
                             f"encoding {label(jobs[key])} gave NaN or infinity; the encoder is damaged or overflows "
                             "in this precision (for a VAE, try --vae_precision fp32)"
                         )
-                    self.cache.write(key, entry)
-                    encoded += 1
-        counts = ranks.gather((encoded, len(mine) - encoded))
+                    cache.write(key, entry)
+                    encoded.append(key)
+            for key in encoded:  # Only now, when the system has written most of them by itself.
+                cache.flush(key)
+            for key in unverified:
+                if stamp := cache.stamp(key):
+                    verified.put(stamp, key)
+        counts = ranks.gather((len(encoded), len(mine) - len(encoded)))
         say(f"{what.capitalize()}: {sum(c[0] for c in counts)} encoded, {sum(c[1] for c in counts)} from the cache")
 
     def fill_latents(self, jobs: Iterable[LatentJob]) -> None:
@@ -157,6 +164,12 @@ class Encodings:
     def fill_text(self, captions: Iterable[tuple[str, int]]) -> None:
         """`captions` pairs each text with its number of chunks."""
         tokenize = self.tokenizers
-        keyed = {self.text_key(tokenize(*job)): job for job in dict.fromkeys(captions)}
+        rules = hash_values(self._text_identity, tokenize.fingerprint(), tokenize.merges_chunks)
+
+        def key_of(job: tuple[str, int]) -> str:
+            return memo.answer((rules, job), lambda: self.text_key(tokenize(*job)))
+
+        with self.cache.memo("captions") as memo:
+            keyed = {key_of(job): job for job in dict.fromkeys(captions)}
         self._fill("captions", keyed, lambda job: tokenize(*job), self.encode_tokens, lambda job: repr(job[0]))
         self.release("text_encoders")

@@ -22,6 +22,7 @@ NOT_PLAIN_TEXT = re.compile(
     r"|Negative prompt: |Steps: \d+, Sampler: "  # A generator's settings.
     r"|<lora:|\([^()]+:\d\.\d+\)"  # A generator's prompt syntax.
 )
+ESCAPED = re.compile(r"\\[()]")
 CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
 TOO_MANY_PASSES, TOO_MANY_UNASKED_STEPS = 500, 20_000
@@ -68,10 +69,15 @@ def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size
 
 def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> dict[str, list[str]]:
     limit = loader.chunks * CHUNK
-    lengths = {text: tokenizers.length(text) for text in {text for e in examples for text in loader.captions_of(e)}}
-    cut = [e.label for e in examples if max(map(lengths.__getitem__, loader.captions_of(e))) > limit]
-    escaped = [e.label for e in examples if re.search(r"\\[()]", " ".join(e.captions))]
-    unfilled = [e.label for e in examples if PLACEHOLDER in " ".join(loader.captions_of(e))]
+    trained, rules = list(zip(examples, map(loader.captions_of, examples), strict=True)), tokenizers.fingerprint()
+    with loader.encodings.cache.memo("lengths") as memo:
+
+        def length(text: str) -> int:
+            return memo.answer((rules, text), lambda: tokenizers.length(text))
+
+        cut = [e.label for e, texts in trained if max(map(length, texts)) > limit]
+    escaped = [e.label for e in examples if ESCAPED.search(" ".join(e.captions))]
+    unfilled = [e.label for e, texts in trained if PLACEHOLDER in " ".join(texts)]
     subject = [example for example in examples if not example.is_class]
     defaulted = [example.label for example in subject if not example.has_own_caption]
     if len(defaulted) < len(subject):  # If it is all of them, that is what was meant.

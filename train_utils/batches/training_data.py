@@ -11,7 +11,6 @@ from typing import Any
 
 from .. import ranks
 from ..console import say, warn
-from ..dataset.cache import Cache
 from ..dataset.examples import Example, PairedImage, Transform, clean_captions
 from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples, regularization_repeats
 from ..dataset.threads import map_ahead
@@ -92,7 +91,7 @@ class TrainingData:
         own = PairedImage("image", "", forms=("latents", "pixels") if pixels else ("latents",), transform=transform)
         if len(keys := [spec.key for spec in (own, *paired)]) != len(set(keys)):
             raise TrainingError(f"each image of a sample needs its own key, and these are: {', '.join(keys)}")
-        self.cache = Cache(source)
+        self.cache = source.open_cache()
         self.encodings = Encodings(select(EncodingOptions, options), base, self.cache)
         self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, [own, *paired], trains_text)
         self.image_size, self.trigger_word = crops.image_size, crops.trigger_word

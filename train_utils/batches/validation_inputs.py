@@ -5,7 +5,6 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from ..console import say
 from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
-from ..dataset.examples import Example, ImageFile, PairedImage
+from ..dataset.examples import Example, LocalImage, PairedImage
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
 from ..models.text import Tokenizers
@@ -128,16 +127,23 @@ def inputs_from_flags(
     ]
 
 
-def _download(url: str) -> bytes:
-    with urlopen(url, timeout=60) as response:
-        return response.read()
+@dataclass
+class _Download:
+    label: str  # Its URL.
+
+    def read(self) -> bytes:
+        with urlopen(self.label, timeout=60) as response:
+            return response.read()
+
+    def stamp(self) -> None:
+        return None
 
 
 def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
     if not isinstance(source, Image.Image):
         name = str(source)
         is_url = name.startswith(("http://", "https://"))
-        file = ImageFile(name, partial(_download, name)) if is_url else ImageFile.at(Path(name).expanduser())
+        file = _Download(name) if is_url else LocalImage(str(Path(name).expanduser()))
         source = decode(read_bytes(file), name, apply_profile=spec.is_encoded)
     return on_background(source).convert("RGB")
 

@@ -1,7 +1,9 @@
 """Tensors on disk under content keys. An entry is whole and finite, or it counts as absent."""
 
+import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import torch
@@ -10,10 +12,12 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .. import ranks
-from ..files import cache_root, write_tensors
+from ..files import cache_root, flush_to_disk, hash_values, remove, stamp_of, write_tensors
 from ..options.groups import CacheOptions
+from .memo import Memo, memo_at
 
 FORMAT_VERSION = 1  # Raise it whenever the same key would come to mean other tensors.
+VERIFIED = "verified"  # The memo of the entries that are known to be whole. Its answers are their keys.
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -25,11 +29,24 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 class Cache:
-    def __init__(self, opts: CacheOptions) -> None:
-        self.folder = cache_root(opts.encoding_cache_dir, opts.cache_dir) / f"v{FORMAT_VERSION}"
+    """All datasets share the entries. Each has its own memos, found by the names or folders in `sources`."""
 
-    def _path(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.safetensors"
+    def __init__(self, opts: CacheOptions, sources: Sequence[str] = ()) -> None:
+        self.folder = cache_root(opts.encoding_cache_dir, opts.cache_dir) / f"v{FORMAT_VERSION}"
+        self.memos = self.folder / "memos"
+        self._dataset = hash_values([os.path.abspath(os.path.expanduser(source)) for source in sources])
+
+    def _path(self, key: str) -> str:
+        return f"{self.folder}{os.sep}{key[:2]}{os.sep}{key}.safetensors"  # Making a Path takes longer than its stat.
+
+    def memo(self, topic: str) -> AbstractContextManager[Memo]:
+        return memo_at(self.memos / f"{topic}-{self._dataset}.json")
+
+    def stamp(self, key: str) -> object:
+        try:
+            return key, stamp_of(self._path(key))
+        except OSError:
+            return None
 
     def read(self, key: str) -> dict[str, Tensor] | None:
         try:
@@ -41,7 +58,14 @@ class Cache:
 
     def write(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         # Not flushed to disk: an entry that a power cut spoils fails its checksum and is built again.
-        write_tensors(self._path(key), tensors, {"checksum": _checksum(tensors)}, durable=False)
+        write_tensors(Path(self._path(key)), tensors, {"checksum": _checksum(tensors)}, durable=False)
+
+    def flush(self, key: str) -> None:
+        flush_to_disk(Path(self._path(key)))
+
+    def discard(self, key: str) -> None:
+        with suppress(OSError):
+            remove(Path(self._path(key)))
 
     def sharing_ranks(self) -> list[int]:
         """The ranks that see this same folder, be it on a shared disk or on each node's own."""

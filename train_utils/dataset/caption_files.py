@@ -1,7 +1,7 @@
 """An image's own caption file: beside it, or in a `captions` folder."""
 
+import os
 from collections import Counter, defaultdict
-from pathlib import Path
 
 from ..console import counted, listed, warn
 from ..errors import TrainingError
@@ -21,15 +21,16 @@ class CaptionFiles:
         self.endings = (f".{extension.lstrip('.').lower()}",) if extension else ENDINGS
         self._joined: list[str] = []
         self._apart: dict[str, list[str]] = defaultdict(list)
-        claims = Counter(map(stem_of, images))
-        for name in listing.files:
-            is_apart = suffix_of(name) in self.endings and "/captions/" in f"/{name.lower()}"
-            if is_apart and claims[stem_of(name)] == 1:
+        apart = [name for name in listing.files if "/captions/" in f"/{name.lower()}"]
+        claims = Counter(map(stem_of, images if apart else ()))
+        for name in apart:
+            if suffix_of(name) in self.endings and claims[stem_of(name)] == 1:
                 self._apart[stem_of(name)].append(name)
 
     def names_for(self, image: str) -> list[str]:
-        beside = (self.listing.find(stem + end) for stem in (without_suffix(image), image) for end in self.endings)
-        return list(dict.fromkeys(filter(None, [*beside, *self._apart.get(stem_of(image), ())])))
+        beside = [self.listing.find(stem + end) for stem in (without_suffix(image), image) for end in self.endings]
+        apart = self._apart.get(stem_of(image), []) if self._apart else []
+        return list(dict.fromkeys(filter(None, beside + apart)))
 
     def read(self, image: str) -> tuple[str, ...]:
         by_captions = {self._read_file(path): path for path in [*map(self.listing.use, self.names_for(image))]}
@@ -41,16 +42,16 @@ class CaptionFiles:
             )
         return next(iter(by_captions), ())
 
-    def _read_file(self, path: Path) -> tuple[str, ...]:
-        if path.stat().st_size > MAX_BYTES:
+    def _read_file(self, path: str) -> tuple[str, ...]:
+        if os.path.getsize(path) > MAX_BYTES:
             raise TrainingError(f"{path}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
         text = read_text(path)
-        lines = clean_captions(text.split("\n"), str(path))
+        lines = clean_captions(text.split("\n"), path)
         if self.lines in ("first", "random"):
             return lines[:1] if self.lines == "first" else lines
         if len(lines) > 1 and self.lines is None:
-            self._joined.append(path.name)
-        return clean_captions(text, str(path))
+            self._joined.append(os.path.basename(path))
+        return clean_captions(text, path) if len(lines) > 1 else lines
 
     def warn_of_joined_lines(self) -> None:
         if self._joined:

@@ -1,44 +1,56 @@
 """What every data layout is read into."""
 
 import math
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Any, Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, Protocol, get_args
 
 from PIL import Image
 
 from ..errors import TrainingError
+from ..files import stamp_of
 
 MAX_CAPTION_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 4 << 30
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 CAPTION_FILES, FOLDER_NAMES, INSTANCE_PROMPT = "caption files", "the folders' names", "--instance_prompt"  # Sources.
 MASK_LABEL = "masklabel"  # OneTrainer's mask for a.jpg is a-masklabel.png. Also its key among the paired images.
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 Form = Literal["pixels", "latents", "vae_mode", "loss_mask"]
 Transform = Callable[[Image.Image], Image.Image]
 
 
-@dataclass(frozen=True, slots=True)
-class ImageFile:
+class ImageFile(Protocol):
     """Where an image is; its bytes are read on demand."""
 
-    label: str
-    read: Callable[[], bytes]
+    @property
+    def label(self) -> str: ...
 
-    @classmethod
-    def at(cls, path: Path) -> "ImageFile":
-        return cls(str(path), partial(_read_image_file, path))
+    def read(self) -> bytes: ...
+
+    def stamp(self) -> object:
+        """Changes whenever the bytes do, and is found without reading them. None if there is no such thing."""
 
 
-def _read_image_file(path: Path) -> bytes:
-    if path.stat().st_size > MAX_IMAGE_BYTES:
-        raise TrainingError(f"larger than {MAX_IMAGE_BYTES >> 30} GiB")
-    return path.read_bytes()
+@dataclass(slots=True)
+class LocalImage:
+    label: str  # Its path.
+
+    def read(self) -> bytes:
+        if os.path.getsize(self.label) > MAX_IMAGE_BYTES:
+            raise TrainingError(f"larger than {MAX_IMAGE_BYTES >> 30} GiB")
+        return Path(self.label).read_bytes()
+
+    def stamp(self) -> object:
+        try:
+            return self.label, stamp_of(self.label)
+        except OSError:
+            return None  # Reading it will say why.
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,9 @@ class Example:
     @property
     def stem(self) -> str:
         """Orders the examples and seeds their crops, so that neither depends on the layout or the file type."""
-        return PurePosixPath(self.name).stem
+        name = self.name.rpartition("/")[2]
+        stem, _, suffix = name.rpartition(".")
+        return stem if stem and suffix else name
 
     @property
     def has_own_caption(self) -> bool:
@@ -122,16 +136,20 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes an empty cell as NaN.
 
 
+def _clean_caption(value: Any, label: str) -> str:
+    if not isinstance(value, (str, int, float)) or isinstance(value, bool):
+        raise TrainingError(f"{label}: the caption is not text")
+    if len(text := str(value)) > MAX_CAPTION_CHARACTERS:
+        raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
+    if SURROGATE.search(text):
+        raise TrainingError(f"{label}: the caption has a broken character, such as half an emoji or a non-UTF-8 accent")
+    return " ".join(composed(text).removeprefix("\ufeff").split())
+
+
 def clean_captions(value: Any, label: str) -> tuple[str, ...]:
     """A text, a list of texts or nothing, as captions without stray white space."""
-    values = [each for each in (value if isinstance(value, list | tuple) else [value]) if not _is_missing(each)]
-    if not all(isinstance(text, str | int | float) and not isinstance(text, bool) for text in values):
-        raise TrainingError(f"{label}: the caption is not text")
-    if any(len(str(text)) > MAX_CAPTION_CHARACTERS for text in values):
-        raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
-    if any(re.search("[\ud800-\udfff]", str(text)) for text in values):
-        raise TrainingError(f"{label}: the caption has a broken character, such as half an emoji or a non-UTF-8 accent")
-    return tuple(filter(None, (" ".join(composed(str(text)).split()) for text in values)))
+    values = value if isinstance(value, (list, tuple)) else [value]
+    return tuple(filter(None, [_clean_caption(each, label) for each in values if not _is_missing(each)]))
 
 
 def plain_name(column: str) -> str:
@@ -164,6 +182,11 @@ class Request:
     is_repeated: bool = False  # Repeats are given for this very folder.
     wants_masks: bool = False
     is_class: bool = False
+
+    @property
+    def other_folders(self) -> list[str]:
+        """Those that may lie in the data folder, but hold none of its images."""
+        return [*self.excluded_folders, *(spec.folder for spec in self.paired if spec.folder)]
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
         usual = [name for name in self.default_caption_columns if name in map(plain_name, columns)]

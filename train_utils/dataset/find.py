@@ -33,6 +33,9 @@ class SourceOptions(DatasetOptions, SubsetOptions, CacheOptions):
     def source(self) -> str:
         return self.dataset_name or self.train_data_dir or ""
 
+    def open_cache(self) -> Cache:
+        return Cache(self, [own.source for own in self.by_subset()])
+
     def repeats_of(self, examples: Sequence[Example]) -> list[int]:
         """How often each is in an epoch."""
         by_subset = [own.repeats for own in self.by_subset()]
@@ -49,11 +52,12 @@ def _read(opts: SourceOptions, request: Request, cache: Cache) -> Found:
     if not opts.train_data_dir:
         raise TrainingError("no training data: pass --train_data_dir or --dataset_name (or no model, for the demo)")
     folder = existing_folder(opts.train_data_dir, "the data folder")
-    if not opts.metadata_file and has_tables(listing := Listing(folder, request.excluded_folders)):
+    listing = Listing(folder, request.other_folders)
+    if not opts.metadata_file and has_tables(listing):
         if not listing.images:
-            return read_dataset(opts.train_data_dir, opts, opts, request)
+            return read_dataset(opts.train_data_dir, opts, opts, request, listing)
         warn(f"the Parquet or Arrow tables in {folder} are not read; --dataset_name would read those instead")
-    return read_folder(folder, request)
+    return read_folder(listing, request)
 
 
 def _choose(examples: list[Example], number: int, seed: int, purpose: str) -> list[Example]:
@@ -165,7 +169,7 @@ def find_class_examples(opts: SourceOptions, folder: str, caption: str, limit: i
             caption_extension=opts.caption_extension,
             is_class=True,
         )
-        found = read_folder(existing_folder(folder, "--class_data_dir"), request)
+        found = read_folder(Listing(existing_folder(folder, "--class_data_dir"), request.other_folders), request)
     found.examples = sorted(found.examples, key=lambda example: example.name)[:limit]
     for example in found.examples:
         example.is_class = True

@@ -6,7 +6,7 @@ from ..console import say
 from ..errors import TrainingError
 from . import layout
 from .caption_files import CaptionFiles
-from .examples import CAPTION_FILES, FOLDER_NAMES, Example, Found, ImageFile, Request, clean_captions
+from .examples import CAPTION_FILES, FOLDER_NAMES, Example, Found, LocalImage, Request, clean_captions
 from .listing import UNSUPPORTED_IMAGES, Listing, suffix_of, without_suffix
 from .metadata import METADATA_FILES
 from .pairs import PairedFolders, attach_mask_labels
@@ -15,9 +15,9 @@ from .tables import find_tables, read_tables
 OTHER_SPLITS = ("test", "val", "valid", "validation")
 
 
-def read_folder(root: Path, request: Request) -> Found:
-    found, paired = Found(), PairedFolders(request.paired)
-    excluded = [*request.excluded_folders, *(spec.folder for spec in request.paired if spec.folder)]
+def read_folder(listing: Listing, request: Request) -> Found:
+    """`listing` is without the folders that the request excludes."""
+    found, paired, root, excluded = Found(), PairedFolders(request.paired), listing.root, request.other_folders
     splits = [name for name in OTHER_SPLITS if (root / name).is_dir() and str(root / name) not in excluded]
     has_metadata = request.metadata_file or any((root / name).exists() for name in METADATA_FILES)
     if splits and (root / "train").is_dir() and not has_metadata:
@@ -25,8 +25,8 @@ def read_folder(root: Path, request: Request) -> Found:
         beside = Listing(root, [*excluded, *(root / name for name in ("train", *splits))])
         beside.name_the_rest()
         found.unused, root = beside.unused, root / "train"
+        listing = Listing(root, excluded)
 
-    listing = Listing(root, excluded)
     guides = layout.guides_in(listing)
     images = [name for name in listing.images if name not in guides]
     caption_files = CaptionFiles(listing, images, request)
@@ -75,9 +75,9 @@ def _read_plain(images: list[str], listing: Listing, files: CaptionFiles, reques
             if (first := listing.images_with_stem(without_suffix(name))[0]) != name:
                 raise TrainingError(f"{path}: has the same stem as {first}; rename one")
             if kohya and not captions and request.fallback_caption is None:
-                captions = clean_captions(path.relative_to(listing.root).parts[0].partition("_")[2], str(path))
+                captions = clean_captions(Path(path).relative_to(listing.root).parts[0].partition("_")[2], path)
                 source = FOLDER_NAMES
-            example = Example(name, ImageFile.at(path), *request.or_fallback(captions, source, str(path)))
+            example = Example(name, LocalImage(path), *request.or_fallback(captions, source, path))
             example.repeats = int(kohya[1]) if kohya else 1
             found.examples.append(example)
         except (TrainingError, OSError) as error:

@@ -1,25 +1,35 @@
-"""Examples from the `datasets` library: a Hub name or a local dataset."""
+"""Examples from the `datasets` library: a Hub name, a local dataset or WebDataset shards."""
 
+import glob
+import os
+import re
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ..console import listed, say
 from ..errors import TrainingError, summary
+from ..files import hash_values, stamp_of
 from ..options.groups import CacheOptions, DatasetOptions
-from .examples import Example, Found, ImageFile, Request, choose_column, clean_captions, composed
+from .examples import Example, Found, Request, choose_column, clean_captions, composed
 from .folders import read_folder
 from .listing import Listing, existing_folder
 from .pairs import PairedFolders
 
+SHARD_CAPTIONS = ("txt", "json.caption", "json.text", "json.prompt")
 
-def _load(name: str, opts: DatasetOptions, cache: CacheOptions, where: str) -> Any:
+
+def _load(name: str, opts: DatasetOptions, cache: CacheOptions, where: str, shards: list[str]) -> Any:
     import datasets  # Slow to import, and most runs read a folder.
 
     folder = Path(name).expanduser()
     try:
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             splits = datasets.load_from_disk(folder)
+        elif shards:  # One by one, since the tables that often lie beside them would be read too.
+            patterns = list(map(glob.escape, shards))
+            splits = datasets.load_dataset("webdataset", data_files=patterns, cache_dir=cache.cache_dir)
         else:
             splits = datasets.load_dataset(
                 str(folder) if folder.is_dir() else name,
@@ -37,53 +47,110 @@ def _load(name: str, opts: DatasetOptions, cache: CacheOptions, where: str) -> A
     return splits["train"]
 
 
-def _cell_bytes(rows: Any, index: int, column: str, folder: Path) -> bytes:
-    from datasets.utils.file_utils import xopen
+class _ImageColumn:
+    """Its cells hold the images' bytes, or their paths."""
 
-    cell = rows[index][column][0].as_py()
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
-        return cell
-    if not isinstance(cell, str):
-        raise TrainingError(f"column {column} holds no image")
-    with xopen(str(folder / cell) if (folder / cell).is_file() else cell, "rb") as file:
-        return file.read()
+    def __init__(self, dataset: Any, name: str, folder: Path) -> None:
+        self.rows, self.name, self.folder = dataset.with_format("arrow"), name, folder
+        self.chunks = dataset.data.column(name).chunks if _is_image(dataset, name) else []
+        is_embedded = self.chunks and not any(chunk.field("bytes").null_count for chunk in self.chunks)
+        tables = [(file["filename"], stamp_of(file["filename"])) for file in dataset.cache_files]
+        self.stamp = hash_values(tables, name) if tables and is_embedded else None
+
+    def paths(self) -> list[str | None]:
+        return [path for chunk in self.chunks for path in chunk.field("path").to_pylist()]
+
+    def read(self, index: int) -> bytes:
+        from datasets.utils.file_utils import xopen
+
+        cell = self.rows[index][self.name][0].as_py()
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, bytes):
+            return cell
+        if not isinstance(cell, str):
+            raise TrainingError(f"column {self.name} holds no image")
+        with xopen(str(self.folder / cell) if (self.folder / cell).is_file() else cell, "rb") as file:
+            return file.read()
+
+
+@dataclass(slots=True)
+class _Cell:
+    label: str
+    column: _ImageColumn
+    index: int
+
+    def read(self) -> bytes:
+        return self.column.read(self.index)
+
+    def stamp(self) -> object:
+        return self.column.stamp and (self.column.stamp, self.index)
+
+
+def _is_image(dataset: Any, column: str) -> bool:
+    return type(dataset.features[column]).__name__ == "Image"
+
+
+def _shards_in(listing: Listing, subfolder: str = "") -> list[str]:
+    """Those of the train split, if their names or folders give splits."""
+    files = () if listing.images else listing.files
+    names = [name for name in files if name.endswith(".tar") and Path(name).is_relative_to(subfolder)]
+    train = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name, re.IGNORECASE)]
+    if train and train != names:
+        say(f"Reading the train split of {listing.root}, not {listed([name for name in names if name not in train])}.")
+    return [listing.files[name] for name in train or names]
 
 
 def has_tables(listing: Listing) -> bool:
-    return any(file.endswith((".parquet", ".arrow")) and "metadata" not in file for file in listing.files)
+    suffixes = (".parquet", ".arrow") if listing.images else (".parquet", ".arrow", ".tar")
+    return any(file.endswith(suffixes) and "metadata" not in file for file in listing.files)
 
 
-def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: Request) -> Found:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        listing = Listing(folder)
+def _for_shards(request: Request, dataset: Any) -> Request:
+    """WebDataset names its columns after the files' suffixes."""
+    columns, paired = dataset.column_names, {spec.column for spec in request.paired}
+    images = [column for column in columns if _is_image(dataset, column) and column not in paired]
+    if request.image_column == "image" and len(images) == 1:
+        request = replace(request, image_column=images[0])
+    captions = [column for column in SHARD_CAPTIONS if column in columns and request.default_caption_columns]
+    return replace(request, default_caption_columns=tuple(captions[:1]))
+
+
+def read_dataset(
+    name: str, opts: DatasetOptions, cache: CacheOptions, request: Request, listing: Listing | None = None
+) -> Found:
+    """`listing` is that of a folder `name`, if it has been walked."""
+    if (folder := Path(name).expanduser()).is_dir():
+        listing = listing or Listing(folder, request.other_folders)
         if listing.images and not has_tables(listing) and not opts.dataset_config_name:
-            return read_folder(existing_folder(str(folder / (opts.train_data_dir or "")), "the data folder"), request)
+            if opts.train_data_dir:
+                inner = existing_folder(str(folder / opts.train_data_dir), "the data folder")
+                listing = Listing(inner, request.other_folders)
+            return read_folder(listing, request)
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
 
     where = f"--{'dataset_name' if opts.dataset_name else 'train_data_dir'} {name}"
     if request.metadata_file:
         raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
-    dataset = _load(name, opts, cache, where)
-    columns, rows = dataset.column_names, dataset.with_format("arrow")
+    subfolder = opts.train_data_dir if opts.dataset_name else None
+    dataset = _load(name, opts, cache, where, _shards_in(listing, subfolder or "") if listing else [])
+    if "__key__" in dataset.column_names:
+        request = _for_shards(request, dataset := dataset.flatten())
+    columns = dataset.column_names
     image_column = choose_column([request.image_column], columns, "--image_column", where)
     caption_column = request.caption_column_in(columns, where)
     paired_columns = {
         c.key: choose_column([c.column], columns, "its --*_column flag", where) for c in request.paired if not c.folder
     }
     plain_columns = [c for c in columns if type(dataset.features[c]).__name__ not in ("Image", "Audio", "Video")]
-    plain_columns = [c for c in plain_columns if c != image_column and c not in paired_columns.values()]
+    plain_columns = [c for c in plain_columns if c not in (image_column, "__url__", *paired_columns.values())]
     values = {column: dataset.data.column(column).to_pylist() for column in plain_columns}
     if caption_column and caption_column not in values:
         raise TrainingError(f"{where}: column {caption_column} holds images, not captions")
     label_names = getattr(dataset.features.get(caption_column), "names", None)
-    has_paths = type(dataset.features[image_column]).__name__ == "Image"
-    paths = (
-        [p for c in dataset.data.column(image_column).chunks for p in c.field("path").to_pylist()] if has_paths else []
-    )
+    images = {column: _ImageColumn(dataset, column, folder) for column in (image_column, *paired_columns.values())}
+    paths = images[image_column].paths()
 
     found, paired = Found(has_table=True), PairedFolders(request.paired)
     if caption_column is None:
@@ -96,11 +163,11 @@ def read_dataset(name: str, opts: DatasetOptions, cache: CacheOptions, request: 
             captions = clean_captions(label_names[caption] if label_names and caption is not None else caption, label)
             if not captions:
                 request.check_has_no_other_caption(row, caption_column, label)
-            file_name = composed(Path(paths[index]).name) if paths and paths[index] else f"{index:09d}"
-            image = ImageFile(label, partial(_cell_bytes, rows, index, image_column, folder))
+            file_name = composed(os.path.basename(path)) if paths and (path := paths[index]) else f"{index:09d}"
+            image = _Cell(label, images[image_column], index)
             example = Example(file_name, image, *request.or_fallback(captions, source, label), columns=row)
             for key, column in paired_columns.items():
-                example.paired[key] = ImageFile(f"{label}, {column}", partial(_cell_bytes, rows, index, column, folder))
+                example.paired[key] = _Cell(f"{label}, {column}", images[column], index)
             found.examples.append(example)
         except TrainingError as error:
             found.problems.append(str(error))

@@ -1,6 +1,9 @@
 """Checking every image before any weights load, and reporting all problems together."""
 
 import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,45 +16,70 @@ from ..options.groups import DatasetOptions
 from .cache import Cache
 from .decoding import content_hash, decode, read_bytes
 from .examples import Example, Found, ImageFile
+from .memo import Memo
 from .threads import map_ahead
 
 MAX_ASPECT_MISMATCH = 1.1  # Preprocessors round a control map's sides to multiples of 64.
 MAX_LISTED = 200
 
+Facts = tuple[str, int, int, bool]  # Content hash, upright width and height, and whether it has transparency.
+Result = tuple[tuple[int, int], dict[str, str], bool] | str  # Size, hashes and transparency; or a problem.
 
-def _measure(file: ImageFile, cache: Cache, apply_profile: bool) -> tuple[str, tuple[int, int], bool]:
-    """Content hash, upright size and whether it has transparency. Only a whole decode shows that a file is whole."""
-    data = read_bytes(file)
+
+def _measure(file: ImageFile, apply_profile: bool, cache: Cache, memo: Memo) -> Facts:
+    """Only a whole decode shows that a file is whole. The cache spares that for a file that has only been moved."""
+    stamp, data = file.stamp(), read_bytes(file)
     key = hash_values("size", digest := content_hash(data), apply_profile)
     if (entry := cache.read(key)) is None:
         image = decode(data, file.label, apply_profile=apply_profile)
         cache.write(key, entry := {"facts": torch.tensor([*image.size, image.mode == "RGBA"])})
     width, height, has_alpha = entry["facts"].tolist()
-    return digest, (width, height), bool(has_alpha)
+    facts = digest, width, height, bool(has_alpha)
+    if stamp:
+        memo.put((stamp, apply_profile), facts)
+    return facts
+
+
+def _check(example: Example, facts_of: Callable[[ImageFile, bool], Facts | None]) -> Result | None:
+    """None if the facts of one of its files are not known."""
+    if (own := facts_of(example.image, True)) is None:
+        return None
+    digest, width, height, has_alpha = own
+    hashes = {"image": digest}
+    for key, file in example.paired.items():
+        if (other := facts_of(file, False)) is None:
+            return None
+        hashes[key], other_width, other_height, _ = other
+        if abs(math.log(width * other_height / (height * other_width))) > math.log(MAX_ASPECT_MISMATCH):
+            shapes = f"{other_width}x{other_height} cannot line up with {width}x{height}"
+            return f"{file.label}: its shape {shapes} of {example.name}"
+    return (width, height), hashes, has_alpha
+
+
+def _check_all(examples: Sequence[Example], cache: Cache, memo: Memo, workers: int) -> list[Any]:
+    def remembered(file: ImageFile, apply_profile: bool) -> Facts | None:
+        return memo.get((file.stamp(), apply_profile))
+
+    def read_and_check(index: int) -> tuple[int, Result | None]:
+        try:
+            return index, _check(examples[index], partial(_measure, cache=cache, memo=memo))
+        except TrainingError as error:
+            if isinstance(error.__cause__, SafetensorError):
+                raise  # The cache's disk is at fault, not the image.
+            return index, str(error)
+
+    results = [_check(example, remembered) for example in examples]
+    new = [index for index, result in enumerate(results) if result is None]
+    checks = map_ahead(read_and_check, new, workers)
+    for index, result in progress(checks, "Checking images", total=len(new), unit="image", delay=1):
+        results[index] = result
+    return results
 
 
 def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> None:
     """Leaves the usable examples in `found`, with their sizes and hashes filled in."""
-
-    def check(example: Example) -> tuple[tuple[int, int], dict[str, str], bool] | str:
-        try:
-            digest, size, has_alpha = _measure(example.image, cache, apply_profile=True)
-            hashes = {"image": digest}
-            for key, file in example.paired.items():
-                hashes[key], other, _ = _measure(file, cache, apply_profile=False)
-                if abs(math.log(size[0] * other[1] / (size[1] * other[0]))) > math.log(MAX_ASPECT_MISMATCH):
-                    shapes = f"{other[0]}x{other[1]} cannot line up with {size[0]}x{size[1]}"
-                    return f"{file.label}: its shape {shapes} of {example.name}"
-        except TrainingError as error:
-            if isinstance(error.__cause__, SafetensorError):
-                raise  # The cache's disk is at fault, not the image.
-            return str(error)
-        return size, hashes, has_alpha
-
-    with ranks.together():
-        share = ranks.my_share(found.examples)
-        checks = map_ahead(check, share, opts.dataloader_num_workers)
-        results = list(progress(checks, "Checking images", total=len(share), unit="image", delay=1))
+    with cache.memo("images") as memo, ranks.together():
+        results = _check_all(ranks.my_share(found.examples), cache, memo, opts.dataloader_num_workers)
     usable, problems = [], found.problems
     for example, result in zip(found.examples, ranks.gather_shares(results), strict=True):
         if isinstance(result, str):

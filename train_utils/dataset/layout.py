@@ -40,7 +40,10 @@ def _other_role(name: str, runs: set[PurePosixPath]) -> tuple[str, str] | None:
 def check_is_one_dataset(listing: Listing) -> None:
     """Refuse a project's root, such as the kohya GUI's with img/, reg/ and model/."""
     runs = _runs_in(listing)
-    roles = {name: _other_role(name, runs) for name in listing.images}
+    # Images have one role if they share a folder and a kind of name, so one of them stands for all.
+    split = (name.rpartition("/") for name in listing.images)
+    kinds = {(folder, bool(CLASS_IMAGE.fullmatch(file))): folder + slash + file for folder, slash, file in split}
+    roles = {name: _other_role(name, runs) for name in kinds.values()}
     subject = [PurePosixPath(name) for name, role in roles.items() if role is None]
     tops = sorted({path.parts[0] if len(path.parts) > 1 else "" for path in subject})
     choice = f"give {listing.root / tops[0]} as the data folder" if len(tops) == 1 and tops[0] else None
@@ -87,7 +90,7 @@ def has_no_repeats(name: str) -> bool:
 def explain_repeats(root: Path, images: list[str], *, are_read: bool) -> None:
     """Say how each folder that kohya would read as <repeats>_<caption> is read here."""
     folders: dict[str, set[str]] = defaultdict(set)
-    for name in images:
+    for name in {name.rpartition("/")[0]: name for name in images}.values():  # One of each folder.
         *parts, _ = name.split("/")
         folders["kohya" if kohya_folder(name) else "plain"].add(parts[0] if parts else "loose images")
         folders["nested"].update(

@@ -23,20 +23,21 @@ MAX_DEPTH = 64
 
 
 def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+    return name[len(without_suffix(name)) :].lower()
 
 
 def without_suffix(name: str) -> str:
-    return os.path.splitext(name)[0]
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and "/" not in suffix else name
 
 
 def stem_of(name: str) -> str:
     return without_suffix(name.rpartition("/")[2])
 
 
-def _printable(path: Path) -> str:
+def _printable(path: str) -> str:
     """A ZIP file from Windows can leave names that are not UTF-8, which no page or log could hold."""
-    return composed(os.fsencode(path.as_posix()).decode(errors="backslashreplace"))
+    return path if path.isascii() else composed(os.fsencode(path).decode(errors="backslashreplace"))
 
 
 def existing_folder(location: str, what: str) -> Path:
@@ -51,7 +52,7 @@ class Listing:
 
     def __init__(self, root: Path, excluded: Iterable[str | Path] = ()) -> None:
         self.root = root
-        self.files: dict[str, Path] = {}
+        self.files: dict[str, str] = {}  # Paths as text: for a million files, making a Path takes longer than the walk.
         visited = {os.path.realpath(os.path.expanduser(folder)) for folder in excluded}
 
         def fail(error: OSError) -> None:
@@ -66,11 +67,13 @@ class Listing:
                 for name in sorted(subfolders)
                 if not LITTER.fullmatch(name) and os.path.realpath(Path(folder, name)) not in visited
             ]
-            self.files |= {_printable(prefix / n): Path(folder, n) for n in sorted(names) if not LITTER.fullmatch(n)}
-        self.images = [name for name in self.files if suffix_of(name) in IMAGES | UNSUPPORTED_IMAGES]
-        self.by_stem: dict[str, list[str]] = defaultdict(list)  # Keyed by the whole path without its suffix.
-        for name in self.files:
-            self.by_stem[without_suffix(name)].append(name)
+            relative, whole = "".join(f"{part}/" for part in prefix.parts), os.path.join(folder, "")
+            self.files |= {_printable(relative + n): whole + n for n in sorted(names) if not LITTER.fullmatch(n)}
+        suffixes = IMAGES | UNSUPPORTED_IMAGES
+        self.images = [name for name in self.files if suffix_of(name) in suffixes]
+        self._by_stem: dict[str, list[str]] = defaultdict(list)  # Keyed by the whole path without its suffix.
+        for name in self.images:
+            self._by_stem[without_suffix(name)].append(name)
         self._by_lower_case = {name.lower(): name for name in self.files}
         self._accounted_for: set[str] = set()
         self.unused: list[str] = []  # The paths that warnings have named.
@@ -80,24 +83,26 @@ class Listing:
         return name if name in self.files else self._by_lower_case.get(name.lower())
 
     def images_with_stem(self, stem: str) -> list[str]:
-        return [name for name in self.by_stem.get(stem, []) if suffix_of(name) in IMAGES]
+        return [name for name in self._by_stem.get(stem, []) if suffix_of(name) in IMAGES]
 
-    def use(self, name: str) -> Path:
+    def use(self, name: str) -> str:
         """Also for a file that an error will name."""
         self._accounted_for.add(name)
-        return self.files.get(name, self.root / name)
+        return self.files.get(name) or str(self.root / name)
 
     def leave_out(self, names: Sequence[str], noun: str, why: str) -> None:
         if names := [name for name in names if name not in self._accounted_for]:
             verb = "is" if len(names) == 1 else "are"
             warn(f"{counted(len(names), noun)} in {self.root} {verb} {why}: {listed(names)}")
             self._accounted_for.update(names)
-            self.unused += [_printable(self.root / name) for name in names]
+            self.unused += [_printable((self.root / name).as_posix()) for name in names]
 
     def name_the_rest(self) -> None:
+        rest = [name for name in self.files if name not in self._accounted_for]
+
         def having(suffixes: Sequence[str]) -> list[str]:
-            return [name for name in self.files if suffix_of(name) in suffixes]
+            return [name for name in rest if suffix_of(name) in suffixes]
 
         self.leave_out(having(CAPTION_SUFFIXES), "text file", "not read as the caption of any image")
         self.leave_out(having(TABLE_SUFFIXES), "table", "not read (--metadata_file reads captions from one)")
-        self.leave_out(list(self.files), "file", "not used")
+        self.leave_out(rest, "file", "not used")

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
 from PIL import Image
 
 from .. import ranks
 from ..console import counted, listed, warn
 from ..errors import TrainingError
-from ..files import hash_values
 from .cache import Cache
 from .decoding import on_background, open_image
 from .examples import MASK_LABEL, Example
@@ -33,11 +31,10 @@ def check_masks(examples: Sequence[Example], mask_key: str | None, cache: Cache,
     def peak(example: Example) -> int | None:
         if (source := mask_source(example, mask_key, uses_alpha=True)) is None:
             return None
-        if (entry := cache.read(key := hash_values("mask peak", example.hashes[source], source == "image"))) is None:
-            cache.write(key, entry := {"peak": torch.tensor(open_mask(example, source).getextrema()[1:])})
-        return int(entry["peak"])
+        question = example.hashes[source], source == "image"
+        return memo.answer(question, lambda: open_mask(example, source).getextrema()[1])
 
-    with ranks.together():
+    with cache.memo("masks") as memo, ranks.together():
         mine = list(map_ahead(peak, ranks.my_share(examples), workers))
     peaks = list(zip(examples, ranks.gather_shares(mine), strict=True))
     unmasked = [example.name for example, value in peaks if value is None]

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ..errors import TrainingError
-from .examples import MASK_LABEL, Example, Found, ImageFile, PairedImage
+from .examples import MASK_LABEL, Example, Found, ImageFile, LocalImage, PairedImage
 from .listing import Listing, existing_folder, without_suffix
 
 
 def attach_mask_labels(listing: Listing, examples: Iterable[Example]) -> None:
     for example in examples:
         if name := listing.find(f"{without_suffix(example.name)}-{MASK_LABEL}.png"):
-            example.paired[MASK_LABEL] = ImageFile.at(listing.use(name))
+            example.paired[MASK_LABEL] = LocalImage(listing.use(name))
 
 
 class PairedFolders:
@@ -49,4 +49,4 @@ def _pair_for(example: Example, listing: Listing, namesakes: set[str]) -> ImageF
     if len(names) != 1:
         count = "several images" if names else "no image"
         raise TrainingError(f"{label}: {listing.root} has {count} with the stem {stem}")
-    return ImageFile.at(listing.use(names[0]))
+    return LocalImage(listing.use(names[0]))

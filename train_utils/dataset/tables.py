@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ..console import say
@@ -14,7 +14,7 @@ from .examples import (
     CAPTION_FILES,
     Example,
     Found,
-    ImageFile,
+    LocalImage,
     Request,
     choose_column,
     clean_captions,
@@ -43,6 +43,8 @@ def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
     if not isinstance(value, str) or not value.strip():
         raise TrainingError(f"{place}: a file name is missing")
     written = composed(value.strip().replace("\\", "/"))
+    if written in listing.files and table.parent == listing.root:
+        return written
     paths = [os.path.join(folder, written) for folder in (table.parent, listing.root)]
     _, is_below, rest = written.rpartition(f"/{listing.root.absolute().name}/")
     if is_below and PureWindowsPath(written).anchor:  # The folder has moved, perhaps from another machine.
@@ -79,10 +81,10 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
         if path is None:
             raise TrainingError(f"--metadata_file {named}: no such file, here or in {listing.root}")
         for name, other in listing.files.items():
-            if other.name == path.name and other.samefile(path):
+            if os.path.basename(other) == path.name and path.samefile(other):
                 listing.use(name)
         return [path]
-    names = [name for name in listing.files if PurePosixPath(name).name.lower() in METADATA_FILES]
+    names = [name for name in listing.files if name.rpartition("/")[2].lower() in METADATA_FILES]
     if not names and not any(files.names_for(image) or kohya_folder(image) for image in listing.images):
         names = [
             name
@@ -90,7 +92,7 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
             if "/" not in name
             and suffix_of(name) in (".json", ".jsonl", ".csv", ".tsv")
             and not listing.images_with_stem(without_suffix(name))
-            and _has_captions(path, listing, request)
+            and _has_captions(Path(path), listing, request)
         ]
         if len(names) == 1:
             say(f"Reading {names[0]} as the metadata file.")
@@ -100,7 +102,7 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
             raise TrainingError(
                 f"{listing.files[first]} and {name} describe the same folder; choose one with --metadata_file"
             )
-    return list(map(listing.use, names))
+    return [Path(listing.use(name)) for name in names]
 
 
 def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
@@ -134,9 +136,9 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
                     captions, source = files.read(name), CAPTION_FILES
                 extra = {key: value for key, value in row.items() if key not in file_columns and key != caption_column}
                 captions, source = request.or_fallback(captions, source, f"{place} ({name})")
-                example = Example(name, ImageFile.at(listing.use(name)), captions, source, columns=extra)
+                example = Example(name, LocalImage(listing.use(name)), captions, source, columns=extra)
                 for key, column in paired_columns.items():
-                    example.paired[key] = ImageFile.at(listing.use(_locate(listing, table, row.get(column), place)))
+                    example.paired[key] = LocalImage(listing.use(_locate(listing, table, row.get(column), place)))
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
                 found.problems.append(str(error))

@@ -1,5 +1,6 @@
 """SDXL's two tokenizers and two text encoders, for captions of any length."""
 
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..errors import TrainingError
+from ..files import hash_values
 
 CHUNK = 75  # CLIP reads 77 tokens, two of which mark the start and the end.
 
@@ -40,6 +42,12 @@ class Tokenizers:
         self.new_words: dict[str, list[str]] = {}
         self.start_ids: list[list[int]] = []  # For each tokenizer, the tokens from which the new ones start.
         self.is_in_use = False  # Captions have been encoded, so the vocabulary is final.
+
+    def fingerprint(self) -> str:
+        """Of all that a caption's tokens depend on."""
+        states = [json.loads(tokenizer.backend_tokenizer.to_str()) for tokenizer in self.readers]
+        rules = [state | {"padding": None, "truncation": None} for state in states]  # Each call sets these two.
+        return hash_values(rules, [tokenizer.special_tokens_map for tokenizer in self.pair], self.new_words)
 
     def _ids(self, tokenizer: Any, caption: str) -> list[int]:
         """Wherever the tokenizer finds a new word, in any letter case, all of that word's vectors follow."""

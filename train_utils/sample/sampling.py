@@ -113,7 +113,7 @@ class Sampling:
     def _scorer(self) -> Scorer:
         opts = select(SourceOptions, self.opts)
         refuse_if(not (opts.source or opts.subsets), "--score compares with the training images; give --train_data_dir")
-        cache = Cache(opts)
+        cache = opts.open_cache()
         found = find_examples(replace(opts, instance_prompt="any"), (), cache, prefers_instance_prompt=True)
         embedder = ImageEmbedder(self.opts)
         self.budget.hold_on_host(embedder.bytes)
