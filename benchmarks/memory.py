@@ -54,6 +54,7 @@ GRID = [
     Case("lora", "--rank 256 --lora_targets feedforward --train_text_encoder --optimizer prodigy"),
     *(Case("lora", RECIPE, card) for card in (16, 24, None)),
     Case("lora", f"{RECIPE} --train_batch_size 1", 12),
+    Case("lora", f"{RECIPE} --train_batch_size 1 --frozen_dtype fp8 --use_8bit_adam", 8),
     Case("lora", "--rank 16 --train_text_encoder --frozen_dtype fp8", 8),
     Case("lora", f"{RECIPE} --no_fusion"),
     Case("lora", f"{RECIPE} --lora_dropout 0.1"),

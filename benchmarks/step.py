@@ -36,6 +36,13 @@ SCRIPTS = {
     "t2i_adapter": "train_sdxl_t2i_adapter.py",
     "instruct_pix2pix": "train_sdxl_instruct_pix2pix.py",
 }
+EQUAL_TO_KOHYA = {  # Our flags and kohya's for the same layers and tokens.
+    "unet": ("--lora_targets feedforward", "--network_train_unet_only --cache_text_encoder_outputs"),
+    "text": (
+        "--lora_targets feedforward --train_text_encoder --max_token_length 225 --merge_token_chunks",
+        "--max_token_length 225",
+    ),
+}
 GPU_VARIANTS = [
     "--no_fusion",
     "--compile",
@@ -71,7 +78,7 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
         "controlnet": ["--conditioning_data_dir", data],
         "t2i_adapter": ["--conditioning_data_dir", data],
         "instruct_pix2pix": ["--original_image_data_dir", data],
-    }.get(method, ["--rank", args.rank])
+    }.get(method, ["--rank", args.rank, *(EQUAL_TO_KOHYA[args.like_kohya][0].split() if args.like_kohya else ())])
     plain = [sys.executable, ROOT / "benchmarks" / "plain_loop.py", *shared, "--method", method, "--model", model]
     plain += ["--data", data, "--caption", CAPTION, "--rank", args.rank, "--device", args.device]
     found = {"ours": ours, CACHED: [*plain, "--cached"], ENCODING: plain}
@@ -83,13 +90,7 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
         found["diffusers"] = [args.diffusers_python, script, *run, "--train_data_dir", data, "--rank", args.rank]
     if method == "lora" and args.kohya:
         own = ["--train_data_dir", data.parent, "--caption_extension", ".txt", "--network_module", "networks.lora"]
-        own += [
-            "--network_dim",
-            args.rank,
-            "--network_train_unet_only",
-            "--cache_latents",
-            "--cache_text_encoder_outputs",
-        ]
+        own += ["--network_dim", args.rank, "--cache_latents", *EQUAL_TO_KOHYA[args.like_kohya][1].split()]
         own += ["--sdpa", "--no_half_vae", "--max_data_loader_n_workers", 0, "--tokenizer_cache_dir", args.work_dir]
         for name in (
             "openai_clip-vit-large-patch14",
@@ -143,6 +144,11 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
             f"--{peer}", type=lambda path: Path(path).resolve(), help=f"A checkout of {peer}, for lora."
         )
         parser.add_argument(f"--{peer}_python", default=sys.executable, help="The interpreter that has its packages.")
+    parser.add_argument(
+        "--like_kohya",
+        choices=EQUAL_TO_KOHYA,
+        help="Ours adapts kohya's layers; `text` adds the text encoders and 225 tokens. The others adapt attention.",
+    )
     parser.add_argument("--models", type=Path, default=ROOT / "build", help="Where the random models are kept.")
     parser.add_argument("--json", type=Path, help="Write every measurement here, with operator counts by name.")
     wants_gpu = parser.parse_args(argv).gpu
@@ -151,6 +157,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         precision = "bf16" if devices.has_bf16(device) else "fp16"
         parser.set_defaults(size="real", resolution=1024, mixed_precision=precision, steps=10, warmup=3, rounds=1)
     args = parser.parse_args(argv)
+    if args.kohya and not args.like_kohya:
+        parser.error("--kohya needs --like_kohya, so that both do the same work")
     args.device, args.models = device.type, args.models.resolve()
     return args
 

@@ -39,7 +39,9 @@ def _components(size: architecture.Dimensions) -> Iterator[tuple[str, Any]]:
     yield "unet", architecture.build_unet(size)
     yield "vae", architecture.build_vae(size)
     for index, name in enumerate(("text_encoder", "text_encoder_2")):
-        yield name, architecture.build_text_encoder(size, architecture.build_tokenizer(CAPTION.split()), index)
+        encoder = architecture.build_text_encoder(size, architecture.build_tokenizer(CAPTION.split()), index)
+        encoder.config.architectures = [type(encoder).__name__]  # diffusers' scripts choose the class by it.
+        yield name, encoder
 
 
 def write_configs(size: architecture.Dimensions, folder: Path) -> Path:

@@ -16,7 +16,7 @@ from train_utils.doctor.__main__ import main as doctor
 from train_utils.models import BaseModel
 from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
-from train_utils.speed import fused
+from train_utils.speed import fused_unet
 
 from .support import SCRIPTS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
 from .test_public_functions import ORIGINAL_ERROR, lora_pipeline, make_queries_fp32, plain_loss, trainable
@@ -228,7 +228,7 @@ def test_no_product_sums_more_terms_than_an_m1_can(data, monkeypatch):
     flags += " --random_crop"  # So that the VAE runs too.
     with Reductions() as free:
         whole = train("lora", data, "whole", flags.replace("mps", "cpu"))
-    for module in (attention, fused, training_data):  # The pocket model's sums are shorter than SDXL's.
+    for module in (attention, fused_unet, training_data):  # The pocket model's sums are shorter than SDXL's.
         monkeypatch.setattr(module, "longest_reduction", lambda _: 800)
     with Reductions() as limited:
         cut = train("lora", data, "cut", flags)

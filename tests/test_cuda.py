@@ -16,7 +16,7 @@ from train_utils.doctor.__main__ import main as doctor
 from train_utils.models import BaseModel
 from train_utils.optimization.engine import Engine
 from train_utils.precision import devices
-from train_utils.speed import fused, quantization
+from train_utils.speed import projection, quantization
 
 from . import cuda_standin
 from .support import SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
@@ -98,7 +98,7 @@ def _norm_of_scaled_gradients(engine, real=Engine.gradient_norm):
 
 PLANTED = {  # What is replaced, with what, under which flags, and the failure.
     "a tensor left on the host": (loader, "send", lambda tensor, _: tensor, "", "same device"),
-    "fp32 reaching a half product": (fused.Norm, "__call__", _fp32_norm, "", "mixed dtypes"),
+    "fp32 reaching a half product": (projection.Norm, "__call__", _fp32_norm, "", "mixed dtypes"),
     "gradients left scaled": (Engine, "gradient_norm", _norm_of_scaled_gradients, "", "approx"),
     "arithmetic in fp8": (
         quantization,

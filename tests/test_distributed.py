@@ -43,7 +43,7 @@ ENGINES = {
 }
 # A large epsilon keeps Adam from turning rounding noise in near-zero gradients into full-size steps.
 COMMON = "--max_train_steps 4 --train_batch_size 2 --lr_scheduler cosine --lr_warmup_steps 1"
-COMMON += " --adam_epsilon 1e-4 --random_flip"
+COMMON += " --adam_epsilon 1e-4 --random_flip --output_name same"
 
 
 def torchrun(*arguments):

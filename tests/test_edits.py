@@ -58,6 +58,7 @@ ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_tar
 STEP_SCHEDULER = "        lr_scheduler.step()\n"
 LOG = "        run.log(step, result, held_out_loss=held_out_loss)\n"
 SAVE = "        checkpoints.save_if_due(step, held_out_loss)\n"
+SNAPSHOT = "        snapshots.save_if_due(step)\n"
 SAMPLE = "        validation.sample_if_due(step)\n"
 ALL_OUTPUTS = "--checkpointing_steps 2 --validation_steps 2 --validation_split 0.2 --report_to tensorboard"
 
@@ -222,7 +223,7 @@ def test_the_model_may_be_built_before_the_data_is_encoded(data, bare):
 
 SWAPPED = [
     (CHECKPOINTS + VALIDATION + RESUME + BASELINE, VALIDATION + BASELINE + CHECKPOINTS + RESUME),
-    (LOG + SAVE + SAMPLE, SAMPLE + SAVE + LOG),
+    (LOG + SAVE + SNAPSHOT + SAMPLE, SAMPLE + SNAPSHOT + SAVE + LOG),
 ]
 
 
@@ -338,7 +339,8 @@ def test_textual_inversion_alone_is_exported(data):
     )
     out, _ = run([(ADAPTER, "")], data, extra=f"{words} --validation_inference_steps 2")
     assert_the_card_gives_the_trained_image(out, 3)
-    assert [path.name for path in out.rglob("*.safetensors")] == ["x.safetensors"]
+    files = sorted(name for name in files_in(out) if name.endswith(".safetensors"))
+    assert files == ["embeddings/x.safetensors", "snapshots/out-000003/embeddings/x.safetensors"]
 
 
 def test_a_module_alone_is_exported(data):
@@ -388,7 +390,8 @@ def test_a_reference_pass_is_the_base_models_and_stays_fused(edits, data, monkey
         assert relative(reference, expected) < 1e-5 < 1e-3 < relative(prediction, expected)
         drifts.append((prediction - reference).square().mean().item())
     assert metrics(out, "drift")[0] < 1e-12 and metrics(out, "drift")[2] == pytest.approx(np.mean(drifts), rel=1e-5)
-    assert "unfused" not in capsys.readouterr().out and counter.counts["gelu"] == 2 * 3 * 7
+    # In each of 2 batches and 7 blocks: the reference, forward, recomputing, and once more for GEGLU's gradient.
+    assert "unfused" not in capsys.readouterr().out and counter.counts["gelu"] == 2 * 7 * 4
 
 
 def test_adapters_come_back_after_an_error(data):

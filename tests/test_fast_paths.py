@@ -398,5 +398,5 @@ def test_a_bf16_step_at_sdxls_depth_takes_at_most_6000_operators(data, tmp_path,
     counter = OperatorCount()
     with_third_step_inside(counter, monkeypatch)
     train("lora", data, "out", "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16")
-    assert counter.counts["gelu"] == 70
+    assert counter.counts["gelu_backward"] == 70
     assert counter.counts.total() <= 6000

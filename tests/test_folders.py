@@ -249,7 +249,9 @@ def test_validation_prompts_in_kohyas_style_are_not_taken_as_text():
 
 def test_control_characters_do_not_reach_the_terminal(capsys):
     with pytest.raises(SystemExit):
-        encoded(write({"0.png": None, "0.txt": "\x1b[2Ja \x9b1m toy"}), "--dry_run --validation_prompt '\x1b]0; --w 1'")
+        encoded(
+            write({"0.png": None, "0.txt": "\x1b[2Ja \x9b1m toy"}), "--dry_run --validation_prompt '\x1b]0; --w 64'"
+        )
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed and "\x9b" not in printed and r"0.png: \x1b[2Ja \x9b1m toy" in printed
 

@@ -119,7 +119,7 @@ def test_a_containers_limit_is_the_default(membership, files, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("case", "step_gib"),
-    [(grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None), (grid.Case("lora", grid.RECIPE), 23.3)],
+    [(grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None), (grid.Case("lora", grid.RECIPE), 16.8)],
     ids=["8 GB", "a common recipe"],
 )
 def test_the_plan_holds_against_a_trace_at_real_size(case, step_gib):

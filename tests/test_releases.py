@@ -66,8 +66,8 @@ def test_a_released_script_gives_the_released_weights_and_so_does_todays(name, d
     expected = RESULTS["scripts"][name]
     flags = expected["flags"].replace("PRIOR", prior(data))
     old, new = (
-        run_copy(name, [], data, "old", flags, validate=True, folder=RELEASED),
-        train(name, data, "new", flags, validate=True),
+        run_copy(name, [], data, "old", f"{flags} --output_name same", validate=True, folder=RELEASED),
+        train(name, data, "new", f"{flags} --output_name same", validate=True),
     )
     assert_as_released(old, expected)
     assert_same_bits(old, new)

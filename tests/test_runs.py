@@ -362,17 +362,17 @@ def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, mon
 
     from train_utils.evaluation import validation
 
-    real, saved_by_then = validation.log_validation, {}
+    real, saved_by_then = validation.write_rows, {}
 
     def fail(*_args, **_kwargs):
         raise ConnectionError("gone")
 
-    def log_validation(*args, step, **kwargs):
+    def write_rows(folder, step, *others):
         saved_by_then[step] = Path("out", LORA_FILE).exists()
-        return fail() if step else real(*args, step=step, **kwargs)
+        return fail() if step else real(folder, step, *others)
 
     expected = train("lora", data, "expected")
-    monkeypatch.setattr(validation, "log_validation", log_validation)
+    monkeypatch.setattr(validation, "write_rows", write_rows)
     monkeypatch.setattr(metrics_module.TensorBoardTracker, "log", fail)
     monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
     monkeypatch.setattr(HfApi, "upload_folder", fail)

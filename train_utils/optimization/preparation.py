@@ -68,7 +68,9 @@ def prepare(
     memory = MemoryGuard(run.memory, model, data.workload())
     memory.make_plan(run.resumed.state if run.resumed else None)
     precision.prepare(model, dtype, move=not is_sharded)
-    speedups = Speedups(model, select(SpeedOptions, run.opts), precision.autocast, is_sharded=is_sharded)
+    speedups = Speedups(
+        model, select(SpeedOptions, run.opts), precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size
+    )
     if speedups.keeps_more_than_planned:
         run.memory.expect_stock_blocks()
         memory = MemoryGuard(run.memory, model, data.workload())

@@ -62,8 +62,8 @@ class TextFusion(Fusion):
         return [block.layer_norm1, block.layer_norm2]
 
     @staticmethod
-    def trial_inputs(block: Any, random: Callable[..., Tensor]) -> list[Tensor]:
-        return [hidden := random(2, 35, block.embed_dim), hidden.detach()]
+    def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
+        return [hidden := random(batch, 35, block.embed_dim), hidden.detach()]
 
     @staticmethod
     def call(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:

@@ -115,8 +115,8 @@ class UNetFusion(Fusion):
         return [block.norm1, block.norm2, block.norm3]
 
     @staticmethod
-    def trial_inputs(block: Any, random: Callable[..., Tensor]) -> list[Tensor]:
-        return [random(2, 35, block.dim), random(2, 77, block.attn2.cross_attention_dim)]
+    def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
+        return [random(batch, 35, block.dim), random(batch, 77, block.attn2.cross_attention_dim)]
 
     @staticmethod
     def call(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:

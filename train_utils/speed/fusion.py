@@ -64,7 +64,7 @@ class Fusion(ABC):
 
     @staticmethod
     @abstractmethod
-    def trial_inputs(block: Any, random: Callable[..., Tensor]) -> list[Tensor]:
+    def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
         """Small ones: the block's input, and then what `arguments` takes."""
 
     @staticmethod

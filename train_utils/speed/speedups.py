@@ -43,9 +43,12 @@ class Speedups:
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
         *,
         is_sharded: bool = False,
+        batch_size: int = 2,
     ) -> None:
         self.model, self.autocast, self.is_sharded = model, autocast, is_sharded
         self.is_compiled, self.calls = opts.compile, 3 if opts.cuda_graphs else 1
+        # So that training reuses the proved graph: the compiler treats a 1 apart, and ties sizes that happen to agree.
+        self.compiled_batch = 1 if batch_size == 1 else 7
         self.compile = partial(torch.compile, dynamic=True, mode="reduce-overhead" if opts.cuda_graphs else None)
         self.checkpointed_blocks: set[nn.Module] = set()
         self.fusions: list[Fusion] = []
@@ -69,25 +72,26 @@ class Speedups:
         return Proof(weight.device, dtype, self.autocast)
 
     def _fused_blocks_hold(
-        self, what: str, kind: type[Fusion], blocks: Sequence[Any], function: Any, calls: int
+        self, what: str, kind: type[Fusion], blocks: Sequence[Any], function: Any, calls: int, batch: int
     ) -> bool:
         """One block of each width, fused on its own."""
         for block in _first_of_each(blocks, lambda each: kind.norms_of(each)[0].weight.shape):
             proof, fast = self._proof(kind.norms_of(block)[0].weight), partial(_run_alone, kind([block]), function)
-            if not proof.holds(
-                what, partial(kind.call, block), fast, block, kind.trial_inputs(block, proof.random), calls
-            ):
+            inputs = kind.trial_inputs(block, proof.random, batch)
+            if not proof.holds(what, partial(kind.call, block), fast, block, inputs, calls):
                 return False
         return True
 
     def _fuse(self, kind: type[Fusion], model: nn.Module, blocks: Sequence[Any]) -> None:
         function = kind.function
-        if not self._fused_blocks_hold(f"fused {kind.title}", kind, blocks, function, 1):
+        if not self._fused_blocks_hold(f"fused {kind.title}", kind, blocks, function, calls=1, batch=2):
             self.keeps_more_than_planned = True
             return
         if compiles := self.is_compiled and kind is UNetFusion:
             compiled = self.compile(function)
-            self.is_compiled = self._fused_blocks_hold(f"compiled {kind.title}", kind, blocks, compiled, self.calls)
+            self.is_compiled = self._fused_blocks_hold(
+                f"compiled {kind.title}", kind, blocks, compiled, self.calls, self.compiled_batch
+            )
             function = compiled if self.is_compiled else function
         self.fusions.append(fusion := kind(blocks))
         fusion.function, fusion.checkpointed_blocks = function, self.checkpointed_blocks
@@ -114,7 +118,7 @@ class Speedups:
         for block in [] if self.is_sharded else blocks[:1]:
             proof, paths = self._proof(block.norm1.weight), (block.forward, compiled[block])
             stock, fast = (partial(UNetFusion.call, path) for path in paths)
-            inputs = UNetFusion.trial_inputs(block, proof.random)
+            inputs = UNetFusion.trial_inputs(block, proof.random, self.compiled_batch)
             self.is_compiled = proof.holds("compiled transformer blocks", stock, fast, block, inputs, self.calls)
         for block in blocks if self.is_compiled else ():
             block.forward = compiled[block]
