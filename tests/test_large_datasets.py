@@ -27,13 +27,18 @@ CACHE = "--encoding_cache_dir cache"
 def work(monkeypatch):
     """The first arguments of each slow call, by the function's name."""
     calls = {}
-    for owner, name in ((inspection, "read_bytes"), (Cache, "read"), (Tokenizers, "ids"), (os, "walk")):
 
-        def spy(*args, real=getattr(owner, name), name=name, is_method=isinstance(owner, type), **options):
-            calls.setdefault(name, []).append(args[is_method])
+    def watch(owner, name):
+        real = getattr(owner, name)
+
+        def spy(*args, **options):
+            calls.setdefault(name, []).append(args[isinstance(owner, type)])
             return real(*args, **options)
 
         monkeypatch.setattr(owner, name, spy)
+
+    for owner, name in ((inspection, "read_bytes"), (Cache, "read"), (Tokenizers, "ids"), (os, "walk")):
+        watch(owner, name)
     return calls
 
 
@@ -41,7 +46,7 @@ def facts(data):
     return [(e.name, e.size, e.has_alpha, e.hashes, e.captions) for e in data.all_examples], data.summary
 
 
-def write_shards(data, folder, *, captions="txt", suffixes=("png",) * 5):
+def write_shards(data, folder, *, captions="txt"):
     """As img2dataset does, with a table and statistics beside each."""
     folder.mkdir()
     for number, indices in enumerate([range(3), range(3, 5)]):
@@ -51,7 +56,7 @@ def write_shards(data, folder, *, captions="txt", suffixes=("png",) * 5):
             for index in indices:
                 caption = (data / f"p{index}.txt").read_text()
                 notes = {"score": index / 2, "caption": caption if captions == "json" else "as scraped"}
-                files = {suffixes[index]: (data / f"p{index}.png").read_bytes(), "json": json.dumps(notes).encode()}
+                files = {"png": (data / f"p{index}.png").read_bytes(), "json": json.dumps(notes).encode()}
                 for suffix, content in (
                     files | ({"txt": caption.encode("utf-8-sig")} if captions == "txt" else {})
                 ).items():
@@ -143,10 +148,45 @@ def test_a_rewritten_shard_is_read_afresh(tmp_path):
     assert load_data(shards).examples[4].size == (96, 64)
 
 
-def test_a_shard_with_another_file_type_is_named(data, tmp_path):
-    shards = write_shards(data, tmp_path / "shards", suffixes=["png"] * 3 + ["jpg"] * 2)
-    with pytest.raises(TrainingError, match=r"row 3.*column png holds no image"):
-        load_data(shards)
+def pack(data, shard, names):
+    Path(shard).parent.mkdir(exist_ok=True)
+    with tarfile.open(shard, "w:gz" if shard.endswith(".gz") else "w") as archive:
+        for name in names.split():
+            archive.add(data / f"{name[:2]}.{'txt' if name.endswith('txt') else 'png'}", name)
+    return Path(shard)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ("p0.png", "p1.png p1.txt", "b.tar, p1 has png, txt, but the first sample, p0, has png"),
+        ("p0.png p0.txt", "p1.jpg p1.txt", "b.tar, p1 has jpg, txt"),
+        ("p0.png p1.png p0.txt p1.txt", "", "a.tar, p0 has txt, .*--sort=name"),
+        ("p0.v1.png p0.v1.txt", "p1.v2.png p1.v2.txt", "ends at the first dot"),
+    ],
+)
+def test_no_file_of_a_shard_is_dropped_unnamed(first, second, message, data):
+    pack(data, "set/a.tar", first), pack(data, "set/b.tar", second)
+    with pytest.raises(TrainingError, match=message):
+        load_data(Path("set"), "--instance_prompt a --skip_bad_images")
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 1])
+def test_a_cut_shard_is_named(share, data):
+    with tarfile.open(shard := pack(data, "set/a.tar", "p0.png p0.txt p1.png p1.txt")) as archive:
+        second_sample = archive.getmember("p1.png").offset
+    shard.write_bytes(shard.read_bytes()[: int(share * second_sample)])
+    with pytest.raises(TrainingError, match="a.tar is cut short"):
+        load_data(Path("set"))
+
+
+def test_namesakes_in_two_shards_are_told_apart_and_a_loose_image_is_explained(data, capsys):
+    for name in ("a", "b"):
+        pack(data, f"set/{name}.tar.gz", "p0.png p0.txt")
+    assert encoded(Path("set")).summary["duplicates"] == ["a.tar.gz/p0.png = b.tar.gz/p0.png"]
+    shutil.copy(data / "p0.png", "set")
+    load_data(Path("set"), "--instance_prompt a")
+    assert "need a folder without loose images" in capsys.readouterr().err
 
 
 def test_pruning_keeps_what_was_used_lately_and_what_is_not_ours(tmp_path, monkeypatch, capsys):

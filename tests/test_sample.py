@@ -104,6 +104,24 @@ def test_anyones_folder_of_loras_is_scored_as_the_run_was(data, dinov2):
     assert Path(json.loads((folder / "best.json").read_text())["file"]) == Path("loras/a.safetensors")
 
 
+def test_loras_with_like_names_keep_their_own_images(lora):
+    Path("loras").mkdir()
+    for name, step in (("my toy", 2), ("My-toy", 3)):
+        shutil.copy(lora / "snapshots" / f"toy-00000{step}.safetensors", f"loras/{name}.safetensors")
+    out = sample("loras --base pocket --prompt 'a red circle' --steps 2 --seed 0")
+    for name, step in (("my-toy", 2), ("My-toy_", 3)):
+        assert same(out / f"{name}-p0-0.png", validation_image(lora, step))
+
+
+def test_a_runs_prompts_outlive_their_file_and_flags_override_them(data):
+    Path("prompts.txt").write_text("a red circle --n blue --w 48 --d 7 --s 3")
+    run = train("lora", data, "toy", "--validation_prompt prompts.txt --num_validation_images 1")
+    Path("prompts.txt").unlink()
+    assert same(sample(str(run)) / "toy-p0-0.png", validation_image(run, 3))
+    record = Image.open(sample(f"{run} --seed 8") / "toy-p0-0.png").text["parameters"]
+    assert "Seed: 8" in record and "48x64" in record
+
+
 def test_earlier_images_are_kept(lora):
     before = (sample(f"{lora} --seed 1") / "toy-p0-0.png").read_bytes()
     (kept,) = sample(f"{lora} --seed 2").glob("superseded-*/toy-p0-0.png")

@@ -14,6 +14,7 @@ from .batches.disk_space import as_size
 from .console import clear_errors, counted, say
 from .dataset.cache import VERIFIED, Cache
 from .dataset.memo import DAY, read_answers, today
+from .errors import TrainingError
 from .files import remove
 from .options import option, parse_options
 from .options.groups import CacheOptions
@@ -26,7 +27,9 @@ KEY = "[0-9a-f]" * 32
 class PruneOptions(CacheOptions):
     """Pruning."""
 
-    prune: int | None = option(None, "Delete what has not been used for this many days; 0 deletes all.", at_least=0)
+    prune: int | None = option(
+        None, "Delete what has not been used for this many days; 0 deletes every entry.", at_least=0
+    )
 
 
 def files_in(cache: Cache) -> Iterator[tuple[Path, int, int]]:
@@ -44,6 +47,8 @@ def files_in(cache: Cache) -> Iterator[tuple[Path, int, int]]:
 def main(argv: Sequence[str] | None = None) -> None:
     opts = parse_options(PruneOptions, argv, description=__doc__)
     cache, kept, deleted = Cache(opts), Counter[int](), list[int]()
+    if not cache.folder.is_dir():
+        raise TrainingError(f"there is no cache in {cache.folder.parent}; --encoding_cache_dir names another folder")
     for path, size, age in files_in(cache):
         if opts.prune is not None and age >= opts.prune:
             remove(path)

@@ -84,9 +84,13 @@ def _checked(entry: Any, where: str) -> Settings:
     return settings
 
 
+def names_a_file(value: str) -> bool:
+    return bool(re.fullmatch(r"\S+\.(txt|toml|json)", value, re.I)) or os.path.isfile(os.path.expanduser(value))
+
+
 def read_prompts(value: str, flag: str) -> list[Settings]:
     """`value` is one prompt, or names a file."""
-    if not (re.fullmatch(r"\S+\.(txt|toml|json)", value, re.IGNORECASE) or os.path.isfile(os.path.expanduser(value))):
+    if not names_a_file(value):
         return [_checked(value, flag)]
     path = Path(value).expanduser()
     if path.suffix.lower() not in (".txt", ".toml", ".json") or not path.is_file():

@@ -113,6 +113,10 @@ def inputs_from_flags(
         for value in opts.validation_prompt
         for own in read_prompts(value, flag)
     ]
+    return with_images(prompts, paired, flag)
+
+
+def with_images(prompts: Sequence[ValidationInput], paired: Sequence[PairedImage], flag: str) -> list[ValidationInput]:
     lists = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
     count = max(map(len, [prompts, *lists.values()]))
     for spec in paired:

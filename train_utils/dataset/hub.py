@@ -2,20 +2,20 @@
 
 import glob
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..console import listed, say
 from ..errors import TrainingError, summary
 from ..files import hash_values, stamp_of
 from ..options.groups import CacheOptions, DatasetOptions
+from .cache import Cache
 from .examples import Example, Found, Request, choose_column, clean_captions, composed
 from .folders import read_folder
-from .listing import Listing, existing_folder
+from .listing import SHARD_SUFFIXES, Listing, existing_folder
 from .pairs import PairedFolders
+from .shards import check_shards, shards_in
 
 SHARD_CAPTIONS = ("txt", "json.caption", "json.text", "json.prompt")
 
@@ -91,18 +91,8 @@ def _is_image(dataset: Any, column: str) -> bool:
     return type(dataset.features[column]).__name__ == "Image"
 
 
-def _shards_in(listing: Listing, subfolder: str = "") -> list[str]:
-    """Those of the train split, if their names or folders give splits."""
-    files = () if listing.images else listing.files
-    names = [name for name in files if name.endswith(".tar") and Path(name).is_relative_to(subfolder)]
-    train = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name, re.IGNORECASE)]
-    if train and train != names:
-        say(f"Reading the train split of {listing.root}, not {listed([name for name in names if name not in train])}.")
-    return [listing.files[name] for name in train or names]
-
-
 def has_tables(listing: Listing) -> bool:
-    suffixes = (".parquet", ".arrow") if listing.images else (".parquet", ".arrow", ".tar")
+    suffixes = (".parquet", ".arrow") if listing.images else (".parquet", ".arrow", *SHARD_SUFFIXES)
     return any(file.endswith(suffixes) and "metadata" not in file for file in listing.files)
 
 
@@ -134,7 +124,8 @@ def read_dataset(
     if request.metadata_file:
         raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
     subfolder = opts.train_data_dir if opts.dataset_name else None
-    dataset = _load(name, opts, cache, where, _shards_in(listing, subfolder or "") if listing else [])
+    check_shards(shards := shards_in(listing, subfolder or "") if listing else [], Cache(cache))
+    dataset = _load(name, opts, cache, where, shards)
     if "__key__" in dataset.column_names:
         request = _for_shards(request, dataset := dataset.flatten())
     columns = dataset.column_names
@@ -144,26 +135,32 @@ def read_dataset(
         c.key: choose_column([c.column], columns, "its --*_column flag", where) for c in request.paired if not c.folder
     }
     plain_columns = [c for c in columns if type(dataset.features[c]).__name__ not in ("Image", "Audio", "Video")]
-    plain_columns = [c for c in plain_columns if c not in (image_column, "__url__", *paired_columns.values())]
+    plain_columns = [
+        c for c in plain_columns if c not in (image_column, "__key__", "__url__", *paired_columns.values())
+    ]
     values = {column: dataset.data.column(column).to_pylist() for column in plain_columns}
     if caption_column and caption_column not in values:
         raise TrainingError(f"{where}: column {caption_column} holds images, not captions")
     label_names = getattr(dataset.features.get(caption_column), "names", None)
     images = {column: _ImageColumn(dataset, column, folder) for column in (image_column, *paired_columns.values())}
-    paths = images[image_column].paths()
+    names = [path and composed(os.path.basename(path)) for path in images[image_column].paths()]
+    if "__url__" in columns:  # Names may repeat from shard to shard.
+        urls = dataset.data.column("__url__").to_pylist()
+        names = [own and f"{os.path.basename(url)}/{own}" for url, own in zip(urls, names, strict=False)]
 
     found, paired = Found(has_table=True), PairedFolders(request.paired)
     if caption_column is None:
         found.unread_columns = plain_columns
     source = f"the column {caption_column}"
     for index in range(len(dataset)):
-        label, row = f"{name}, row {index}", {column: cells[index] for column, cells in values.items()}
+        label = f"{name}/{names[index]}" if shards and names else f"{name}, row {index}"
+        row = {column: cells[index] for column, cells in values.items()}
         caption = row.pop(caption_column, None)
         try:
             captions = clean_captions(label_names[caption] if label_names and caption is not None else caption, label)
             if not captions:
                 request.check_has_no_other_caption(row, caption_column, label)
-            file_name = composed(os.path.basename(path)) if paths and (path := paths[index]) else f"{index:09d}"
+            file_name = (names[index] if names else None) or f"{index:09d}"
             image = _Cell(label, images[image_column], index)
             example = Example(file_name, image, *request.or_fallback(captions, source, label), columns=row)
             for key, column in paired_columns.items():

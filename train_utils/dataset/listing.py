@@ -14,6 +14,7 @@ IMAGES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".heic", ".heif", 
 UNSUPPORTED_IMAGES = {".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"}
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+SHARD_SUFFIXES = (".tar", ".tar.gz")
 LITTER = re.compile(  # Hidden files, what systems leave behind, and the caches of kohya and ai-toolkit.
     r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|.*Zone\.Identifier"
     r"|.*\.npz|metadata_cache\.json|_latent_cache|_t_e_cache",
@@ -105,4 +106,6 @@ class Listing:
 
         self.leave_out(having(CAPTION_SUFFIXES), "text file", "not read as the caption of any image")
         self.leave_out(having(TABLE_SUFFIXES), "table", "not read (--metadata_file reads captions from one)")
+        shards = [name for name in rest if name.endswith(SHARD_SUFFIXES)]
+        self.leave_out(shards, "tar file", "not read (as WebDataset shards, they need a folder without loose images)")
         self.leave_out(rest, "file", "not used")

@@ -68,10 +68,10 @@ def choose(scores: Mapping[Column, Scores], references: References) -> Choice | 
     if (count := len(merits[last])) < FEWEST_IMAGES:
         return Choice(last, False, f"It takes {FEWEST_IMAGES} images to tell a score from noise, and each has {count}.")
     if base and not beats(merits[top], merits[base]):
-        likeness = (
-            f"its likeness is {scores[base].likeness.mean():.2f}, and the last's {scores[last].likeness.mean():.2f}"
+        likeness = f"{scores[base].likeness.mean():.2f} to {scores[last].likeness.mean():.2f}"
+        return Choice(
+            last, False, f"None scores above the {base.label} beyond the noise: likeness went from {likeness}."
         )
-        return Choice(last, False, f"None scores above the {base.label} beyond the noise; {likeness}.")
     if beats(merits[top], merits[last]):
         return Choice(top, True, f"It has {_describe(scores[top], references)}; the last has {of_last}.")
     if top == last and any(beats(merits[last], merits[column]) for column in candidates[:-1]):

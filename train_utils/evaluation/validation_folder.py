@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from ..batches.disk_space import ABSENT
-from ..batches.validation_inputs import Prompt
+from ..batches.validation_inputs import Prompt, ValidationInput
 from ..errors import TrainingError
 from ..files import hash_values, read_text, write_png, write_text
 from ..run.output_folder import set_aside, snapshots_in
@@ -21,17 +21,34 @@ from .validation_images import image_path
 def _record(prompt: Prompt) -> dict[str, Any]:
     settings = {name: getattr(prompt, name) for name in ("seed", "negative", "steps", "guidance_scale", "sampler")}
     given = prompt.given and hash_values(prompt.given.tobytes())
-    return {"prompt": prompt.text, "given": given, "size": list(prompt.size), **settings}
+    return {"prompt": prompt.text, "given": given, "size": list(prompt.size), "is_class": prompt.is_class, **settings}
+
+
+def _read_records(index: Path) -> list[dict[str, Any]]:
+    try:
+        return json.loads(read_text(index)) if index.exists() else []
+    except json.JSONDecodeError as error:
+        raise TrainingError(f"{index} is damaged; rename it, and a new one is written ({error})") from error
+
+
+def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
+    """Those of a run's validation, without the class prompt and the given images."""
+    return [
+        ValidationInput(
+            own["prompt"],
+            size=tuple(own["size"]) if "size" in own else None,
+            negative_prompt=own.get("negative"),
+            **{name: own.get(name) for name in ("seed", "steps", "guidance_scale", "sampler")},
+        )
+        for own in _read_records(output_dir / "validation" / "prompts.json")
+        if not own.get("is_class")
+    ]
 
 
 def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt]) -> None:
     """Images are named by their prompt's number, which a resumed run may have given to another prompt."""
     folder, now = output_dir / "validation", list(map(_record, prompts))
-    index = folder / "prompts.json"
-    try:
-        before = json.loads(read_text(index)) if index.exists() else []
-    except json.JSONDecodeError as error:
-        raise TrainingError(f"{index} is damaged; rename it, and a new one is written ({error})") from error
+    before = _read_records(index := folder / "prompts.json")
     # An earlier release recorded fewer settings.
     changed = [number for number, old in enumerate(before) if number >= len(now) or now[number] | old != now[number]]
     paths = [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]

@@ -4,12 +4,22 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from ..batches.buckets import Buckets
 from ..batches.encodings import EncodingOptions, Encodings
-from ..batches.validation_inputs import Prompt, PromptOptions, encode_images, inputs_from_flags, prepare_prompts
+from ..batches.prompt_files import names_a_file
+from ..batches.validation_inputs import (
+    Prompt,
+    PromptOptions,
+    ValidationInput,
+    encode_images,
+    inputs_from_flags,
+    prepare_prompts,
+    with_images,
+)
 from ..console import counted, say
 from ..dataset.cache import Cache
 from ..dataset.examples import PairedImage
@@ -18,6 +28,7 @@ from ..evaluation.comparison import BASE_LABEL, Column
 from ..evaluation.page import Page
 from ..evaluation.sampler import parameters
 from ..evaluation.scorer import Scorer
+from ..evaluation.validation_folder import recorded_inputs
 from ..files import check_name, check_path, write_png, write_text
 from ..memory.budget import MemoryBudget
 from ..models import BaseModel
@@ -36,6 +47,7 @@ from .options import OF_THE_BASE_MODEL, SampleOptions
 from .weights import SIDE_MODELS, Source, Weights
 
 GRID, SCORES = "grid.png", "scores.json"
+SETTINGS = ("size", "negative_prompt", "seed", "steps", "guidance_scale", "sampler")  # Of a flag and of an input.
 
 
 def _precision(opts: TrainOptions) -> AutocastManager:
@@ -46,6 +58,17 @@ def _precision(opts: TrainOptions) -> AutocastManager:
         devices.allow_tf32(device)
     name = opts.mixed_precision or ("no" if device.type == "cpu" else "fp16")
     return AutocastManager(name, device, use_autocast=not opts.no_autocast, allow_mps_bf16=opts.allow_mps_bf16)
+
+
+def _file_stems(variants: Sequence[Variant]) -> list[str]:
+    """They differ in more than letter case, which Windows and macOS ignore."""
+    stems: dict[str, str] = {}
+    for variant in variants:
+        stem = variant.label.replace(" ", "-")
+        while stem.casefold() in stems:
+            stem += "_"
+        stems[stem.casefold()] = stem
+    return list(stems.values())
 
 
 class Sampling:
@@ -102,10 +125,20 @@ class Sampling:
         spec = PairedImage("control", "", for_validation=images, validation_flag="--image")
         return [replace(spec, key="source", forms=("vae_mode",)) if edits else spec]
 
+    def _recorded_inputs(self) -> list[ValidationInput]:
+        """In place of a run's prompts file, which may have moved or changed since."""
+        flags, run = self.flags, self.source.run_folder
+        if flags.prompt or not run or not any(map(names_a_file, self.opts.validation_prompt)):
+            return []
+        typed = [name for name in SETTINGS if getattr(flags, name) is not None] + ["size"] * bool(flags.image)
+        left_to_flags: dict[str, Any] = dict.fromkeys(typed)
+        inputs = [replace(each, **left_to_flags) for each in recorded_inputs(run)]
+        return inputs and with_images(inputs, self.paired, "the run's --validation_prompt")
+
     def _prompts(self) -> list[Prompt]:
         model, opts = self.model, select(PromptOptions, self.opts)
         multiple = model.latent_stride * (4 if self.kind == "T2IAdapter" else 1)
-        inputs = inputs_from_flags(opts, self.paired, multiple, "--prompt")
+        inputs = self._recorded_inputs() or inputs_from_flags(opts, self.paired, multiple, "--prompt")
         return prepare_prompts(
             inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.scheduler_config
         )
@@ -113,6 +146,11 @@ class Sampling:
     def _scorer(self) -> Scorer:
         opts = select(SourceOptions, self.opts)
         refuse_if(not (opts.source or opts.subsets), "--score compares with the training images; give --train_data_dir")
+        if opts.train_data_dir and not (self.flags.train_data_dir or opts.dataset_name):
+            is_there = Path(opts.train_data_dir).expanduser().is_dir()
+            refuse_if(
+                not is_there, f"the run's images were in {opts.train_data_dir}; give --train_data_dir for --score"
+            )
         cache = opts.open_cache()
         found = find_examples(replace(opts, instance_prompt="any"), (), cache, prefers_instance_prompt=True)
         embedder = ImageEmbedder(self.opts)
@@ -129,8 +167,8 @@ class Sampling:
         compares = len(variants) > 1 or self.flags.score or self.flags.snapshots
         return [Variant(BASE_LABEL)] * bool(compares and self.has_base) + variants
 
-    def _column(self, variant: Variant) -> Column:
-        weights, stem, count = variant.weights, variant.label.replace(" ", "-"), self.opts.num_validation_images
+    def _column(self, variant: Variant, stem: str) -> Column:
+        weights, count = variant.weights, self.opts.num_validation_images
         return Column(
             label=variant.label,
             images=tuple(
@@ -168,7 +206,7 @@ class Sampling:
 
     def run(self) -> None:
         variants = self._variants()
-        columns = list(map(self._column, variants))
+        columns = list(map(self._column, variants, _file_stems(variants)))
         paths = [path for column in columns for row in column.images for path in row]
         summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, "report.html")]
         earlier = [path for path in (*paths, *summaries) if path.exists()]

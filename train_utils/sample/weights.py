@@ -34,6 +34,7 @@ class Weights:
 class Source:
     weights: list[Weights]  # All of one kind, the most trained last.
     run: Mapping[str, Any]  # Its config.toml; empty for someone else's files.
+    run_folder: Path | None = None
 
 
 def _kind_of(path: Path) -> Kind | None:
@@ -82,9 +83,12 @@ def _best_step(run: Path) -> int:
     if not (path := run / CHOICE_FILE).exists():
         raise TrainingError(f"{run} has no {CHOICE_FILE}, since it was not scored; try --snapshots all --score")
     try:
-        return int(json.loads(read_text(path))["step"])
+        step = int((choice := json.loads(read_text(path)))["step"])
     except (ValueError, KeyError, TypeError) as error:
         raise TrainingError(f"{path} is damaged; name a step in its place") from error
+    if not choice.get("recommended"):
+        say(f"The scores did not single out a snapshot, so the last is used: step {step}.")
+    return step
 
 
 def _snapshots(run: Path, wanted: Sequence[str]) -> list[Weights]:
@@ -127,4 +131,4 @@ def find_source(location: str, snapshots: Sequence[str]) -> Source:
         raise TrainingError(f"--snapshots chooses from a run's folder, and {path} is none")
     if other := next((each for each in found if each.kind != found[0].kind), None):
         raise TrainingError(f"{found[0].path} and {other.path} are different kinds of weights; move one elsewhere")
-    return Source(found, read_toml(run / "config.toml", "the run's config") if run else {})
+    return Source(found, read_toml(run / "config.toml", "the run's config") if run else {}, run)

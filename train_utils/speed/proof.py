@@ -51,7 +51,10 @@ class Proof:
 
     def _agree(self, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int) -> bool:
         weights = [p for name, p in block.named_parameters() if "lora_" in name]
+        idle = {each: each.training for each in block.modules() if isinstance(each, nn.Dropout) and not each.p}
         with torch.enable_grad(), evaluation_mode(block), self._as_if_trained(block):
+            for dropout, mode in idle.items():  # Or the compiler would make another graph for training.
+                dropout.train(mode)
             expected, verdicts = self._results(stock, inputs, weights), []
             for _ in range(calls):
                 torch.compiler.cudagraph_mark_step_begin() if calls > 1 else None

@@ -27,10 +27,10 @@ def _first_of_each(modules: Iterable[Any], kind_of: Callable[[Any], object]) -> 
     return list({kind_of(module): module for module in reversed(list(modules))}.values())
 
 
-def _run_alone(fusion: Fusion, function: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:
+def _run_fused(fusion: Fusion, function: Callable[..., Tensor], block: Any, hidden: Tensor, context: Tensor) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
-        (arguments,) = fusion.arguments(context, has_adapters=True, drops=False)
-    return function(hidden, *arguments)
+        arguments = fusion.arguments(context, has_adapters=True, drops=False)
+    return function(hidden, *arguments[fusion.blocks.index(block)])
 
 
 class Speedups:
@@ -71,30 +71,23 @@ class Speedups:
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         return Proof(weight.device, dtype, self.autocast)
 
-    def _fused_blocks_hold(
-        self, what: str, kind: type[Fusion], blocks: Sequence[Any], function: Any, calls: int, batch: int
-    ) -> bool:
-        """One block of each width, fused on its own."""
-        for block in _first_of_each(blocks, lambda each: kind.norms_of(each)[0].weight.shape):
-            proof, fast = self._proof(kind.norms_of(block)[0].weight), partial(_run_alone, kind([block]), function)
-            inputs = kind.trial_inputs(block, proof.random, batch)
-            if not proof.holds(what, partial(kind.call, block), fast, block, inputs, calls):
-                return False
-        return True
+    def _holds(self, what: str, fusion: Fusion, function: Any, block: Any, *, calls: int = 1, batch: int = 2) -> bool:
+        proof, fast = self._proof(fusion.norms_of(block)[0].weight), partial(_run_fused, fusion, function, block)
+        inputs = fusion.trial_inputs(block, proof.random, batch)
+        return proof.holds(f"{what} {fusion.title}", partial(fusion.call, block), fast, block, inputs, calls)
 
     def _fuse(self, kind: type[Fusion], model: nn.Module, blocks: Sequence[Any]) -> None:
-        function = kind.function
-        if not self._fused_blocks_hold(f"fused {kind.title}", kind, blocks, function, calls=1, batch=2):
+        each_width = _first_of_each(blocks, lambda block: kind.norms_of(block)[0].weight.shape)
+        if not all(self._holds("fused", kind([block]), kind.function, block) for block in each_width):
             self.keeps_more_than_planned = True
             return
-        if compiles := self.is_compiled and kind is UNetFusion:
-            compiled = self.compile(function)
-            self.is_compiled = self._fused_blocks_hold(
-                f"compiled {kind.title}", kind, blocks, compiled, self.calls, self.compiled_batch
-            )
-            function = compiled if self.is_compiled else function
         self.fusions.append(fusion := kind(blocks))
-        fusion.function, fusion.checkpointed_blocks = function, self.checkpointed_blocks
+        fusion.checkpointed_blocks = self.checkpointed_blocks
+        if compiles := self.is_compiled and kind is UNetFusion:
+            compiled = self.compile(kind.function)
+            holds = partial(self._holds, "compiled", fusion, compiled, calls=self.calls, batch=self.compiled_batch)
+            self.is_compiled = all(map(holds, each_width))
+            fusion.function = compiled if self.is_compiled else kind.function
         fusion.install(model)
         for tensor in chain.from_iterable(chain.from_iterable(fusion.frozen)) if compiles else ():
             if isinstance(tensor, Tensor):
