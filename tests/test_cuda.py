@@ -123,7 +123,8 @@ PLANTED = {  # What is replaced, with what, under which flags, and the failure.
 def test_the_check_fails_on_a_planted_fault(fault, check, monkeypatch):
     *replacement, flags, failure = PLANTED[fault]
     monkeypatch.setattr(*replacement)
-    monkeypatch.setattr("bitsandbytes.optim.AdamW8bit.to_gpu", lambda _: None)  # It would mend one of the faults.
+    monkeypatch.setattr("bitsandbytes.optim.AdamW8bit.to_gpu", lambda _: None)  # It would mend one of the faults,
+    monkeypatch.setattr("train_utils.speed.proof.Proof.holds", lambda *_: True)  # and this would avoid another.
     card = cuda_standin.card_without_bf16() if "bf16" in flags else nullcontext()
     with card, pytest.raises((RuntimeError, AssertionError), match=failure):
         check("lora", "fp16", flags)
