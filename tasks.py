@@ -77,6 +77,12 @@ def install(name: str) -> None:
         mark.write_bytes(wanted)
 
 
+def make_importable() -> None:
+    """For scripts outside this folder, such as the examples. A relative path is ASCII, whatever the user's name."""
+    for folder in (*VENV.glob("lib/python*/site-packages"), *VENV.glob("Lib/site-packages")):
+        (folder / "sdxl_training_scripts.pth").write_text(os.path.relpath(ROOT, folder) + "\n")
+
+
 def main(task: str = "", *flags: str) -> None:
     if task not in TASKS:
         raise SystemExit(__doc__)
@@ -84,6 +90,7 @@ def main(task: str = "", *flags: str) -> None:
         raise SystemExit(f"error: this is Python {platform.python_version()}; run it with Python 3.11 or later")
     make_venv()
     install("requirements.txt")
+    make_importable()
     if task not in ("setup", "demo"):
         install("requirements-dev.txt")
     for command in TASKS[task]:

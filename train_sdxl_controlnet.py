@@ -1,17 +1,18 @@
 """Train a ControlNet (arXiv:2302.05543): a copy of the UNet's first half that steers the frozen UNet by an image.
 
-    accelerate launch train_sdxl_controlnet.py --train_data_dir photos --conditioning_data_dir edges
+    accelerate launch train_sdxl_controlnet.py --train_data_dir photos --control_from canny
 
 With neither a model nor data, it runs a demo on a built-in tiny model.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor, nn
 
-from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.batches import CONTROL_MAKERS, Batch, PairedImage, TrainingData
 from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
@@ -19,7 +20,7 @@ from train_utils.evaluation import Validation
 from train_utils.export import ModelExport, Snapshots
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
-from train_utils.options import ControlOptions, option, parse_options
+from train_utils.options import ControlOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -28,6 +29,9 @@ from train_utils.run import Run
 class Options(ControlOptions):
     """ControlNet."""
 
+    control_from: Literal["canny", "blur", "gray"] | None = option(
+        None, "Make the control images from the training images; --validation_image then takes photos."
+    )
     controlnet_model_name_or_path: str | None = option(None, "Continue this ControlNet instead of copying the UNet.")
 
     output_dir: str = "controlnet-model"
@@ -71,19 +75,27 @@ def copy_of_unet(base: BaseModel) -> ControlNetModel:
     return ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(16, 32, 96, 256)[: halvings + 1])
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    start = base.find_model(opts.controlnet_model_name_or_path, ControlNetModel, "controlnet_model_name_or_path")
-    control = PairedImage(
+def control_image(opts: Options) -> PairedImage:
+    if opts.control_from:  # Any function from a cropped PIL image to another works here.
+        refuse_if(opts.conditioning_data_dir, "choose one of --control_from and --conditioning_data_dir")
+        return PairedImage("control", make=CONTROL_MAKERS[opts.control_from])
+    return PairedImage(
         "control",
         column=opts.conditioning_image_column,
         folder=opts.conditioning_data_dir,
         folder_flag="--conditioning_data_dir",
         for_validation=opts.validation_image,
+        if_missing="--control_from canny, blur or gray makes them from the photos",
     )
-    data = TrainingData(opts, base, [control], transform=None)
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    start = base.find_model(opts.controlnet_model_name_or_path, ControlNetModel, "controlnet_model_name_or_path")
+    control, photos = control_image(opts), opts.validation_image if opts.control_from else None
+    data = TrainingData(opts, base, [control], transform=None, validation_images=photos)
     data.encode()  # Fills the cache and releases the encoders.
 
     controlnet = ControlNetModel.from_pretrained(start) if start else copy_of_unet(base)

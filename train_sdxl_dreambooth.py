@@ -26,6 +26,7 @@ from train_utils.models import (
     BaseModel,
     InitialLora,
     TextEncoders,
+    adapters_disabled,
     add_adapter,
     add_text_adapters,
 )
@@ -43,12 +44,11 @@ class Options(AdapterOptions):
         None, "The subject's images; the same as --train_data_dir.", exact=False, instead_of="train_data_dir"
     )
     with_prior_preservation: bool = option(False, "Also train on images of the class, so that it does not drift.")
-    class_prompt: str | None = option(
-        None, "The caption of the class images, such as `a dog`.", needs="with_prior_preservation"
-    )
+    preserve_class: bool = option(False, "Without class images: hold the class prompt's prediction to the base's.")
+    class_prompt: str | None = option(None, "What the subject is, such as `a dog`; the class images' caption.")
     class_data_dir: str | None = option(None, "The class images. Missing ones are generated into it.", exact=False)
     num_class_images: int = option(100, "How many class images to use.", at_least=1)
-    prior_loss_weight: float = option(1.0, "The weight of their loss.", at_least=0)
+    prior_loss_weight: float = option(1.0, "The weight of the class's loss.", at_least=0)
     sample_batch_size: int = option(4, "Class images generated at once.", at_least=1, exact=False)
     prior_generation_precision: Literal["no", "fp32", "fp16", "bf16"] | None = option(
         None, "The precision for generating them; by default that of training.", exact=False
@@ -71,6 +71,8 @@ class Options(AdapterOptions):
             self.with_prior_preservation and not (self.class_prompt and self.class_data_dir),
             "--with_prior_preservation needs --class_prompt and --class_data_dir",
         )
+        refuse_if(self.preserve_class and not self.class_prompt, "--preserve_class needs --class_prompt")
+        refuse_if(self.preserve_class and self.train_full_unet, "--preserve_class needs an adapter to switch off")
         refuse_if(
             self.train_full_unet and (self.new_tokens or self.init_lora or self.use_dora or self.output_kohya_format),
             "--train_full_unet has no adapter: drop --new_tokens, --init_lora, --use_dora and --output_kohya_format",
@@ -96,11 +98,19 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
     noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
-    target = schedule.target(batch.latents, noise, timesteps)
-    errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    losses = (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
-    return torch.where(batch.is_class, opts.prior_loss_weight * losses, losses)
+    predict = partial(model, noisy_latents, schedule.model_time(timesteps))
+    error = partial(prediction_error, schedule=schedule, timesteps=timesteps, opts=opts)  # Squared, by default.
+    drift: Tensor | float = 0.0
+    if opts.preserve_class and opts.class_prompt:  # On these same latents, the class prompt should mean what it did.
+        as_class = batch.prompted(opts.class_prompt)
+        with adapters_disabled(model):
+            before = predict(as_class).float()
+        drift = error(predict(as_class), before).mean(dim=(1, 2, 3))
+        batch.log(class_loss=drift)
+    errors = error(predict(batch), schedule.target(batch.latents, noise, timesteps)) * batch.mask
+    weights, prior = snr_weights(schedule, timesteps, opts), opts.prior_loss_weight
+    losses = errors.mean(dim=(1, 2, 3)) * weights
+    return torch.where(batch.is_class, prior * losses, losses) + prior * weights * drift
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
@@ -128,8 +138,11 @@ def main(opts: Options) -> None:
     schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep, edm=edm)
     initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
     base.add_tokens(opts.new_tokens, opts.new_token_init)
+    others = [opts.class_prompt] if opts.preserve_class and opts.class_prompt else []
     # As in diffusers' script, a dataset's own captions are read only if --caption_column names them.
-    data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text, prefers_instance_prompt=True)
+    data = TrainingData(
+        opts, base, transform=None, trains_text=opts.trains_text, prefers_instance_prompt=True, other_prompts=others
+    )
     if opts.with_prior_preservation:
         add_class_images(opts, base, data)
     data.encode()  # Fills the cache and releases the encoders.

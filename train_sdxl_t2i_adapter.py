@@ -1,17 +1,18 @@
 """Train a T2I-Adapter (arXiv:2302.08453): a small network whose features steer the frozen UNet by an image.
 
-    accelerate launch train_sdxl_t2i_adapter.py --train_data_dir photos --conditioning_data_dir edges
+    accelerate launch train_sdxl_t2i_adapter.py --train_data_dir photos --control_from canny
 
 With neither a model nor data, it runs a demo on a built-in tiny model.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 from diffusers import T2IAdapter, UNet2DConditionModel
 from torch import Tensor, nn
 
-from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.batches import CONTROL_MAKERS, Batch, PairedImage, TrainingData
 from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
@@ -28,6 +29,9 @@ from train_utils.run import Run
 class Options(ControlOptions):
     """T2I-Adapter."""
 
+    control_from: Literal["canny", "blur", "gray"] | None = option(
+        None, "Make the control images from the training images; --validation_image then takes photos."
+    )
     adapter_model_name_or_path: str | None = option(None, "Continue this adapter instead of starting a new one.")
     detection_resolution: int | None = option(None, "Control images are used as they are.", obsolete=True)
 
@@ -75,20 +79,30 @@ def new_adapter(base: BaseModel) -> T2IAdapter:
     )
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    start = base.find_model(opts.adapter_model_name_or_path, T2IAdapter, "adapter_model_name_or_path")
-    control = PairedImage(
+def control_image(opts: Options) -> PairedImage:
+    if opts.control_from:  # Any function from a cropped PIL image to another works here.
+        refuse_if(opts.conditioning_data_dir, "choose one of --control_from and --conditioning_data_dir")
+        return PairedImage("control", make=CONTROL_MAKERS[opts.control_from])
+    return PairedImage(
         "control",
         column=opts.conditioning_image_column,
         folder=opts.conditioning_data_dir,
         folder_flag="--conditioning_data_dir",
         for_validation=opts.validation_image,
+        if_missing="--control_from canny, blur or gray makes them from the photos",
     )
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    start = base.find_model(opts.adapter_model_name_or_path, T2IAdapter, "adapter_model_name_or_path")
+    control, photos = control_image(opts), opts.validation_image if opts.control_from else None
     # The adapter halves the latents twice.
-    data = TrainingData(opts, base, [control], transform=None, size_multiple=4 * base.latent_stride)
+    data = TrainingData(
+        opts, base, [control], transform=None, validation_images=photos, size_multiple=4 * base.latent_stride
+    )
     data.encode()  # Fills the cache and releases the encoders.
 
     adapter = T2IAdapter.from_pretrained(start) if start else new_adapter(base)

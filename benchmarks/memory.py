@@ -74,6 +74,11 @@ GRID = [
     Case("fine_tune", ""),
     Case("fine_tune", "--train_batch_size 4 --gradient_accumulation_steps 2 --gradient_checkpointing"),
     Case("instruct_pix2pix", SMALLEST_FINE_TUNE, 16),
+    Case("dreambooth", "--rank 16 --preserve_class --class_prompt toy", 12),
+    *(Case("dpo", "", card) for card in (12, 24)),
+    Case("slider", "--validation_strengths 2", 12),
+    Case("inpainting", SMALLEST_FINE_TUNE, 12),
+    Case("inpainting", "--full_bf16 --use_8bit_adam", 24),
 ]
 SMALLEST_CARDS = [  # For the table in the docs.
     *(Case("lora", f"--rank 16 --train_batch_size {size}") for size in (1, 2, 4, 8)),
@@ -92,6 +97,8 @@ SMALLEST_CARDS = [  # For the table in the docs.
 def _script(name: str, folder: Path) -> Path:
     if name in SCRIPTS:
         return ROOT / SCRIPTS[name]
+    if name != "two_passes":
+        return ROOT / "examples" / f"train_sdxl_{name}.py"
     code, line = (ROOT / SCRIPTS["lora"]).read_text(encoding="utf-8"), "    errors = prediction_error("
     path = folder / "two_passes.py"
     path.write_text(code.replace(line, f"    prediction = prediction + model(noise, timesteps, batch)\n{line}"))
@@ -100,6 +107,8 @@ def _script(name: str, folder: Path) -> Path:
 
 def _data_flags(script: str, folder: Path) -> list[Any]:
     """Three buckets, since changing shapes fragment memory. Repeats fill any batch from one of them."""
+    if script == "slider":
+        return ["--prompt", "a toy", "--positive", "a new toy", "--negative", "an old toy", "--denoising_steps", 1]
     data = folder / "images"
     data.mkdir()
     for index, size in enumerate([(1024, 1024), (1216, 832), (896, 1152)]):
@@ -109,6 +118,8 @@ def _data_flags(script: str, folder: Path) -> list[Any]:
         "dreambooth": ["--class_data_dir", folder / "class", "--no_buckets"],
         "controlnet": control,
         "t2i_adapter": control,
+        "dpo": ["--rejected_data_dir", data],
+        "inpainting": ["--validation_image", data / "0.jpg"],
         "instruct_pix2pix": ["--original_image_data_dir", data, "--val_image_url_or_path", data / "0.jpg"],
     }
     return ["--train_data_dir", data, "--instance_prompt", "a toy", "--repeats", 8, *own.get(script, [])]

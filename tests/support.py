@@ -41,13 +41,15 @@ from . import standin
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
+EXAMPLES = {name: f"examples.train_sdxl_{name}" for name in ("dpo", "inpainting", "slider")}
+METHODS = SCRIPTS | EXAMPLES
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
 only_posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, modes or links")
 
 
 def script(name):
-    return importlib.import_module(SCRIPTS[name])
+    return importlib.import_module(METHODS[name])
 
 
 def make_dataset(folder, sizes=SIZES):
@@ -83,8 +85,17 @@ def flags_for(name, data, out, extra="", *, validate=False):
         flags += f" --conditioning_data_dir {paired}" + validate * f" --validation_image {paired / 'p0.png'}"
     if name == "instruct_pix2pix":
         flags += f" --original_image_data_dir {paired}" + validate * f" --val_image_url_or_path {paired / 'p0.png'}"
+    if name == "dpo":
+        flags += f" --rejected_data_dir {paired} --beta_dpo 20"
+    if name == "inpainting":
+        flags += validate * f" --validation_image {Path(data) / 'p0.png'}"
+    if name == "slider":
+        flags += " --prompt 'a red circle on grey' 'a square' --positive 'a red circle on white' 'a yellow square'"
+        flags += " --negative 'a red circle on black' 'a blue square' --denoising_steps 2"
     flags += validate * " --validation_prompt 'a red circle' --num_validation_images 1 --validation_inference_steps 2"
-    if "--train_data_dir" in extra:  # A second one would be an error.
+    if "--control_from" in extra:
+        flags = flags.replace(f" --conditioning_data_dir {paired}", "")
+    if name == "slider" or "--train_data_dir" in extra:  # A second one would be an error.
         flags = flags.replace(f"--train_data_dir {shlex.quote(str(data))}", "")
     return split(f"{flags} {extra}")
 

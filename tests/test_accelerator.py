@@ -19,7 +19,7 @@ from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
 from train_utils.speed import fused_unet
 
-from .support import SCRIPTS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
+from .support import METHODS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
 from .test_public_functions import ORIGINAL_ERROR, lora_pipeline, make_queries_fp32, plain_loss, trainable
 
 DEVICE = resolve_device().type
@@ -34,7 +34,7 @@ def _exact_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", METHODS)
 def test_each_mode_agrees_with_the_cpu_through_validation_and_resume(name, data):
     extra = "--max_train_steps 4 --learning_rate 1e-4 --train_batch_size 2 --gradient_checkpointing --use_ema "
     extra += {

@@ -8,10 +8,11 @@ import re
 
 import pytest
 
-from .support import ROOT, SCRIPT_FILES
+from .support import METHODS, ROOT
 
 pytestmark = pytest.mark.quick
 
+FILES = [module.replace(".", "/") + ".py" for module in METHODS.values()]
 LIBRARY = {
     ".".join(path.relative_to(ROOT / "train_utils").with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for path in (ROOT / "train_utils").rglob("*.py")
@@ -92,7 +93,7 @@ def test_only_the_run_and_the_commands_take_all_options():
     }
 
 
-@pytest.mark.parametrize("file", SCRIPT_FILES.values())
+@pytest.mark.parametrize("file", FILES)
 def test_a_script_is_short_and_imports_only_documented_names(file):
     code = (ROOT / file).read_text()
     nodes = [node for node in ast.parse(code).body if isinstance(node, ast.ImportFrom) and "train_utils" in node.module]
@@ -129,6 +130,7 @@ def test_the_fields_words_are_used():
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
     for word in ("VRAM", "gradient checkpointing", "quantization", "LyCORIS", "textual inversion", "sample images"):
         assert word in text.replace("Quantization", "quantization")
-    for path in [*pages, *(ROOT / file for file in SCRIPT_FILES.values())]:
+    for path in [*pages, *(ROOT / file for file in FILES)]:
         if path.name != "upgrading.md":
-            assert not re.findall(r"picture|companion|\bvisit|\bcompact|\bdraw", path.read_text("utf-8"), re.I), path
+            words = path.read_text("utf-8").replace("ImageDraw.Draw", "")
+            assert not re.findall(r"picture|companion|\bvisit|\bcompact|\bdraw", words, re.I), path

@@ -19,7 +19,7 @@ from train_utils.precision import devices
 from train_utils.speed import projection, quantization
 
 from . import cuda_standin
-from .support import SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
+from .support import METHODS, SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
 from .test_accelerator import Waits
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA card here; see test_standin.py")
@@ -54,7 +54,7 @@ def check(data, on_cpu, capsys):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", METHODS)
 def test_every_script(name, precision, data, check):
     check(name, precision, {"lora": "--train_text_encoder", "dreambooth": prior(data)}.get(name, ""))
 

@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from .support import (
+    EXAMPLES,
     ROOT,
     SCRIPTS,
     assert_same_bits,
@@ -108,6 +109,15 @@ def assert_own_method_ran_as_in_one_process(data):
         whole, resumed, alone = (load_file(Path(out, file)) for out in ("own", "own-resumed", one))
         torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
         torch.testing.assert_close(whole, alone, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_the_examples_and_preserve_class_equal_one_process(engine, data):
+    extras = dict.fromkeys(EXAMPLES, "") | {"dreambooth": "--preserve_class --class_prompt 'a toy'"}
+    in_two_processes(engine, [job(name, data, f"two-{name}", extra, validate=True) for name, extra in extras.items()])
+    for name, extra in extras.items():
+        alone = train(name, data, f"one-{name}", f"{COMMON} {extra} --gradient_accumulation_steps 2", validate=True)
+        assert_same_run(f"two-{name}", alone)
 
 
 def test_ddp_equals_one_process_with_accumulation_for_all_six(data):

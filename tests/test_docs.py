@@ -26,6 +26,7 @@ from train_utils.pocket.architecture import sdxl_skeletons
 
 from .support import (
     ACCELERATE,
+    METHODS,
     ROOT,
     SCRIPTS,
     diffusers_flags,
@@ -42,7 +43,7 @@ from .support import (
 )
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NAME_OF = {module: name for name, module in SCRIPTS.items()}
+NAME_OF = {module.replace(".", "/"): name for name, module in METHODS.items()}
 
 
 def blocks(page, language):

@@ -1,17 +1,18 @@
 """Each demo really teaches the pocket model, as the stock diffusers pipelines show."""
 
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from diffusers import ControlNetModel, T2IAdapter
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from train_utils.pocket import demos
 from train_utils.pocket.shapes import BACKGROUNDS, COLOURS
 
-from .support import ACCELERATE, LORA_FILE, ROOT, pipeline, run_main, succeed
+from .support import ACCELERATE, EXAMPLES, LORA_FILE, ROOT, metrics, pipeline, run_main, script, succeed
 
 SEEDS = [0, 1, 2]
 SHORTER = {"controlnet": 200, "t2i_adapter": 200, "instruct_pix2pix": 300}  # Steps; seed 0 gets the whole demo.
@@ -20,7 +21,9 @@ SHORTER = {"controlnet": 200, "t2i_adapter": 200, "instruct_pix2pix": 300}  # St
 def run_demo(name, seed, extra="", out="out"):
     flags = f"--seed {seed} --output_dir {out} --num_validation_images 0 --report_to none --device cpu {extra}"
     flags += f" --max_train_steps {SHORTER[name]}" if seed and name in SHORTER else ""
-    return run_main(name, shlex.split(flags), defaults=demos.demo(name))
+    return run_main(
+        name, shlex.split(flags), defaults=demos.demo(name, script(name).lesson if name in EXAMPLES else None)
+    )
 
 
 def draw(pipe, prompts, **arguments):
@@ -148,3 +151,68 @@ def test_an_unseen_image_gets_the_edit_and_keeps_the_rest(seed, extra, margin):
     in_place, by_chance = overlap(images, wanted), overlap(images[::-1], wanted)
     print("edit", edited, ground, in_place, by_chance)
     assert edited >= 0.75 and ground >= 0.9 and in_place > by_chance + margin
+
+
+def brightness_of_ground(images):
+    return np.array([ground_of(image).mean() for image in images])
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dpo_moves_an_open_attribute_to_the_preferred_value_either_way(seed):
+    wanted, pairs = demos.scenes(24, seed=77), script("dpo").lesson(Path("pairs").resolve())
+    swapped = {"train_data_dir": pairs["rejected_data_dir"], "rejected_data_dir": pairs["train_data_dir"]}
+    flags = f"--seed {seed} --output_dir swapped --num_validation_images 0 --report_to none --device cpu"
+    outs = {
+        "white": run_demo("dpo", seed),
+        "black": run_main("dpo", flags.split(), defaults=demos.demo("dpo", lambda _: pairs | swapped)),
+    }
+    prompts = [f"a {scene.colour} {scene.shape}" for scene in wanted]
+    before = draw(pipeline(), prompts)
+    for ground, out in outs.items():
+        after = draw(with_lora(out), prompts)
+        shares = [np.mean([nearest(ground_of(each), BACKGROUNDS) == ground for each in p]) for p in (before, after)]
+        coloured = np.mean([colour_of(image) == scene.colour for image, scene in zip(after, wanted, strict=True)])
+        accuracy = np.mean(metrics(out, "implicit_accuracy")[-20:])
+        print("dpo", ground, shares, coloured, accuracy)
+        assert metrics(out, "loss")[0] == pytest.approx(np.log(2))
+        assert shares[1] >= max(0.75, shares[0] + 0.3) and coloured >= 0.75 and accuracy >= 0.75
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_slider_moves_its_attribute_in_order_and_keeps_the_rest(seed):
+    pipe, wanted = with_lora(run_demo("slider", seed)), demos.scenes(24, seed=77)
+    prompts = [f"a {scene.colour} {scene.shape} on grey" for scene in wanted]
+    rows = [draw(pipe, prompts, cross_attention_kwargs={"scale": scale}) for scale in (-2, -1, 0, 1, 2)]
+    grounds = np.stack(list(map(brightness_of_ground, rows)))
+    in_order = (np.diff(grounds, axis=0) > 0).all(axis=0).mean()
+
+    def same_place(images):
+        masks = [(shape_of(a), shape_of(b)) for a, b in zip(images, rows[2], strict=True)]
+        return np.mean([(a & b).sum() / (a | b).sum() for a, b in masks])
+
+    places = [same_place(row) for row in (rows[0], rows[-1], rows[2][::-1])]
+    coloured = min(np.mean([colour_of(p) == w.colour for p, w in zip(row, wanted, strict=True)]) for row in rows)
+    print("slider", grounds.mean(axis=1), in_order, places, coloured)
+    assert in_order >= 0.9 and grounds[-1].mean() - grounds[0].mean() > 50
+    assert min(places[:2]) > max(0.75, places[2] + 0.3) and coloured >= 0.9
+
+
+def filled_in(pipe):
+    """The share of holes with the prompted colour, and the ground's error just inside the hole's edge."""
+    sources, wanted = zip(*demos.edits(24, seed=77), strict=True)
+    masks, prompts = [scene.mask(scale=1.5) for scene in sources], [f"a {w.colour} {w.shape}" for w in wanted]
+    images = draw(pipe, prompts, image=[scene.paint() for scene in sources], mask_image=masks, strength=1.0)
+    coloured, seams = [], []
+    for image, mask, scene in zip(images, masks, wanted, strict=True):
+        hole, core = (np.array(each) > 127 for each in (mask, mask.filter(ImageFilter.MinFilter(7))))
+        coloured.append((nearest(image[hole], COLOURS | BACKGROUNDS) == scene.colour).mean() > 0.2)
+        seams.append(np.median(np.abs(image[hole & ~core] - BACKGROUNDS[scene.background]).mean(axis=-1)))
+    return np.mean(coloured), np.mean(seams)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_inpainting_fills_a_hole_as_prompted_and_continues_the_ground(seed):
+    kind = "StableDiffusionXLInpaintPipeline"
+    before, after = filled_in(pipeline(kind)), filled_in(pipeline(kind, run_demo("inpainting", seed)))
+    print("inpainting", before, after)
+    assert after[0] >= max(0.75, before[0]) and after[1] < 0.6 * before[1]

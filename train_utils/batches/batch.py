@@ -1,6 +1,6 @@
 """What a script's loss gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,6 +38,10 @@ class Images(dict[str, Tensor]):
         }
 
 
+def _no_other_prompts(_: Sequence[str]) -> dict[str, Any]:
+    raise TrainingError("batch.prompted is for the loss; in validation, a batch holds only its own prompts")
+
+
 @dataclass
 class Batch:
     """The same fields whether the encodings were cached or not. Tensors are on the device, samples first."""
@@ -58,6 +62,7 @@ class Batch:
     is_last: bool = True  # The last batch of its optimizer step on this rank.
     check_column: Callable[[str], None] = lambda _: None  # Over the whole dataset.
     metrics: dict[str, Tensor] = field(default_factory=dict)  # What `log` was given.
+    fields_for_prompts: Callable[[Sequence[str]], dict[str, Any]] = _no_other_prompts
 
     def __len__(self) -> int:
         return len(self.names)
@@ -79,6 +84,13 @@ class Batch:
         if trained_encoders is None:
             raise TrainingError("TrainingData has trains_text=True, so pass the text encoders to batch.encoded_text")
         return trained_encoders(self.tokens)
+
+    def prompted(self, prompts: str | Sequence[str]) -> "Batch":
+        """The same samples under one of the data's `other_prompts`, or under one each."""
+        each = [prompts] * len(self) if isinstance(prompts, str) else prompts
+        if len(each) != len(self):
+            raise TrainingError(f"batch.prompted got {len(each)} prompts for {len(self)} samples")
+        return replace(self, **self.fields_for_prompts(each))
 
     def random(self, purpose: str, make: Callable[[torch.Generator], Tensor]) -> Tensor:
         """What `make` returns on the host for each sample's generator, stacked on the device."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from .loader import Loader, Sample, transformed
+from .loader import Loader, Sample
 
 TILE, LABEL, COLUMNS, GAP = 224, 76, 6, 8
 FONT = ImageFont.load_default(12)  # It has no accents and no other scripts, so the page is the one to read.
@@ -25,11 +25,10 @@ class Tile(NamedTuple):
 
 def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
     """The crop as trained, with any paired images beside it."""
-    crop, specs = loader.crop_for(sample), loader.specs_for(sample.example)
-    width, height = crop.bucket
-    strip = Image.new("RGB", (width * len(specs), height))
-    for index, spec in enumerate(specs):
-        strip.paste(transformed(loader.cropped(sample.example, spec, crop), spec, sample.place), (index * width, 0))
+    images, (width, height) = loader.images_of(sample), sample.bucket
+    strip = Image.new("RGB", (width * len(images), height))
+    for index, image in enumerate(images.values()):
+        strip.paste(image, (index * width, 0))
     return ImageOps.contain(strip, (side, side))
 
 

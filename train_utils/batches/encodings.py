@@ -22,7 +22,7 @@ from ..models.latents import scale_latents
 from ..models.pretrained import COMPONENTS, BaseModel
 from ..models.text import Text, TextEncoders
 from ..precision.devices import release_memory, send
-from .buckets import Crop
+from .buckets import Crop, Size
 
 Job = TypeVar("Job")
 Entry = dict[str, Tensor]
@@ -81,6 +81,13 @@ class Encodings:
 
     def scale(self, latents: Tensor) -> Tensor:
         return scale_latents(latents, self.base.vae_config)
+
+    def zeros(self, count: int, size: Size) -> Tensor:
+        """Shaped as the latents of so many images."""
+        channels, (width, height) = self.base.vae_config["latent_channels"], size
+        return torch.zeros(
+            count, channels, height // self.latent_stride, width // self.latent_stride, device=self.device
+        )
 
     def memory(self, *, runs_vae: bool, runs_text: bool, decodes: bool) -> dict[str, Any]:
         """The encoders' fields of a `Workload`."""

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..dataset.decoding import on_background, to_tensor
+from ..dataset.decoding import to_tensor
 from ..dataset.examples import Example, PairedImage
 from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
@@ -18,7 +18,8 @@ from ..models.text import Text, chunks_for
 from ..options.groups import CaptionOptions, CropOptions
 from ..options.subsets import SubsetOptions
 from ..precision.devices import send
-from ..randomness import generator_at, random_at, seeded_at
+from ..randomness import generator_at, random_at
+from .augmentation import completed
 from .batch import Batch, Images, Place
 from .buckets import Crop, Size
 from .captions import as_trained, caption_for_sample, varies
@@ -50,34 +51,29 @@ class LoadedSample:
     tokens: Tensor
     text: Entry | None
     cached: dict[str, Entry]
-    images: dict[str, Tensor | Image.Image]  # An image still awaits its transform.
+    pixels: dict[str, Tensor]
+    unfinished: dict[str, Image.Image]  # They await a transform, or others are made from them.
     mask: Tensor
 
 
-def transformed(image: Image.Image, spec: PairedImage, place: Place) -> Image.Image:
-    """Only in the main thread, since transforms use the global generators. A sample's images share one seed."""
-    if spec.transform is None:
-        return image
-    with seeded_at(*place, "transform"):
-        result = spec.transform(image.copy())
-    if not isinstance(result, Image.Image) or result.size != image.size:
-        got = "a {}x{} one".format(*result.size) if isinstance(result, Image.Image) else f"a {type(result).__name__}"
-        size = "{}x{}".format(*image.size)
-        raise TrainingError(f"a transform must return a PIL image of the size that it gets; it made {got} of {size}")
-    return on_background(result).convert("RGB")
-
-
 class Loader:
-    """`specs` are the training image, under the key "image", and the images paired with it."""
+    """`specs` are the training image, under the key "image", and the images paired with it; none for prompts alone."""
 
     def __init__(
-        self, opts: LoaderOptions, encodings: Encodings, specs: Sequence[PairedImage], trains_text: bool
+        self,
+        opts: LoaderOptions,
+        encodings: Encodings,
+        specs: Sequence[PairedImage],
+        trains_text: bool,
+        other_prompts: Iterable[str] = (),
     ) -> None:
         self.opts, self.encodings, self.specs, self.trains_text = opts, encodings, specs, trains_text
         self.chunks = chunks_for(opts.max_token_length)
         self.by_subset, self.loss_weights = opts.by_subset(), [subset.own.loss_weight for subset in opts.all_subsets]
         crops_anew = any(own.random_crop for own in self.by_subset)
-        self.runs_vae = any(spec.is_encoded and (crops_anew or spec.transform) for spec in specs)
+        self.runs_vae = any(spec.is_encoded and (crops_anew or not spec.is_as_stored) for spec in specs)
+        self.sources = {key for spec in specs if spec.make for key in spec.made_from}
+        self.other_prompts = dict.fromkeys(other_prompts)
         self.caches_text = not (trains_text or any(map(varies, self.by_subset)))
         self.mask_key = next((spec.key for spec in specs if "loss_mask" in spec.forms), None)
 
@@ -91,11 +87,16 @@ class Loader:
         return [as_trained(text, self.trigger_for(example), self.options_for(example)) for text in example.captions]
 
     def specs_for(self, example: Example) -> list[PairedImage]:
-        return [spec for spec in self.specs if spec.key == "image" or spec.key in example.paired]
+        keys = {"image", *example.paired}
+        for spec in self.specs:
+            if spec.make and keys.issuperset(spec.made_from):
+                keys.add(spec.key)
+        return [spec for spec in self.specs if spec.key in keys]
 
     def cached_keys_of(self, example: Example) -> list[str]:
-        crops_anew = self.options_for(example).random_crop
-        return [spec.key for spec in self.specs_for(example) if spec.is_encoded and not (crops_anew or spec.transform)]
+        if self.options_for(example).random_crop:
+            return []
+        return [spec.key for spec in self.specs_for(example) if spec.is_encoded and spec.is_as_stored]
 
     def _crop(self, example: Example, bucket: Size, rng: Random | None, flipped: bool) -> Crop:
         opts = self.options_for(example)
@@ -123,7 +124,16 @@ class Loader:
         return caption_for_sample(example.captions, self.trigger_for(example), self.options_for(example), rng)
 
     def cropped(self, example: Example, spec: PairedImage, crop: Crop) -> Image.Image:
+        if spec.is_mask:
+            return crop.apply(open_mask(example, spec.key), "bilinear").convert("RGB")
         return self.encodings.cropped(example, spec.key, crop, apply_profile=spec.is_encoded)
+
+    def images_of(self, sample: Sample) -> dict[str, Image.Image]:
+        """All of them, as they are trained on. Only in the main thread."""
+        crop, specs = self.crop_for(sample), self.specs_for(sample.example)
+        crops = {spec.key: self.cropped(sample.example, spec, crop) for spec in specs if not spec.make}
+        images = completed(crops, specs, sample.place)
+        return {spec.key: images[spec.key] for spec in specs}
 
     def _mask(self, example: Example, crop: Crop) -> Tensor:
         stride, weight = self.encodings.latent_stride, self.loss_weights[example.subset]
@@ -131,19 +141,28 @@ class Loader:
             return torch.full((1, crop.bucket[1] // stride, crop.bucket[0] // stride), weight)
         return weight * to_tensor(crop.apply(open_mask(example, source), "box").reduce(stride))
 
+    def _read_text(self, caption: str, label: str) -> tuple[Tensor, Entry | None]:
+        tokens = self.encodings.tokenizers(caption, self.chunks)
+        return tokens, self.encodings.read(self.encodings.text_key(tokens), label) if self.caches_text else None
+
     def load(self, sample: Sample) -> LoadedSample:
         """Reads files and touches no device, so any thread may call it."""
         example, crop, encodings = sample.example, self.crop_for(sample), self.encodings
-        tokens = encodings.tokenizers(self.caption_for(sample), self.chunks)
-        text = encodings.read(encodings.text_key(tokens), f"{example.name}'s caption") if self.caches_text else None
+        tokens, text = self._read_text(self.caption_for(sample), f"{example.name}'s caption")
         keys = self.cached_keys_of(example)
         cached = {key: encodings.read(encodings.latent_key(example, key, crop), example.image.label) for key in keys}
-        images: dict[str, Tensor | Image.Image] = {}
-        for spec in self.specs_for(example):
-            if "pixels" in spec.forms or (spec.is_encoded and spec.key not in cached):
-                image = self.cropped(example, spec, crop)
-                images[spec.key] = image if spec.transform else to_tensor(image)
-        return LoadedSample(sample, crop, tokens, text, cached, images, self._mask(example, crop))
+        pixels, unfinished = {}, {}
+        for spec in (spec for spec in self.specs_for(example) if not spec.make):
+            if spec.transform or spec.key in self.sources:
+                unfinished[spec.key] = self.cropped(example, spec, crop)
+            elif "pixels" in spec.forms or (spec.is_encoded and spec.key not in cached):
+                pixels[spec.key] = to_tensor(self.cropped(example, spec, crop))
+        return LoadedSample(sample, crop, tokens, text, cached, pixels, unfinished, self._mask(example, crop))
+
+    def _finish_images(self, loaded: LoadedSample) -> None:
+        images = completed(loaded.unfinished, self.specs, loaded.sample.place)
+        loaded.pixels |= {key: to_tensor(image) for key, image in images.items()}
+        loaded.unfinished = {}
 
     def _time_ids(self, crop: Crop) -> list[int]:
         ids = list(crop.time_ids)
@@ -159,15 +178,10 @@ class Loader:
 
     def _forms_of(self, spec: PairedImage, loaded: Sequence[LoadedSample]) -> dict[str, Tensor]:
         places, encodings, forms = [each.sample.place for each in loaded], self.encodings, {}
-        images = {row: each.images[spec.key] for row, each in enumerate(loaded) if spec.key in each.images}
-        pixels = {
-            row: image if isinstance(image, Tensor) else to_tensor(transformed(image, spec, places[row]))
-            for row, image in images.items()
-        }
         if "pixels" in spec.forms:
-            forms["pixels"] = self._stack(pixels.values())
+            forms["pixels"] = self._stack(each.pixels[spec.key] for each in loaded)
         if spec.is_encoded:
-            entries = [each.cached.get(spec.key) or encodings.encode_pixels(pixels[i]) for i, each in enumerate(loaded)]
+            entries = [each.cached.get(spec.key) or encodings.encode_pixels(each.pixels[spec.key]) for each in loaded]
             forms["vae_mode"] = mean = self._stack(entry["mean"] for entry in entries)
             if "latents" in spec.forms:
                 purpose = "latents" if spec.key == "image" else f"latents of {spec.key}"
@@ -175,21 +189,37 @@ class Loader:
                 forms["latents"] = encodings.scale(mean + self._stack(e["deviation"] for e in entries) * noise)
         return {form: tensor for form, tensor in forms.items() if form in spec.forms}
 
+    def _text_fields(self, texts: Sequence[tuple[Tensor, Entry | None]]) -> dict[str, Any]:
+        tokens = self._stack(own for own, _ in texts)
+        if self.trains_text:
+            return {"tokens": tokens, "text": None}
+        entries = [cached or self.encodings.encode_tokens(own) for own, cached in texts]
+        return {
+            "tokens": tokens,
+            "text": Text(*(self._stack(entry[part] for entry in entries) for part in Text._fields)),
+        }
+
+    def fields_for_prompts(self, prompts: Sequence[str]) -> dict[str, Any]:
+        """A batch's text, for prompts that the script has announced."""
+        for prompt in prompts:
+            if prompt not in self.other_prompts:
+                raise TrainingError(f"batch.prompted got {prompt!r}, which is not among the data's `other_prompts`")
+        return self._text_fields([self._read_text(prompt, repr(prompt)) for prompt in prompts])
+
     def collate(self, loaded: Sequence[LoadedSample], **other_fields: Any) -> Batch:
         """Runs the transforms and live encoders, if any, and queues the copies to the device without waiting for it."""
         device, examples = self.encodings.device, [each.sample.example for each in loaded]
         shared = [spec for spec in self.specs if all(spec in self.specs_for(example) for example in examples)]
+        for each in loaded:
+            self._finish_images(each)
         forms = {spec.key: self._forms_of(spec, loaded) for spec in shared}
-        latents, text = forms["image"].pop("latents"), None
-        if not self.trains_text:
-            texts = [each.text or self.encodings.encode_tokens(each.tokens) for each in loaded]
-            text = Text(*(self._stack(entry[part] for entry in texts) for part in Text._fields))
+        latents = forms["image"].pop("latents") if forms else self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
         columns = dict.fromkeys(column for example in examples for column in example.columns)
         return Batch(
             latents=latents,
             time_ids=send(torch.tensor([self._time_ids(each.crop) for each in loaded]), device),
-            tokens=self._stack(each.tokens for each in loaded),
-            text=text,
+            **self._text_fields([(each.tokens, each.text) for each in loaded]),
+            fields_for_prompts=self.fields_for_prompts,
             mask=self._stack(each.mask for each in loaded),
             is_class=send(torch.tensor([example.is_class for example in examples]), device),
             **Images.fields_for(forms),

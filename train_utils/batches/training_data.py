@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import count
@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import ranks
 from ..console import say, warn
-from ..dataset.examples import Example, PairedImage, Transform, clean_captions
+from ..dataset.examples import Example, Found, PairedImage, Transform, clean_captions
 from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples, regularization_repeats
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
@@ -24,13 +24,14 @@ from ..options.groups import StepOptions
 from ..options.parser import given_names, select
 from ..options.subsets import largest_side
 from ..precision.devices import longest_reduction
+from .augmentation import check_keys
 from .batch import Batch
 from .buckets import Buckets, Size
 from .columns import check_numeric
 from .disk_space import DiskOptions
 from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
-from .loader import LoadedSample, Loader, LoaderOptions, Sample, transformed
+from .loader import LoadedSample, Loader, LoaderOptions, Sample
 from .order import Order, cut_into_batches
 from .summary import (
     caption_flaws,
@@ -53,6 +54,8 @@ from .validation_inputs import (
 COLUMN_FLAGS = ("image_column", "caption_column", "edited_image_column", "edit_prompt_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
 
+ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]], Sequence[ValidationInput]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions(StepOptions):
@@ -66,8 +69,12 @@ class TrainingData:
 
     `transform` gets each cropped PIL image and returns one of that size; the VAE then runs at each step. With
     `pixels`, `batch.pixels["image"]` holds the training images. `numeric_columns` are checked at once, and any other
-    when `batch.numbers` first reads it. `validation_inputs` replace those that the flags give.
+    when `batch.numbers` first reads it. `validation_inputs` replace those that the flags give, or as a function
+    change them. `validation_images` stand for the training image where a paired one is made from it. `other_prompts`
+    are encoded for `batch.prompted`.
     """
+
+    has_images = True
 
     def __init__(
         self,
@@ -78,22 +85,28 @@ class TrainingData:
         transform: Transform | None = None,
         pixels: bool = False,
         numeric_columns: Sequence[str] = (),
-        validation_inputs: Sequence[ValidationInput] | None = None,
+        validation_inputs: ValidationInputs | None = None,
         trains_text: bool = False,
         size_multiple: int = 1,
         prefers_instance_prompt: bool = False,
+        validation_images: Sequence[str] | None = None,
+        other_prompts: Sequence[str] = (),
     ) -> None:
         self.opts, self.source_opts = opts, source = select(StreamOptions, options), select(SourceOptions, options)
         self.base, self.tokenizers, self.trains_text, self.is_encoded = base, base.tokenizers, trains_text, False
         if any(own.mask_data_dir for own in source.by_subset()):
             mask = PairedImage("mask", "mask", source.mask_data_dir, ("loss_mask",), folder_flag="--mask_data_dir")
             paired = [*paired, mask]
-        own = PairedImage("image", "", forms=("latents", "pixels") if pixels else ("latents",), transform=transform)
-        if len(keys := [spec.key for spec in (own, *paired)]) != len(set(keys)):
-            raise TrainingError(f"each image of a sample needs its own key, and these are: {', '.join(keys)}")
+        own = PairedImage(
+            "image",
+            forms=("latents", "pixels") if pixels else ("latents",),
+            transform=transform,
+            for_validation=None if validation_images is None else tuple(validation_images),
+        )
+        check_keys(specs := [own, *paired] if self.has_images else [])
         self.cache = source.open_cache()
         self.encodings = Encodings(select(EncodingOptions, options), base, self.cache)
-        self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, [own, *paired], trains_text)
+        self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, specs, trains_text, other_prompts)
         self.image_size, self.trigger_word = crops.image_size, crops.trigger_word
         self.resolution = largest_side(crops)
         multiple = math.lcm(base.latent_stride, size_multiple)
@@ -101,14 +114,17 @@ class TrainingData:
         self.buckets = self._buckets[0].sizes
 
         asked = select(PromptOptions, options)
-        if validation_inputs is None and opts.num_validation_images:
-            validation_inputs = inputs_from_flags(asked, paired, multiple)
-        inputs = validation_inputs if validation_inputs and opts.num_validation_images else []
+        if not opts.num_validation_images:
+            inputs: Sequence[ValidationInput] = []
+        elif validation_inputs is None or callable(validation_inputs):
+            inputs = (validation_inputs or list)(inputs_from_flags(asked, specs, multiple))
+        else:
+            inputs = validation_inputs
         self.prompts = prepare_prompts(inputs, asked, self.loader.specs, self.buckets, multiple, base.scheduler_config)
         if asked.score and not self.prompts:
             raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
 
-        self._found = find_examples(source, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
+        self._found = self._find(paired, prefers_instance_prompt)
         self._subject = [example for example in self._found.examples if not example.is_class]
         self.regularization = [example for example in self._found.examples if example.is_class]
         self.class_examples: list[Example] = []
@@ -125,6 +141,9 @@ class TrainingData:
         self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
         per_rank = self.samples_per_step // ranks.count()
         state_cpu_time(base, self.resolution, self.total_steps, per_rank, opts.validation_inference_steps)
+
+    def _find(self, paired: Sequence[PairedImage], prefers_instance_prompt: bool) -> Found:
+        return find_examples(self.source_opts, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
 
     def _check_flags(self, options: object, *, has_new_input: bool) -> None:
         if not self._found.has_table:
@@ -237,9 +256,8 @@ class TrainingData:
             check_new_tokens(set(self.captions()), self.loader, self.tokenizers)
         for column in self.numeric_columns:
             self.check_column(column)
-        first = self.samples(1)[0]
-        for spec in (spec for spec in self.loader.specs if spec.transform):
-            transformed(self.loader.cropped(first.example, spec, self.loader.crop_for(first)), spec, first.place)
+        if not all(spec.is_as_stored for spec in self.loader.specs):  # The script's functions may be at fault.
+            self.loader.images_of(self.samples(1)[0])
         counts = {
             "images": self.examples,
             "class images": self.regularization + self.class_examples,
@@ -280,17 +298,19 @@ class TrainingData:
         if not self.trains_text:
             captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
             captions += [""] * any(own.proportion_empty_prompts for own in loader.by_subset)
+            captions += loader.other_prompts
             training = [(caption, loader.chunks) for caption in captions if loader.caches_text]
             guidance = [pair for prompt in self.prompts for pair in prompt.texts(self.tokenizers)]
             encodings.fill_text([*training, *guidance])
         for prompt in self.prompts:
             encode_images(prompt, loader.specs, encodings)
-        encodings.fill_latents(
-            (example, key, loader.fixed_crop(example, self.bucket_of(example), flipped))
-            for example in self.all_examples
-            for key in loader.cached_keys_of(example)
-            for flipped in {False, loader.options_for(example).random_flip}
-        )
+        if self.has_images:
+            encodings.fill_latents(
+                (example, key, loader.fixed_crop(example, self.bucket_of(example), flipped))
+                for example in self.all_examples
+                for key in loader.cached_keys_of(example)
+                for flipped in {False, loader.options_for(example).random_flip}
+            )
         self.is_encoded = True
 
     def workload(self) -> Workload:

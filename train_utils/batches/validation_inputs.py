@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..console import say
-from ..dataset.decoding import decode, on_background, read_bytes, to_tensor
+from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
@@ -21,10 +21,10 @@ from ..models.text import Tokenizers
 from ..options.groups import CropOptions, ScoreOptions, ValidationOptions
 from ..options.pairs import width_and_height
 from ..options.trial import POCKET, POCKET_RESOLUTION
+from .augmentation import as_rgb, completed
 from .buckets import Crop, Size, nearest_bucket
 from .captions import with_placeholder_filled
 from .encodings import Encodings
-from .loader import transformed
 from .prompt_files import Settings, read_prompts
 
 ANY_CLASS = "a photo"
@@ -70,18 +70,15 @@ class Prompt:
     sampler: str | None = None
     is_class: bool = False  # It measures drift, and does not show the subject.
     columns: Mapping[str, Any] = field(default_factory=dict)
+    note: str = ""  # The columns that were chosen for it, which tell it from its repeats.
     images: dict[str, Image.Image] = field(default_factory=dict)
+    given: Image.Image | None = None  # The one that the report shows beside the results.
     forms: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # By key and form, as a batch holds them.
 
     def texts(self, tokenizers: Tokenizers) -> list[tuple[str, int]]:
         """The prompt and the negative one, each with the number of chunks that holds both."""
         both = self.text, self.negative
         return [(text, max(map(tokenizers.chunks, both))) for text in both]
-
-    @property
-    def given(self) -> Image.Image | None:
-        """The image that the report shows beside the results."""
-        return next(iter(self.images.values()), None)
 
 
 def _size_in(settings: Settings, opts: PromptOptions, multiple: int) -> Size | None:
@@ -149,7 +146,7 @@ def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
         is_url = name.startswith(("http://", "https://"))
         file = _Download(name) if is_url else LocalImage(str(Path(name).expanduser()))
         source = decode(read_bytes(file), name, apply_profile=spec.is_encoded)
-    return on_background(source).convert("RGB")
+    return as_rgb(source, spec)
 
 
 def _prepare(
@@ -162,9 +159,10 @@ def _prepare(
     if (asked := given.size or opts.default_size) and any(side <= 0 or side % multiple for side in asked):
         raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {asked[0]}x{asked[1]}")
     size = asked or given_bucket or opts.image_size
-    for key, image in images.items():
-        cropped = Crop.choose(image.size, size, None).apply(image, opts.image_interpolation_mode)
-        images[key] = transformed(cropped, specs[key], (opts.seed, "validation"))
+    mode = opts.image_interpolation_mode
+    crops = {key: Crop.choose(image.size, size, None).apply(image, mode) for key, image in images.items()}
+    images = completed(crops, list(specs.values()), (opts.seed, "validation"))
+    shown = [*reversed([key for key in images if key not in crops]), *crops]  # What was made last, else given first.
     negative = opts.validation_negative_prompt if given.negative_prompt is None else given.negative_prompt
     return Prompt(
         text=with_placeholder_filled(given.prompt, opts.trigger_word),
@@ -175,7 +173,9 @@ def _prepare(
         negative=negative,
         sampler=given.sampler or opts.validation_sampler,
         columns=given.columns,
+        note=", ".join(f"{name} {value}".removesuffix(".0") for name, value in given.columns.items()),
         images=images,
+        given=images[shown[0]] if shown else None,
     )
 
 

@@ -61,20 +61,35 @@ class PairedImage:
     "latents": `batch.paired_latents[key]`, sampled and scaled just as `batch.latents` are.
     "vae_mode": `batch.vae_modes[key]`, neither sampled nor scaled, which InstructPix2Pix's pipeline expects.
     "loss_mask": `batch.mask`.
+
+    With `make`, no file is read: it gets the sample's cropped PIL images of the keys `made_from`, and returns this one.
     """
 
     key: str
-    column: str
+    column: str = ""
     folder: str | None = None
     forms: tuple[Form, ...] = ("pixels",)
     transform: Transform | None = None
     for_validation: tuple[str, ...] | None = None  # Paths or URLs for the validation prompts, if they need this image.
     folder_flag: str = "a folder of them"  # For messages,
     validation_flag: str = "--validation_image"  # like this.
+    if_missing: str = ""  # More advice for a dataset that lacks these images.
+    is_mask: bool = False  # Transparent then counts as black, and black ones are reported.
+    make: Callable[..., Image.Image] | None = None
+    made_from: tuple[str, ...] = ("image",)
 
     def __post_init__(self) -> None:
         if not self.forms or not set(self.forms) <= set(get_args(Form)):
             raise TrainingError(f"a PairedImage's forms are a tuple of {', '.join(get_args(Form))}; not {self.forms!r}")
+        if self.make and (self.folder or self.column or "loss_mask" in self.forms):
+            raise TrainingError(
+                f"{self.key!r} is made by a function, so it has no folder or column and is no loss mask"
+            )
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Only then can its latents be cached."""
+        return not (self.transform or self.make)
 
     @property
     def is_encoded(self) -> bool:
@@ -157,13 +172,14 @@ def plain_name(column: str) -> str:
     return "_".join(column.lower().split())
 
 
-def choose_column(wanted: list[str], columns: list[str], flag: str, where: str) -> str:
+def choose_column(wanted: list[str], columns: list[str], flag: str, where: str, advice: str = "") -> str:
     """The first of `wanted` that is present, in any letter case."""
     by_plain_name = {plain_name(column): column for column in columns}
     for name in wanted:
         if name in columns or plain_name(name) in by_plain_name:
             return name if name in columns else by_plain_name[plain_name(name)]
-    raise TrainingError(f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}")
+    problem = f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}"
+    raise TrainingError(problem + f"; {advice}" * bool(advice))
 
 
 @dataclass(frozen=True)

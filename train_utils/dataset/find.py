@@ -120,6 +120,7 @@ def find_examples(
     opts: SourceOptions, paired: Sequence[PairedImage], cache: Cache, *, prefers_instance_prompt: bool
 ) -> Found:
     """Of every subset. Regularization images come last, and only those that an epoch has room for."""
+    paired = [spec for spec in paired if not spec.make]
     request, by_subset = Request(opts.image_column, opts.caption_column, paired=tuple(paired)), opts.by_subset()
     if prefers_instance_prompt and opts.dataset_name and opts.instance_prompt is not None:
         request = replace(request, default_caption_columns=())
@@ -146,6 +147,8 @@ def find_examples(
         examples = [example for example in found.examples if example.subset == index]
         if examples and (mask_key or (own.masked_loss and not subset.own.regularization)):
             check_masks(examples, mask_key, cache, opts.dataloader_num_workers)
+        for spec in (spec for spec in paired if spec.is_mask and examples):
+            check_masks(examples, spec.key, cache, opts.dataloader_num_workers)
     return found
 
 

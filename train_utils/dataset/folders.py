@@ -65,6 +65,7 @@ def _read_plain(images: list[str], listing: Listing, files: CaptionFiles, reques
             )
             raise TrainingError(
                 f"no {spec.key} images: pass {spec.folder_flag}, or a --metadata_file with a {spec.column} column"
+                + f"; {spec.if_missing}" * bool(spec.if_missing)
             )
     for name in images:
         path, kohya = listing.use(name), layout.kohya_folder(name)

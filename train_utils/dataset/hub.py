@@ -132,7 +132,9 @@ def read_dataset(
     image_column = choose_column([request.image_column], columns, "--image_column", where)
     caption_column = request.caption_column_in(columns, where)
     paired_columns = {
-        c.key: choose_column([c.column], columns, "its --*_column flag", where) for c in request.paired if not c.folder
+        c.key: choose_column([c.column], columns, "its --*_column flag", where, c.if_missing)
+        for c in request.paired
+        if not c.folder
     }
     plain_columns = [c for c in columns if type(dataset.features[c]).__name__ not in ("Image", "Audio", "Video")]
     plain_columns = [

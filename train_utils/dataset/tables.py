@@ -26,12 +26,12 @@ from .listing import Listing, suffix_of, without_suffix
 from .metadata import FILE_COLUMNS, METADATA_FILES, Rows, read_metadata
 
 
-def _file_column(column: str, columns: list[str], where: str) -> str:
+def _file_column(column: str, columns: list[str], where: str, advice: str = "") -> str:
     spellings = [f"{column}_file_name", column]
     wanted = ["file_name", *spellings, *FILE_COLUMNS] if column == "image" else spellings
     if column == "edited_image":
         wanted.append("file_name")
-    return choose_column(wanted, columns, "its --*_column flag", where)
+    return choose_column(wanted, columns, "its --*_column flag", where, advice)
 
 
 def _columns(rows: Rows) -> list[str]:
@@ -117,7 +117,9 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
         image_column = _file_column(request.image_column, columns, where)
         caption_column = request.caption_column_in(columns, where, optional=has_caption_files)
         paired_columns = {
-            spec.key: _file_column(spec.column, columns, where) for spec in request.paired if not spec.folder
+            spec.key: _file_column(spec.column, columns, where, spec.if_missing)
+            for spec in request.paired
+            if not spec.folder
         }
         file_columns = {image_column, *paired_columns.values(), *(c for c in columns if c.endswith("file_name"))}
         if caption_column is None:

@@ -65,6 +65,12 @@ class NoiseSchedule:
         """The noise, or the velocity for a v-prediction model."""
         return self._at("target_signal", timesteps) * latents + self._at("target_spread", timesteps) * noise
 
+    def estimates(self, noisy_latents: Tensor, prediction: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+        """The clean latents and the noise that a prediction implies. `add_noise` on them is a DDIM step."""
+        a, b, c, d = (self._at(table, timesteps) for table in ("signal", "spread", "target_signal", "target_spread"))
+        prediction, determinant = prediction.float(), a * d - b * c
+        return (d * noisy_latents - b * prediction) / determinant, (a * prediction - c * noisy_latents) / determinant
+
     def model_time(self, timesteps: Tensor) -> Tensor:
         """What the UNet is told: the timestep itself, or for an EDM model a function of its noise level."""
         return self.tables["time"][timesteps]

@@ -55,6 +55,7 @@ class Report:
     def _hardest(self) -> list[dict[str, Any]]:
         by_image = self.metrics.by_image
         means = [(total / count, count, name) for name, (total, count) in by_image.items() if name in self.examples]
+        means *= self.data.has_images
         return [
             {
                 "name": name,

@@ -21,6 +21,7 @@ from .validation_images import image_path
 def _record(prompt: Prompt) -> dict[str, Any]:
     settings = {name: getattr(prompt, name) for name in ("seed", "negative", "steps", "guidance_scale", "sampler")}
     given = prompt.given and hash_values(prompt.given.tobytes())
+    settings["columns"] = prompt.note
     return {"prompt": prompt.text, "given": given, "size": list(prompt.size), "is_class": prompt.is_class, **settings}
 
 
@@ -32,16 +33,20 @@ def _read_records(index: Path) -> list[dict[str, Any]]:
 
 
 def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
-    """Those of a run's validation, without the class prompt and the given images."""
+    """Those of a run's validation, without the class prompt, the given images and repeats under other columns."""
+    records = _read_records(output_dir / "validation" / "prompts.json")
     return [
         ValidationInput(
             own["prompt"],
             size=tuple(own["size"]) if "size" in own else None,
             negative_prompt=own.get("negative"),
-            **{name: own.get(name) for name in ("seed", "steps", "guidance_scale", "sampler")},
+            seed=own.get("seed"),
+            steps=own.get("steps"),
+            guidance_scale=own.get("guidance_scale"),
+            sampler=own.get("sampler"),
         )
-        for own in _read_records(output_dir / "validation" / "prompts.json")
-        if not own.get("is_class")
+        for own in records
+        if not own.get("is_class") and own.get("columns") == records[0].get("columns")
     ]
 
 

@@ -116,7 +116,7 @@ class LoraExport(Export):
             **self._model_spec(),
             "ss_output_name": self.name,
             "ss_steps": str(self.updater.steps_done),
-            "ss_num_train_images": str(len(self.data.examples)),
+            "ss_num_train_images": str(len(self.data.examples) * self.data.has_images),
             "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(1000))}),
         }
 

@@ -1,13 +1,16 @@
 """The model card, and the Python in it that loads the result."""
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..batches import TrainingData
+from ..batches import CONTROL_MAKERS, TrainingData
+from ..console import counted
 from ..files import write_text
 from ..models.locate import Repository
 from ..models.peft_adapters import KOHYA_FILE, LORA_FILE
@@ -59,6 +62,10 @@ def _base_pipeline(base: BaseModel, pipeline_class: str, extra: str = "") -> str
     return code
 
 
+def _as_python(value: object) -> str:
+    return f"diffusers.utils.load_image({str(value)!r})" if isinstance(value, Path) else repr(value)
+
+
 @dataclass(frozen=True)
 class Usage:
     """Python that loads a result, and makes one image with it."""
@@ -68,11 +75,16 @@ class Usage:
     location: str  # The folder, or its repository on the Hub.
     prompt: str
     extra_parts: Sequence[str]  # The pipeline's components that have weights in the extra file.
+    arguments: Mapping[str, object]  # The script's own, for the pipeline's call. A Path names an image.
 
-    def _finish(self, code: str, arguments: str = "") -> str:
+    def _finish(self, code: str, **inputs: str) -> str:
+        """`inputs` are the pipeline's arguments, as Python."""
+        inputs |= {name: _as_python(value) for name, value in self.arguments.items()}
+        arguments = "".join(f", {name}={value}" for name, value in inputs.items())
         imports = "import diffusers\nimport torch\n" + "import peft\n" * ("peft.PeftModel" in code)
         imports += "import peft.functional\n" * ("peft.functional" in code)
         imports += "import tempfile\nfrom train_utils import lora_tool\n" * ("lora_tool.main" in code)
+        imports += "import numpy as np\nfrom PIL import Image, ImageFilter, ImageOps\n" * ("ImageOps.fit" in code)
         imports += "from safetensors.torch import load_file\n" * ("= load_file(" in code)
         code += f"pipe.to(device)\nimage = pipe({self.prompt!r}{arguments}).images[0]\nimage.save('image.png')\n"
         return f"{imports}\n{DEVICE_AND_DTYPE}{code}"
@@ -118,17 +130,21 @@ class Usage:
             code += "  # Pool as in training.\n"
         return self._finish(code)
 
-    def model(self, title: str) -> str:
+    def model(self, title: str, make_control: Callable[..., Any] | None, size: tuple[int, int]) -> str:
         if title not in SIDE_MODELS:
             return f"from safetensors.torch import load_file\n\nstate = load_file({str(self.folder / MODEL_FILE)!r})\n"
         kind, pipeline, argument = SIDE_MODELS[title]
         code = f"{argument} = diffusers.{kind}.from_pretrained({self.location!r}, {DTYPE})\n"
         code += _base_pipeline(self.base, pipeline, f", {argument}={argument}")
-        return self._finish(code, ", image=diffusers.utils.load_image('control.png')")
+        if make_control is None or make_control not in CONTROL_MAKERS.values():
+            return self._finish(code, image=_as_python(Path("control.png")))
+        code += f"\n\n{inspect.getsource(make_control)}\n\n"
+        code += f"photo = ImageOps.fit({_as_python(Path('photo.png'))}, {size}, Image.Resampling.LANCZOS)\n"
+        return self._finish(code, image=f"{make_control.__name__}(photo)")
 
     def pipeline(self, pipeline_class: str) -> str:
-        source = ", image=diffusers.utils.load_image('source.png')" if "Pix2Pix" in pipeline_class else ""
-        return self._finish(f"pipe = diffusers.{pipeline_class}.from_pretrained({self.location!r}, {DTYPE})\n", source)
+        code = f"pipe = diffusers.{pipeline_class}.from_pretrained({self.location!r}, {DTYPE})\n"
+        return self._finish(code, **{"image": _as_python(Path("source.png"))} if "Pix2Pix" in pipeline_class else {})
 
 
 def as_markdown_text(text: str) -> str:
@@ -138,7 +154,7 @@ def as_markdown_text(text: str) -> str:
 
 
 def write_card(
-    folder: Path, base: BaseModel, data: TrainingData, saved: Saved, *, title: str, tag: str, steps: int
+    folder: Path, base: BaseModel, data: TrainingData, saved: Saved, *, title: str, tag: str, steps: int, notes: str
 ) -> None:
     repository, usage = base.repository, saved.usage
     header = ModelCardData(
@@ -153,7 +169,9 @@ def write_card(
         f"---\n{header.to_yaml()}\n---",
         f"# {as_markdown_text(folder.resolve().name)}",
         f"An SDXL {title} of {as_markdown_text(base_name)}, trained for {steps} steps on "
-        f"{len(data.examples)} images at {data.resolution} px. The base model's licence applies.",
+        f"{counted(len(data.examples), 'image' if data.has_images else 'prompt')} at {data.resolution} px. "
+        "The base model's licence applies.",
+        *map(as_markdown_text, filter(None, notes.splitlines())),
         "\n".join(f"- {line}" for line in saved.guide),
         f"{fence}python\n{usage}{fence}",
     ]
@@ -165,6 +183,8 @@ def write_card(
         parts += [
             "## Before and after",
             "![Validation images before training and, in the last row, after it](validation/before_after.png)",
-            "\n".join(f"- {as_markdown_text(prompt.text)}" for prompt in prompts),
+            "\n".join(
+                f"- {as_markdown_text(prompt.text + f' ({prompt.note})' * bool(prompt.note))}" for prompt in prompts
+            ),
         ]
     write_text(folder / "README.md", "\n\n".join(parts) + "\n")

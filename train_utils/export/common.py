@@ -127,13 +127,16 @@ class Export(ABC):
                     files.append(EXTRA_FILE)
         return ranks.gather(files)[0]
 
-    def save(self) -> Saved:
-        """The weights and the model card, in the output folder."""
+    def save(self, notes: str = "", arguments: Mapping[str, object] | None = None) -> Saved:
+        """The weights and the model card, in the output folder.
+
+        The card gets each line of `notes` as plain text, and its code passes `arguments` to the pipeline.
+        """
         self.run.open_output()
         with self.run.exporting(self.updater.steps_done):
-            return self._save()
+            return self._save(notes, arguments or {})
 
-    def _save(self) -> Saved:
+    def _save(self, notes: str, arguments: Mapping[str, object]) -> Saved:
         run, data, folder = self.run, self.data, self.run.output_dir
         self.updater.check_weights()
         files = self.write(folder)
@@ -141,13 +144,14 @@ class Export(ABC):
         extra_parts = [
             part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())
         ]
-        usage = self._usage(Usage(self.base, folder, run.hub_repository or str(folder), prompt, extra_parts))
+        usage = self._usage(Usage(self.base, folder, run.hub_repository or str(folder), prompt, extra_parts, arguments))
         with ranks.together():
             if ranks.is_main():
                 for_card = Saved(files, usage, self._guide(files, Path("THIS_FOLDER")))
                 try:
+                    steps = self.updater.steps_done
                     write_card(
-                        folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=self.updater.steps_done
+                        folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=steps, notes=notes
                     )
                 except OSError as error:
                     warn(f"the weights are saved, but README.md is not ({summary(error)})")

@@ -7,7 +7,7 @@ import torch
 from diffusers import ModelMixin
 from torch import nn
 
-from ..batches import TrainingData
+from ..batches import CONTROL_MAKERS, TrainingData
 from ..files import write_tensors
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_weights import adapter_layers
@@ -44,7 +44,16 @@ class ModelExport(_WholeExport):
         classes = {kind.__name__ for kind in type(model).__mro__}  # FSDP and scripts make subclasses.
         self.title = next((title for title, (kind, _, _) in SIDE_MODELS.items() if kind in classes), "module")
         self.tag = self.title.lower()
+        self._make_control = next((spec.make for spec in data.loader.specs if spec.key == "control"), None)
         super().__init__(run, updater, base, data, {"model": model})
+
+    def _guide(self, files: list[str], folder: Path) -> list[str]:
+        lines = super()._guide(files, folder)
+        if self._make_control in CONTROL_MAKERS.values():
+            lines.append("Make its control images from photos as the code in `README.md` does, after resizing.")
+        elif self._make_control:
+            lines.append("Make its control images from photos with the training script's own function.")
+        return lines
 
     def _write(self, folder: Path) -> list[str]:
         if isinstance(model := self.parts["model"], ModelMixin):
@@ -53,7 +62,7 @@ class ModelExport(_WholeExport):
         return [MODEL_FILE]
 
     def _usage(self, usage: Usage) -> str:
-        return usage.model(self.title)
+        return usage.model(self.title, self._make_control, self.data.image_size)
 
 
 class PipelineExport(_WholeExport):

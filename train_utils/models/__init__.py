@@ -1,6 +1,14 @@
 """Finding and loading SDXL's parts, and adding adapters and new tokens to them."""
 
-from .peft_adapters import TEXT_TARGETS, UNET_TARGETS, InitialLora, adapters_disabled, add_adapter, add_text_adapters
+from .peft_adapters import (
+    TEXT_TARGETS,
+    UNET_TARGETS,
+    InitialLora,
+    adapters_disabled,
+    adapters_scaled,
+    add_adapter,
+    add_text_adapters,
+)
 from .pretrained import BaseModel
 from .text import TextEncoders
 
@@ -11,6 +19,7 @@ __all__ = [
     "InitialLora",
     "TextEncoders",
     "adapters_disabled",
+    "adapters_scaled",
     "add_adapter",
     "add_text_adapters",
 ]

@@ -200,3 +200,20 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, was_off in layers.items():
             peft_private.switch_off(layer, was_off)
+
+
+@contextmanager
+def adapters_scaled(model: nn.Module, strength: float) -> Iterator[None]:
+    """Inside it, the adapters of `model` have this strength, as in ComfyUI, and there are no gradients."""
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    if not layers or any(not hasattr(layer, "scaling") or getattr(layer, "lora_variant", None) for layer in layers):
+        raise TrainingError("adapters_scaled needs a model with a LoRA, LoHa or LoKr")
+    before = {layer: dict(layer.scaling) for layer in layers}
+    try:
+        for layer, scales in before.items():
+            layer.scaling.update({name: strength * scale for name, scale in scales.items()})
+        with torch.no_grad():
+            yield
+    finally:
+        for layer, scales in before.items():
+            layer.scaling.update(scales)

@@ -100,9 +100,14 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
     ("logging_dir", lambda opts: opts.report_to in ("none", "wandb"), "without TensorBoard in --report_to"),
     ("tracker_project_name", lambda opts: opts.report_to == "none", "with --report_to none"),
     (
-        "class_data_dir num_class_images prior_loss_weight sample_batch_size prior_generation_precision",
+        "class_data_dir num_class_images sample_batch_size prior_generation_precision",
         lambda opts: not getattr(opts, "with_prior_preservation", True),
         "without --with_prior_preservation, so no class images are trained on",
+    ),
+    (
+        "class_prompt prior_loss_weight",
+        lambda opts: not (getattr(opts, "with_prior_preservation", True) or getattr(opts, "preserve_class", False)),
+        "without --with_prior_preservation or --preserve_class",
     ),
     (
         "rank lora_alpha lora_dropout adapter_type lora_targets loraplus_lr_ratio scale_weight_norms "
@@ -126,6 +131,7 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         "while --timestep_bias_multiplier is 1",
     ),
     ("conditioning_image_column", lambda opts: opts.conditioning_data_dir, "beside --conditioning_data_dir"),
+    ("conditioning_image_column", lambda opts: getattr(opts, "control_from", None), "beside --control_from"),
     (
         "original_image_column",
         lambda opts: getattr(opts, "original_image_data_dir", None),

@@ -1,6 +1,7 @@
 """What each script does when it is given neither a model nor data: a small lesson for the pocket model."""
 
-from collections.abc import Callable, Mapping
+import io
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -9,11 +10,13 @@ from typing import Any
 from PIL import Image
 
 from ..console import say
-from ..files import cache_root, write_png, write_text
+from ..errors import TrainingError
+from ..files import cache_root, read_text, write_png, write_text
 from ..options.trial import POCKET
 from .shapes import BACKGROUNDS, COLOURS, SIZE, Scene
 
 Given = Mapping[str, Any]
+Lesson = Callable[[Path], dict[str, Any]]  # Writes its data into a folder, and returns the options that train on it.
 
 SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
@@ -27,10 +30,11 @@ def scenes(count: int, seed: int) -> list[Scene]:
     return [Scene.draw_from(rng) for _ in range(count)]
 
 
-def _write(path: Path, image: Image.Image, caption: str | None = None) -> str:
-    if not path.exists():
-        if caption:
-            write_text(path.with_suffix(".txt"), caption)
+def write_image(path: Path, image: Image.Image, caption: str | None = None) -> str:
+    """A PNG and its caption file. Several processes may call it at once, and what is already so stays untouched."""
+    if caption and not ((file := path.with_suffix(".txt")).exists() and read_text(file) == caption):
+        write_text(file, caption)
+    if not (path.exists() and Image.open(io.BytesIO(path.read_bytes())).tobytes() == image.tobytes()):
         write_png(path, image)
     return str(path)
 
@@ -39,7 +43,7 @@ def _subject(folder: Path) -> dict[str, Any]:
     """A toy that the model has never seen: a cyan disc with a pink centre."""
     for index, scene in enumerate(scenes(18, seed=1)):
         scene = replace(scene, shape="circle", background=list(BACKGROUNDS)[index % 3])
-        _write(
+        write_image(
             folder / f"{index:02d}.png",
             scene.paint(SUBJECT_FILL, core=SUBJECT_CORE),
             f"a sks toy on {scene.background}",
@@ -61,7 +65,7 @@ def _dreambooth(folder: Path) -> dict[str, Any]:
 def _style(folder: Path) -> dict[str, Any]:
     """A pink ground, for which the model has no word."""
     for index, scene in enumerate(scenes(96, seed=2)):
-        _write(folder / f"{index:03d}.png", scene.paint(ground=STYLE_GROUND), f"a {scene.colour} {scene.shape}")
+        write_image(folder / f"{index:03d}.png", scene.paint(ground=STYLE_GROUND), f"a {scene.colour} {scene.shape}")
     prompts = ["a blue circle", "a green square", "a yellow triangle"]
     settings = {"learning_rate": 3e-4, "train_batch_size": 8, "max_train_steps": 100}
     return {"train_data_dir": str(folder), "validation_prompt": prompts, **settings}
@@ -74,14 +78,14 @@ def control_caption(scene: Scene) -> str:
 def _control(folder: Path) -> dict[str, Any]:
     """A silhouette gives the shape and its place; the caption gives only the colours."""
     for index, scene in enumerate(scenes(256, seed=3)):
-        _write(folder / "images" / f"{index:03d}.png", scene.paint(), control_caption(scene))
-        _write(folder / "controls" / f"{index:03d}.png", scene.mask())
+        write_image(folder / "images" / f"{index:03d}.png", scene.paint(), control_caption(scene))
+        write_image(folder / "controls" / f"{index:03d}.png", scene.mask())
     unseen = scenes(6, seed=4)
     return {
         "train_data_dir": str(folder / "images"),
         "conditioning_data_dir": str(folder / "controls"),
         "validation_prompt": list(map(control_caption, unseen)),
-        "validation_image": [_write(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
+        "validation_image": [write_image(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
         "num_validation_images": 1,
         **NEW_INPUT_LESSON,
         "min_timestep": 400,  # Layout is settled at high noise.
@@ -98,14 +102,16 @@ def edits(count: int, seed: int) -> list[tuple[Scene, Scene]]:
 def _edit(folder: Path) -> dict[str, Any]:
     """Recolour the shape and keep everything else."""
     for index, (source, edited) in enumerate(edits(256, seed=5)):
-        _write(folder / "edited" / f"{index:03d}.png", edited.paint(), f"make it {edited.colour}")
-        _write(folder / "sources" / f"{index:03d}.png", source.paint())
+        write_image(folder / "edited" / f"{index:03d}.png", edited.paint(), f"make it {edited.colour}")
+        write_image(folder / "sources" / f"{index:03d}.png", source.paint())
     unseen = edits(6, seed=6)
     return {
         "train_data_dir": str(folder / "edited"),
         "original_image_data_dir": str(folder / "sources"),
         "validation_prompt": [f"make it {edited.colour}" for _, edited in unseen],
-        "val_image_url_or_path": [_write(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)],
+        "val_image_url_or_path": [
+            write_image(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)
+        ],
         "num_validation_images": 1,
         "conditioning_dropout_prob": 0.05,
         **NEW_INPUT_LESSON,
@@ -116,7 +122,7 @@ def _edit(folder: Path) -> dict[str, Any]:
     }
 
 
-LESSONS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
+LESSONS: dict[str, tuple[str, Lesson]] = {
     "lora": ("a new subject", _lora),
     "dreambooth": ("a new subject, and keeps its class", _dreambooth),
     "fine_tune": ("a new style", _style),
@@ -126,17 +132,24 @@ LESSONS: dict[str, tuple[str, Callable[[Path], dict[str, Any]]]] = {
 }
 
 
-def demo(name: str) -> Callable[[Given], dict[str, Any]]:
-    """For `parse_options`: the demo's settings if neither a model nor data is given. Any flag overrides them."""
+def demo(
+    name: str, lesson: Lesson | None = None, learns: str = "a small lesson", data_options: Sequence[str] = ()
+) -> Callable[[Given], dict[str, Any]]:
+    """For `parse_options`: the demo's settings if neither a model nor data is given. Any flag overrides them.
+
+    A new method brings its own `lesson`. `data_options` are those of its own that count as giving data.
+    """
+    if lesson is None and name not in LESSONS:
+        raise TrainingError(f"demo({name!r}) needs a lesson; the built-in ones are {', '.join(LESSONS)}")
+    topic, prepare = (learns, lesson) if lesson else LESSONS[name]
 
     def defaults(given: Given) -> dict[str, Any]:
         model = given.get("pretrained_model_name_or_path")
-        if model is not None or any(option in given for option in DATA_OPTIONS):
+        if model is not None or any(option in given for option in (*DATA_OPTIONS, *data_options)):
             if model == POCKET and given.get("dry_run") and "resolution" not in given:
                 say(f"Sizes are checked for the pocket model's {SIZE} px; add --resolution 1024 for SDXL's.")
             return {"resolution": SIZE} if model == POCKET else {}
-        lesson, prepare = LESSONS[name]
-        say(f"No model and no data given, so this is the demo: the built-in pocket model learns {lesson}.")
+        say(f"No model and no data given, so this is the demo: the built-in pocket model learns {topic}.")
         folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
         return {
             "pretrained_model_name_or_path": POCKET,

@@ -47,7 +47,9 @@ class ImageOptions:
 
     prompt: tuple[str, ...] = option((), "Prompts, with any of kohya's switches; or its file of them.")
     negative_prompt: str | None = option(None, "What the images should not show.")
-    image: tuple[str, ...] = option((), "The control, or the image to edit: one, or one for each prompt.")
+    image: tuple[str, ...] = option(
+        (), "The control (a photo, after --control_from) or the image to edit: one, or one for each prompt."
+    )
     output_dir: str = option("samples", "Where the images go.")
     num_images: int | None = option(None, "For each prompt; by default 1, or 4 with --score.", at_least=1, at_most=256)
     seed: int | None = option(None, "The first image's. Each further one takes the next number.", at_least=0)

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from ..batches.buckets import Buckets
+from ..batches.control_images import CONTROL_MAKERS
 from ..batches.encodings import EncodingOptions, Encodings
 from ..batches.prompt_files import names_a_file
 from ..batches.validation_inputs import (
@@ -121,8 +122,13 @@ class Sampling:
         if not (edits or self.kind in SIDE_MODELS):
             refuse_if(self.flags.image, "--image is for a ControlNet, a T2I-Adapter or InstructPix2Pix")
             return []
-        refuse_if(not images, f"give the {'image to edit' if edits else 'control image'} with --image")
-        spec = PairedImage("control", "", for_validation=images, validation_flag="--image")
+        make = CONTROL_MAKERS.get(run.get("control_from", ""))
+        wanted = "image to edit" if edits else "photo to make the control from" if make else "control image"
+        refuse_if(not images, f"give the {wanted} with --image")
+        spec = PairedImage("control", for_validation=images, validation_flag="--image")
+        if make:
+            say(f"As in the run, --control_from {run['control_from']} makes the control from each photo.")
+            return [replace(spec, key="image", forms=("latents",)), PairedImage("control", make=make)]
         return [replace(spec, key="source", forms=("vae_mode",)) if edits else spec]
 
     def _recorded_inputs(self) -> list[ValidationInput]:
@@ -184,7 +190,7 @@ class Sampling:
     def _image_guidance(self) -> dict[str, float]:
         scale = self.flags.image_guidance_scale
         scale = self.source.run.get("validation_image_guidance_scale", 1.5) if scale is None else scale
-        return {spec.key: scale for spec in self.paired if spec.is_encoded}
+        return {spec.key: scale for spec in self.paired if "vae_mode" in spec.forms}
 
     def _images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
         encodings = Encodings(select(EncodingOptions, self.opts), self.model, Cache(self.opts))

@@ -52,7 +52,11 @@ class AdapterStack:
         self.downs, self.ups, self.magnitudes = (
             _weights(layers, table) for table in ("lora_A", "lora_B", "lora_magnitude_vector")
         )
-        self.on_diagonal = on_diagonal
+        self.on_diagonal, self.first_layer = on_diagonal, layers[0]
+
+    @property
+    def scale(self) -> float:
+        return next(iter(self.first_layer.scaling.values()))
 
     def _gains(self, downs: Tensor, ups: Tensor, dtype: torch.dtype) -> Tensor:
         """|W + BA|^2 is |W|^2 + the rows' sums of (2 W A' + B A A') * B, so no whole update is needed."""
@@ -60,7 +64,7 @@ class AdapterStack:
             weights = [each.weight.unflatten(0, (self.parts, -1)) for each in self.frozen]
             own = torch.stack([torch.linalg.vector_norm(weight, dim=-1, dtype=torch.float32) for weight in weights])
             crossed = torch.stack([w.to(dtype) @ down.mT for w, down in zip(weights, downs.to(dtype), strict=True)])
-            downs, ups = downs.float(), self.kind.scale * ups.float()
+            downs, ups = downs.float(), self.scale * ups.float()
             norms = (own.square() + ((2 * crossed + ups @ (downs @ downs.mT)) * ups).sum(dim=-1)).sqrt()
         return (torch.stack(self.magnitudes).view_as(norms) / norms - 1).flatten(1).to(dtype)
 
@@ -71,7 +75,7 @@ class AdapterStack:
         # Going through a flat shape makes the gradient contiguous in one copy, not in one for each parameter.
         ups = torch.stack(self.ups).flatten().view(count, self.parts, outputs, rank)
         gains = self._gains(downs, ups, dtype) if kind.is_dora else None
-        scale = kind.scale / (1 - kind.input_dropout)
+        scale = self.scale / (1 - kind.input_dropout)
         downs, ups = downs.flatten(1, 2).to(dtype), (ups if scale == 1 else ups * scale).to(dtype)
         if self.on_diagonal and self.parts > 1:
             diagonal = torch.eye(self.parts, dtype=dtype, device=ups.device).view(-1, 1, self.parts, 1)

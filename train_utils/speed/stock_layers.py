@@ -133,15 +133,21 @@ class Watch:
         )
         self.tables: list[Any] = list(filter(None, map(torch_private.children_of, modules)))
         self.tables += [t for module in set(modules) - set(self.recorded) for t in torch_private.hook_tables(module)]
-        self.tables += [
-            t for layer in self.adapters for t in (layer.scaling, layer.merged_adapters, layer.lora_variant)
-        ]
+        self.tables += [t for layer in self.adapters for t in (layer.merged_adapters, layer.lora_variant)]
+        self.scales_as_fused = self._scales()
         self.tables_as_fused = list(map(copy.copy, self.tables))
         self.parameter_tables = [table.values() for table in map(torch_private.parameters_of, modules) if table]
         self.parameters = [parameter for block in blocks for parameter in block.parameters()]
         # Switching an adapter off also freezes it, which changes nothing here.
         self.frozen = [p for module in modules if module not in in_adapters for p in module.parameters(recurse=False)]
         self.as_fused = self._snapshot()
+
+    def _scales(self) -> list[float]:
+        return list(chain.from_iterable(map(dict.values, map(attrgetter("scaling"), self.adapters))))
+
+    def _scales_are_alike(self) -> bool:
+        """A stack reads one scale for all its layers."""
+        return len(set(zip(self.scales_as_fused, self._scales(), strict=False))) == len(set(self.scales_as_fused))
 
     def _snapshot(self) -> list[Any]:
         return [
@@ -155,11 +161,11 @@ class Watch:
         ]
 
     def is_unchanged(self) -> bool:
-        """The adapters may be off, and their dropout too, if that holds for all of them."""
+        """The adapters may be off or scaled, and their dropout off, if that holds for all of them."""
         switches = map(attrgetter("disable_adapters"), self.adapters), map(attrgetter("training"), self.droppers)
         if any(len(set(each)) > 1 for each in switches) or any(torch_private.global_hook_tables()):
             return False
-        return self.tables == self.tables_as_fused and self._snapshot() == self.as_fused
+        return self.tables == self.tables_as_fused and self._snapshot() == self.as_fused and self._scales_are_alike()
 
     def adapters_are_on(self) -> bool:
         return not any(layer.disable_adapters for layer in self.adapters[:1])

@@ -1,0 +1,175 @@
+"""Diffusion-DPO (arXiv:2311.12908): a LoRA that learns which of two images people prefer.
+
+    python examples/train_sdxl_dpo.py --train_data_dir preferred --rejected_data_dir rejected --mixed_precision bf16
+
+With neither a model nor data, it runs a demo on a built-in tiny model.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from diffusers import UNet2DConditionModel
+from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
+from torch import Tensor, nn
+
+from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.checkpoints import Checkpoints
+from train_utils.console import clear_errors
+from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
+from train_utils.evaluation import Validation
+from train_utils.export import LoraExport, Snapshots
+from train_utils.models import (
+    TEXT_TARGETS,
+    UNET_TARGETS,
+    BaseModel,
+    InitialLora,
+    TextEncoders,
+    adapters_disabled,
+    add_adapter,
+    add_text_adapters,
+)
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
+from train_utils.options import AdapterOptions, option, parse_options
+from train_utils.pocket.demos import demo, scenes, write_image
+from train_utils.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(AdapterOptions):
+    """Diffusion-DPO."""
+
+    rejected_data_dir: str | None = option(None, "The worse image of each pair, matched by stem.", exact=False)
+    rejected_image_column: str = option("rejected_image", "The column of those images.", exact=False)
+    label_column: str | None = option(None, "1 where the first image is the better, 0 for the second, 0.5 for a tie.")
+    beta_dpo: float = option(5000.0, "The higher, the closer the model stays to the base model.", above=0)
+
+    output_dir: str = "dpo-lora"
+    rank: int = 8
+    learning_rate: float = 1e-5
+
+
+class Denoiser(nn.Module):
+    """What is trained, and what it is conditioned on."""
+
+    def __init__(self, unet: UNet2DConditionModel, text_encoders: TextEncoders | None) -> None:
+        super().__init__()
+        self.unet, self.text_encoders = unet, text_encoders
+
+    def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
+        text = batch.encoded_text(self.text_encoders)  # From the cache, unless the encoders are being trained.
+        added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
+        return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added).sample
+
+
+def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
+    """One loss for each pair. Its images share the noise and the timestep, so that only they differ."""
+    noise = sample_noise(batch, opts)
+    input_noise, timesteps = perturbed(noise, batch, opts), schedule.timesteps(batch.uniform("timestep"))
+
+    def error_on(latents: Tensor) -> Tensor:
+        prediction = model(schedule.add_noise(latents, input_noise, timesteps), timesteps, batch)
+        errors = prediction_error(prediction, schedule.target(latents, noise, timesteps), schedule, timesteps, opts)
+        return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+
+    with adapters_disabled(model):
+        reference_gap = error_on(batch.paired_latents["rejected"]) - error_on(batch.latents)
+    gap = error_on(batch.paired_latents["rejected"]) - error_on(batch.latents)
+    margin = gap - reference_gap  # Above 0 if the adapter has favoured the preferred image.
+    if opts.label_column:
+        margin = margin * (2 * batch.numbers(opts.label_column) - 1)
+    batch.log(implicit_accuracy=(margin.sign() + 1) / 2)
+    return -F.logsigmoid(opts.beta_dpo / 2 * margin)  # Halved as in the paper's published runs.
+
+
+def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
+    """Any peft config works here. `targets` are the endings of module names; `add_adapter` applies the patterns."""
+    alpha = opts.lora_alpha or opts.rank
+    if opts.adapter_type != "lora":
+        lokr = partial(LoKrConfig, decompose_factor=opts.lokr_factor or -1)
+        lycoris = LoHaConfig if opts.adapter_type == "loha" else lokr
+        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    return LoraConfig(
+        r=opts.rank,
+        lora_alpha=alpha,
+        lora_dropout=opts.lora_dropout,
+        use_dora=opts.use_dora,
+        init_lora_weights="gaussian",
+        target_modules=list(targets),
+    )
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)
+    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
+    base.add_tokens(opts.new_tokens, opts.new_token_init)
+    rejected = PairedImage(
+        "rejected", opts.rejected_image_column, opts.rejected_data_dir, ("latents",), folder_flag="--rejected_data_dir"
+    )
+    labels = [opts.label_column] if opts.label_column else []
+    data = TrainingData(opts, base, [rejected], numeric_columns=labels, trains_text=opts.trains_text)
+    data.encode()  # Fills the cache and releases the encoders.
+
+    unet = base.load_unet()
+    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
+    text_encoders = base.load_text_encoders() if opts.trains_text else None
+    if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
+        config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+        add_text_adapters(text_encoders, config, initial, options=opts)
+    model = Denoiser(unet, text_encoders).train()
+
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    export = LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)
+    snapshots = Snapshots(export)
+    checkpoints = Checkpoints(run, updater, data, also_write=export.write)
+    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
+
+    for step in run.steps(data.total_steps):
+        for batch in updater.batches(step):  # They come again if memory runs out.
+            with updater.accumulate(batch):
+                with run.precision.autocast():
+                    losses = compute_loss(updater.model, batch, schedule, opts)
+                updater.backward(losses, batch)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
+        validation.sample_if_due(step)
+
+    saved = export.save(f"Trained by Diffusion-DPO with beta {opts.beta_dpo:g}; each image stands for a pair.")
+    validation.finish(saved)
+    run.finish(saved)
+
+
+def lesson(folder: Path) -> dict[str, Any]:
+    """The captions leave the ground open, and white is preferred to black."""
+    for index, scene in enumerate(scenes(96, seed=1)):
+        name, caption = f"{index:02d}.png", f"a {scene.colour} {scene.shape}"
+        write_image(folder / "white" / name, replace(scene, background="white").paint(), caption)
+        write_image(folder / "black" / name, replace(scene, background="black").paint(), caption)
+    pairs = {"train_data_dir": str(folder / "white"), "rejected_data_dir": str(folder / "black")}
+    settings = {"learning_rate": 1e-3, "beta_dpo": 100, "train_batch_size": 4, "max_train_steps": 100}
+    return pairs | settings | {"validation_prompt": ["a blue circle", "a green square", "a red triangle"]}
+
+
+def cli() -> None:
+    with clear_errors():
+        main(parse_options(Options, description=__doc__, defaults=demo("dpo", lesson, "to prefer a white ground")))
+
+
+if __name__ == "__main__":
+    cli()

@@ -1,0 +1,180 @@
+"""Inpainting (arXiv:2112.10752): a UNet that also sees a mask and the rest of the image, and fills in the mask.
+
+    python examples/train_sdxl_inpainting.py --train_data_dir photos --mixed_precision bf16
+
+With neither a model nor data, it runs a demo on a built-in tiny model.
+"""
+
+import random
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import UNet2DConditionModel
+from PIL import Image, ImageDraw
+from torch import Tensor, nn
+
+from train_utils.batches import Batch, PairedImage, TrainingData
+from train_utils.checkpoints import Checkpoints
+from train_utils.console import clear_errors
+from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
+from train_utils.evaluation import Validation
+from train_utils.export import PipelineExport, Snapshots
+from train_utils.models import BaseModel
+from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
+from train_utils.options import TrainOptions, option, parse_options, refuse_if
+from train_utils.pocket.demos import demo, scenes, write_image
+from train_utils.run import Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TrainOptions):
+    """Inpainting."""
+
+    inpaint_mask_dir: str | None = option(None, "Masks by stem, white where to fill in; else random.", exact=False)
+    inpaint_mask_column: str | None = option(None, "A column of such masks.", exact=False)
+    validation_image: tuple[str, ...] = option((), "Images to fill in: one, or one for each prompt.", exact=False)
+    validation_mask: tuple[str, ...] = option((), "Their masks; random if those of training are.", exact=False)
+    output_single_file: bool = option(False, "Also write one .safetensors file, for ComfyUI.", exact=False)
+
+    output_dir: str = "inpainting-model"
+    learning_rate: float = 1e-5
+
+
+class Denoiser(nn.Module):
+    """What is trained, and what it is conditioned on."""
+
+    def __init__(self, unet: UNet2DConditionModel) -> None:
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
+        text = batch.encoded_text()
+        added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
+        mask = F.interpolate((batch.pixels["hole"][:, :1] >= 0.5).float(), noisy_latents.shape[2:])
+        stacked = torch.cat([noisy_latents, mask, batch.paired_latents["rest"]], dim=1)  # In the pipeline's order.
+        return self.unet(stacked, timesteps, text.states, added_cond_kwargs=added).sample
+
+
+def random_mask(image: Image.Image) -> Image.Image:
+    """Boxes and ellipses; a quarter of the time everything, so that the model can still make a whole image."""
+    mask = Image.new("L", image.size, 255 * (random.random() < 0.25))
+    pen = ImageDraw.Draw(mask)
+    for _ in range(random.randint(1, 3)):
+        x, y = (random.uniform(0, side) for side in image.size)
+        dx, dy = (random.uniform(0.1, 0.4) * side for side in image.size)
+        random.choice([pen.rectangle, pen.ellipse])((x - dx, y - dy, x + dx, y + dy), fill=255)
+    return mask
+
+
+def rest_of(image: Image.Image, mask: Image.Image) -> Image.Image:
+    """The pipeline zeroes the hole before encoding, and on the VAE's scale zero is grey."""
+    image.paste((128, 128, 128), mask=mask.getchannel(0).point(lambda value: 255 * (value >= 128)))
+    return image
+
+
+def conditioning(opts: Options) -> list[PairedImage]:
+    are_given = bool(opts.inpaint_mask_dir or opts.inpaint_mask_column)
+    hole = PairedImage(
+        "hole",
+        column=opts.inpaint_mask_column or "",
+        folder=opts.inpaint_mask_dir,
+        make=None if are_given else random_mask,
+        is_mask=True,
+        for_validation=opts.validation_mask if are_given or opts.validation_mask else None,
+        folder_flag="--inpaint_mask_dir",
+        validation_flag="--validation_mask",
+    )
+    return [hole, PairedImage("rest", forms=("latents",), make=rest_of, made_from=("image", "hole"))]
+
+
+def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
+    """One loss for each sample."""
+    noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
+    timesteps = schedule.timesteps(batch.uniform("timestep"))
+    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
+    prediction = model(noisy_latents, timesteps, batch)
+    target = schedule.target(batch.latents, noise, timesteps)
+    errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
+    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+
+
+def widen_input(unet: UNet2DConditionModel) -> None:
+    """Add channels for the mask and the rest. Their weights start at zero, so that at first the model is unchanged."""
+    if unet.config.in_channels == 4:  # An inpainting checkpoint has them already.
+        unet.conv_in.weight = nn.Parameter(F.pad(unet.conv_in.weight.detach(), (0, 0, 0, 0, 0, 5)))
+        unet.conv_in.in_channels = 9
+        unet.register_to_config(in_channels=9)
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)
+    base = BaseModel(opts, run.precision, run.memory)
+    refuse_if(base.configs["unet"]["in_channels"] not in (4, 9), "the base must be SDXL or an inpainting checkpoint")
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    data = TrainingData(opts, base, conditioning(opts), validation_images=opts.validation_image)
+    data.encode()  # Fills the cache and releases the encoders.
+
+    unet = base.load_unet(trainable=True)
+    widen_input(unet)
+    model = Denoiser(unet).train()
+
+    # Any torch optimizer and scheduler work here.
+    optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
+    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
+    ema = EMA(opts.ema_decay) if opts.use_ema else None
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+
+    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    kind, single_file = "StableDiffusionXLInpaintPipeline", opts.output_single_file
+    export = PipelineExport(run, updater, base, data, unet=unet, pipeline_class=kind, single_file=single_file)
+    snapshots = Snapshots(export)
+    checkpoints = Checkpoints(run, updater, data)
+    validation = Validation(run, updater, base, data, loss)
+    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
+    validation.sample_baseline()
+
+    for step in run.steps(data.total_steps):
+        for batch in updater.batches(step):  # They come again if memory runs out.
+            with updater.accumulate(batch):
+                with run.precision.autocast():
+                    losses = compute_loss(updater.model, batch, schedule, opts)
+                updater.backward(losses, batch)
+        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
+        lr_scheduler.step()
+        held_out_loss = validation.held_out_loss(step)
+        run.log(step, result, held_out_loss=held_out_loss)
+        checkpoints.save_if_due(step, held_out_loss)
+        snapshots.save_if_due(step)
+        validation.sample_if_due(step)
+
+    inputs = {"image": Path("photo.png"), "mask_image": Path("mask.png"), "strength": 1.0}
+    saved = export.save("An inpainting model with 9 input channels. It fills in where the mask is white.", inputs)
+    validation.finish(saved)
+    run.finish(saved)
+
+
+def lesson(folder: Path) -> dict[str, Any]:
+    """The captions leave the ground open, so the model must read it from the rest of the image."""
+    every = scenes(260, seed=1)
+    captions, unseen = [f"a {scene.colour} {scene.shape}" for scene in every], range(256, 260)
+    for i in range(256):
+        write_image(folder / "images" / f"{i:03d}.png", every[i].paint(), captions[i])
+    return {
+        "train_data_dir": str(folder / "images"),
+        "validation_prompt": [captions[i - 4] for i in unseen],
+        "validation_image": [write_image(folder / f"unseen-{i}.png", every[i].paint()) for i in unseen],
+        "validation_mask": [write_image(folder / f"mask-{i}.png", every[i].mask(scale=1.5)) for i in unseen],
+    } | {"learning_rate": 2e-3, "adam_beta2": 0.95, "train_batch_size": 8, "max_train_steps": 300}
+
+
+def cli() -> None:
+    with clear_errors():
+        main(parse_options(Options, description=__doc__, defaults=demo("inpainting", lesson, "to fill in a mask")))
+
+
+if __name__ == "__main__":
+    cli()

@@ -1,0 +1,68 @@
+"""A dataset of prompts without images, for methods that learn from the model's own predictions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..console import counted, listed, say, warn
+from ..dataset.examples import Example, Found, LocalImage, PairedImage, clean_captions
+from ..errors import TrainingError
+from ..files import hash_values
+from ..models import BaseModel
+from ..models.text import CHUNK
+from ..options import refuse_if
+from ..options.effects import warn_of_no_effect
+from .training_data import TrainingData, ValidationInputs
+
+NEED_IMAGES = ("train_data_dir", "dataset_name", "subsets", "mask_data_dir", "score")
+WITHOUT_EFFECT = """
+    metadata_file instance_prompt caption_lines caption_extension masked_loss max_train_samples skip_bad_images
+    center_crop random_crop random_flip image_interpolation_mode bucket_no_upscale
+    """.split()  # noqa: SIM905
+
+
+class PromptData(TrainingData):
+    """Each row has a "prompt" and any other columns. Those of text are encoded too, for `batch.prompted`.
+
+    A batch's latents are zeros of the resolution's shape.
+    """
+
+    has_images = False
+
+    def __init__(
+        self,
+        options: object,
+        base: BaseModel,
+        rows: Sequence[Mapping[str, Any]],
+        *,
+        validation_inputs: ValidationInputs | None = None,
+    ) -> None:
+        for name in NEED_IMAGES:
+            refuse_if(getattr(options, name, None), f"this script trains on prompts alone, so drop --{name}")
+        if not rows or not all(isinstance(row.get("prompt"), str) for row in rows):
+            raise TrainingError('PromptData needs at least one row, each with a "prompt"', on_every_rank=True)
+        warn_of_no_effect(options, WITHOUT_EFFECT, "on prompts without images")
+        self.rows = rows
+        texts = [value for row in rows for value in row.values() if isinstance(value, str)]
+        super().__init__(options, base, validation_inputs=validation_inputs, other_prompts=texts)
+
+    def _find(self, paired: Sequence[PairedImage], prefers_instance_prompt: bool) -> Found:
+        found = Found()
+        for number, row in enumerate(self.rows, 1):
+            name, columns = f"prompt {number}", {key: value for key, value in row.items() if key != "prompt"}
+            example = Example(name, LocalImage(name), clean_captions(row["prompt"], name) or ("",), "the script")
+            example.columns, example.size, example.hashes = columns, self.image_size, {"image": hash_values(row)}
+            found.examples.append(example)
+        return found
+
+    def _check(self) -> dict[str, Any]:
+        length = f"{self.samples_per_step} a step, {self.total_steps} steps"
+        say(f"{counted(len(self.examples), 'prompt')} and no images; {length}")
+        limit = self.loader.chunks * CHUNK
+        if cut := [text for text in self.loader.other_prompts if self.tokenizers.length(text) > limit]:
+            warn(f"--max_token_length cuts {counted(len(cut), 'prompt')} at {limit} tokens: {listed(cut)}")
+        return {"prompts": len(self.examples), "held out": len(self.held_out), "steps": self.total_steps}
+
+    def _dry_run(self) -> None:
+        for row in self.rows:
+            say("  " + "; ".join(f"{column}: {value}" for column, value in row.items()))
+        say("Nothing was trained.")
