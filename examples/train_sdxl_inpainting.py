@@ -6,7 +6,7 @@ With neither a model nor data, it runs a demo on a built-in tiny model.
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,7 @@ class Options(TrainOptions):
 
     inpaint_mask_dir: str | None = option(None, "Masks by stem, white where to fill in; else random.", exact=False)
     inpaint_mask_column: str | None = option(None, "A column of such masks.", exact=False)
+    text_dropout: float = option(0.1, "The chance of no prompt, which guidance needs.", at_least=0, at_most=1)
     validation_image: tuple[str, ...] = option((), "Images to fill in: one, or one for each prompt.", exact=False)
     validation_mask: tuple[str, ...] = option((), "Their masks; random if those of training are.", exact=False)
     output_single_file: bool = option(False, "Also write one .safetensors file, for ComfyUI.", exact=False)
@@ -93,6 +94,7 @@ def conditioning(opts: Options) -> list[PairedImage]:
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each sample."""
+    batch = replace(batch, text=batch.encoded_text().kept(batch.uniform("text dropout") >= opts.text_dropout))
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
     noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
@@ -163,12 +165,19 @@ def lesson(folder: Path) -> dict[str, Any]:
     captions, unseen = [f"a {scene.colour} {scene.shape}" for scene in every], range(256, 260)
     for i in range(256):
         write_image(folder / "images" / f"{i:03d}.png", every[i].paint(), captions[i])
+        write_image(folder / "masks" / f"{i:03d}.png", every[i].mask(scale=1.5))
+    # The new channels start at zero and need long steps. Predicting the velocity, reading them pays sooner.
+    settings = {"learning_rate": 1e-3, "lr_pattern": ["conv_in=20"], "prediction_type": "v_prediction"}
+    settings |= {"adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
+    settings |= {"train_batch_size": 8, "max_train_steps": 300}
     return {
         "train_data_dir": str(folder / "images"),
+        "inpaint_mask_dir": str(folder / "masks"),
         "validation_prompt": [captions[i - 4] for i in unseen],
         "validation_image": [write_image(folder / f"unseen-{i}.png", every[i].paint()) for i in unseen],
         "validation_mask": [write_image(folder / f"mask-{i}.png", every[i].mask(scale=1.5)) for i in unseen],
-    } | {"learning_rate": 2e-3, "adam_beta2": 0.95, "train_batch_size": 8, "max_train_steps": 300}
+        "num_validation_images": 1,
+    } | settings
 
 
 def cli() -> None:

@@ -168,7 +168,8 @@ def lesson(_: Path) -> dict[str, Any]:
     shapes = [f"a {colour} {shape}" for colour in ("red", "blue", "yellow") for shape in ("circle", "square")]
     grounds = {"prompt": "grey", "positive": "white", "negative": "black"}
     prompts = {name: [f"{shape} on {ground}" for shape in shapes] for name, ground in grounds.items()}
-    settings = {"learning_rate": 2e-3, "eta": 0.2, "denoising_steps": 3, "train_batch_size": 4, "max_train_steps": 100}
+    settings = {"lora_targets": "convolutions", "learning_rate": 1e-3, "eta": 0.15, "denoising_steps": 3}
+    settings |= {"train_batch_size": 4, "max_train_steps": 100}
     return prompts | settings | {"validation_prompt": ["a green triangle on grey"], "num_validation_images": 1}
 
 

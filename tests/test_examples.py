@@ -194,7 +194,7 @@ def test_inpainting_gives_the_unet_what_the_stock_pipeline_does(monkeypatch):
 
 
 def test_inpainting_starts_as_the_base_model_and_continues_from_its_own_files(data):
-    first = train("inpainting", data, "first", "--output_single_file --save_precision fp32")
+    first = train("inpainting", data, "first", "--output_single_file --save_precision fp32 --text_dropout 0")
     assert metrics(first, "loss")[0] == pytest.approx(metrics(train("fine_tune", data, "plain"), "loss")[0], rel=1e-5)
     assert weights(first)["conv_in.weight"][:, 4:].abs().min() > 0
     for index, base in enumerate(["first", "first/model.safetensors --model_config pocket"]):

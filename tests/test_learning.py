@@ -88,16 +88,17 @@ def test_the_readmes_demo_teaches_a_new_subject():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_dreambooth_learns_the_subject_and_the_prior_keeps_its_class(seed):
+def test_dreambooth_learns_the_subject_and_either_prior_keeps_its_class(seed):
     kept = with_lora(run_demo("dreambooth", seed, "--class_data_dir class", "kept"))
     free = with_lora(run_demo("dreambooth", seed, "--with_prior_preservation false", "free"))
+    held = with_lora(run_demo("dreambooth", seed, "--with_prior_preservation false --preserve_class", "held"))
     prompts = [f"a toy on {name}" for name in BACKGROUNDS] * 8  # Or a chance change of ground would swamp the toy.
     original = draw(pipeline(), prompts)
-    drift = [np.abs(draw(pipe, prompts) - original).mean() for pipe in (kept, free)]
-    shares = [subject_share(pipe) for pipe in (kept, free)]
+    drift = [np.abs(draw(pipe, prompts) - original).mean() for pipe in (kept, free, held)]
+    shares = [subject_share(pipe) for pipe in (kept, free, held)]
     print("dreambooth", shares, drift)
     assert min(shares) >= 0.75
-    assert drift[0] < 0.8 * drift[1]
+    assert max(drift[0], drift[2]) < 0.8 * drift[1]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
