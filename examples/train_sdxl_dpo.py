@@ -110,7 +110,7 @@ def main(opts: Options) -> None:
     rejected = PairedImage(
         "rejected", opts.rejected_image_column, opts.rejected_data_dir, ("latents",), folder_flag="--rejected_data_dir"
     )
-    labels = [opts.label_column] if opts.label_column else []
+    labels = {opts.label_column: (0, 1)} if opts.label_column else {}
     data = TrainingData(opts, base, [rejected], numeric_columns=labels, trains_text=opts.trains_text)
     data.encode()  # Fills the cache and releases the encoders.
 

@@ -58,6 +58,10 @@ class Options(AdapterOptions):
             self.trains_text or self.use_dora or self.adapter_type != "lora",
             "a slider is a plain LoRA: drop --train_text_encoder, --new_tokens, --use_dora and --adapter_type",
         )
+        refuse_if(
+            self.noise_offset or self.multires_noise_iterations or self.ip_noise_gamma,
+            "a slider noises no images: drop --noise_offset, --multires_noise_iterations and --ip_noise_gamma",
+        )
 
 
 class Denoiser(nn.Module):

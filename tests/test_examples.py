@@ -95,6 +95,14 @@ def test_a_label_turns_a_pair_round_and_a_tie_teaches_nothing(lora):
     assert losses[0.5] == pytest.approx(math.log(2)) and metrics(out, "grad_norm") == [0]
 
 
+@pytest.mark.parametrize("label", [2, -1])
+def test_a_label_of_another_convention_is_refused(label):
+    folder = make_dataset(Path("pairs/images").resolve())
+    (folder / "metadata.csv").write_text(f"file_name,text,label_0\np0.png,a toy,1\np1.png,a toy,{label}\n")
+    with pytest.raises(TrainingError, match=rf"'label_0' is not between 0 and 1 for \S*p1.png \('{label}'\)$"):
+        train("dpo", folder, "out", "--label_column label_0")
+
+
 def test_the_slider_loss_is_the_papers(lora, batches):
     flags = f"--init_lora {lora} --max_train_steps 1 --eta 3 --denoising_steps 1 --denoising_guidance 2"
     out = train("slider", ".", "out", f"{flags} --preserve green")
@@ -150,6 +158,7 @@ def test_a_sliders_validation_shows_each_strength_as_diffusers_does(capsys):
         ("--positive 'a third'", "one --positive and one --negative for each"),
         ("--train_data_dir photos", "prompts alone, so drop --train_data_dir"),
         ("--train_text_encoder", "a slider is a plain LoRA"),
+        ("--noise_offset 0.1", "noises no images"),
     ],
 )
 def test_a_slider_refuses_what_it_cannot_do(flags, message):

@@ -1,6 +1,7 @@
 """A dataset's extra columns, read as numbers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from ..dataset.examples import Example
 from ..errors import TrainingError
 
 MAX_LISTED = 8
+ANY_NUMBER = (-math.inf, math.inf)
 
 
 def as_numbers(value: Any) -> np.ndarray | None:
@@ -20,16 +22,20 @@ def as_numbers(value: Any) -> np.ndarray | None:
     return numbers if np.isfinite(numbers).all() else None
 
 
-def check_numeric(column: str, examples: Sequence[Example]) -> None:
+def check_numeric(column: str, examples: Sequence[Example], limits: tuple[float, float] = ANY_NUMBER) -> None:
+    def require(wanted: str, verdicts: Iterable[object]) -> None:
+        if wrong := [example for example, is_right in zip(examples, verdicts, strict=True) if not is_right]:
+            listed = ", ".join(f"{e.label} ({e.columns.get(column, '')!r:.40})" for e in wrong[:MAX_LISTED])
+            more = f" and {len(wrong) - MAX_LISTED} more" if len(wrong) > MAX_LISTED else ""
+            raise TrainingError(f"column {column!r} is not {wanted} for {listed}{more}", on_every_rank=True)
+
     present = dict.fromkeys(name for example in examples for name in example.columns)
     if column not in present:
         others = f"its extra columns are: {', '.join(present)}" if present else "it has no extra columns"
         raise TrainingError(f"the dataset has no column {column!r}; {others}", on_every_rank=True)
     values = [as_numbers(example.columns.get(column)) for example in examples]
     shape = next((value.shape for value in values if value is not None), ())
-    wrong = [example for example, value in zip(examples, values, strict=True) if value is None or value.shape != shape]
-    if wrong:
-        listed = ", ".join(f"{e.label} ({e.columns.get(column, '')!r:.40})" for e in wrong[:MAX_LISTED])
-        more = f" and {len(wrong) - MAX_LISTED} more" if len(wrong) > MAX_LISTED else ""
-        wanted = f"a list of {shape[0]} numbers" if shape else "numeric"
-        raise TrainingError(f"column {column!r} is not {wanted} for {listed}{more}", on_every_rank=True)
+    wanted = f"a list of {shape[0]} numbers" if shape else "numeric"
+    require(wanted, (value is not None and value.shape == shape for value in values))
+    numbers, (low, high) = np.array(values).reshape(len(values), -1), limits
+    require(f"between {low:g} and {high:g}", ((low <= numbers) & (numbers <= high)).all(axis=1))

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import count
@@ -27,7 +27,7 @@ from ..precision.devices import longest_reduction
 from .augmentation import check_keys
 from .batch import Batch
 from .buckets import Buckets, Size
-from .columns import check_numeric
+from .columns import ANY_NUMBER, check_numeric
 from .disk_space import DiskOptions
 from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
@@ -68,10 +68,10 @@ class TrainingData:
     """Creating it reads and checks the data and loads no weights. `encode` then fills the cache.
 
     `transform` gets each cropped PIL image and returns one of that size; the VAE then runs at each step. With
-    `pixels`, `batch.pixels["image"]` holds the training images. `numeric_columns` are checked at once, and any other
-    when `batch.numbers` first reads it. `validation_inputs` replace those that the flags give, or as a function
-    change them. `validation_images` stand for the training image where a paired one is made from it. `other_prompts`
-    are encoded for `batch.prompted`.
+    `pixels`, `batch.pixels["image"]` holds the training images. `numeric_columns` are checked at once, as a mapping
+    also against their lowest and highest values; any other when `batch.numbers` first reads it. `validation_inputs`
+    replace those that the flags give, or as a function change them. `validation_images` stand for the training image
+    where a paired one is made from it. `other_prompts` are encoded for `batch.prompted`.
     """
 
     has_images = True
@@ -84,7 +84,7 @@ class TrainingData:
         *,
         transform: Transform | None = None,
         pixels: bool = False,
-        numeric_columns: Sequence[str] = (),
+        numeric_columns: Sequence[str] | Mapping[str, tuple[float, float]] = (),
         validation_inputs: ValidationInputs | None = None,
         trains_text: bool = False,
         size_multiple: int = 1,
@@ -129,7 +129,8 @@ class TrainingData:
         self.regularization = [example for example in self._found.examples if example.is_class]
         self.class_examples: list[Example] = []
         self.numeric_columns = numeric_columns
-        self.check_column = cache(lambda column: check_numeric(column, self.all_examples))
+        limits = numeric_columns if isinstance(numeric_columns, Mapping) else {}
+        self.check_column = cache(lambda name: check_numeric(name, self.all_examples, limits.get(name, ANY_NUMBER)))
         self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
         self.streams: dict[str, tuple[list[Example], Order]] = {}
         self._hold_out(choose_held_out(self._subject, source))
