@@ -38,4 +38,4 @@ def check_numeric(column: str, examples: Sequence[Example], limits: tuple[float,
     wanted = f"a list of {shape[0]} numbers" if shape else "numeric"
     require(wanted, (value is not None and value.shape == shape for value in values))
     numbers, (low, high) = np.array(values).reshape(len(values), -1), limits
-    require(f"between {low:g} and {high:g}", ((low <= numbers) & (numbers <= high)).all(axis=1))
+    require(f"between {low:g} and {high:g}", map(all, (low <= numbers) & (numbers <= high)))
