@@ -69,7 +69,7 @@ def test_noise(flags):
 @pytest.mark.parametrize("flags", KOHYA["buckets"])
 def test_buckets(flags):
     buckets, expected = Buckets(translated(f"--enable_bucket {flags}"), 8), KOHYA["buckets"][flags]
-    assert [list(buckets.choose(size)) for size in KOHYA["sizes"]] == [bucket for bucket, _ in expected["chosen"]]
+    assert [list(buckets.choose((w, h))) for w, h in KOHYA["sizes"]] == [bucket for bucket, _ in expected["chosen"]]
     assert expected["all"] in (None, list(map(list, buckets.sizes)))
 
 
