@@ -32,7 +32,7 @@ from train_utils.models import (
     add_text_adapters,
 )
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
-from train_utils.options import AdapterOptions, option, parse_options
+from train_utils.options import AdapterOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo, scenes, write_image
 from train_utils.run import Run
 
@@ -65,7 +65,7 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each pair. Its images share the noise and the timestep, so that only they differ."""
+    """One loss for each pair. Its images share the noise and the timestep, which makes their errors comparable."""
     noise = sample_noise(batch, opts)
     input_noise, timesteps = perturbed(noise, batch, opts), schedule.timesteps(batch.uniform("timestep"))
 
@@ -112,6 +112,7 @@ def main(opts: Options) -> None:
     )
     labels = {opts.label_column: (0, 1)} if opts.label_column else {}
     data = TrainingData(opts, base, [rejected], numeric_columns=labels, trains_text=opts.trains_text)
+    refuse_if("label_0" in data.column_names and not labels, "the data says which is better: --label_column label_0")
     data.encode()  # Fills the cache and releases the encoders.
 
     unet = base.load_unet()

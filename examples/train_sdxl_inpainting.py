@@ -154,7 +154,7 @@ def main(opts: Options) -> None:
         validation.sample_if_due(step)
 
     inputs = {"image": Path("photo.png"), "mask_image": Path("mask.png"), "strength": 1.0}
-    saved = export.save("An inpainting model with 9 input channels. It fills in where the mask is white.", inputs)
+    saved = export.save("An inpainting model. It fills in where a mask without transparency is white.", inputs)
     validation.finish(saved)
     run.finish(saved)
 

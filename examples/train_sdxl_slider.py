@@ -53,7 +53,10 @@ class Options(AdapterOptions):
             not 0 < len(self.prompt) == len(self.positive) == len(self.negative),
             "give a --prompt, and one --positive and one --negative for each; put quotes around each text",
         )
-        refuse_if(self.positive == self.negative, "--positive and --negative are the same, so nothing would be learnt")
+        refuse_if(
+            any(more == less for more, less in zip(self.positive, self.negative, strict=True)),
+            "a --positive and its --negative are the same, so they teach nothing; put quotes around each text",
+        )
         refuse_if(
             self.trains_text or self.use_dora or self.adapter_type != "lora",
             "a slider is a plain LoRA: drop --train_text_encoder, --new_tokens, --use_dora and --adapter_type",

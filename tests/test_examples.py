@@ -25,6 +25,7 @@ from .support import (
     metrics,
     pipeline,
     relative,
+    run_main,
     script,
     spy_on_updater,
     train,
@@ -103,6 +104,29 @@ def test_a_label_of_another_convention_is_refused(label):
         train("dpo", folder, "out", "--label_column label_0")
 
 
+def test_labels_are_counted_and_cannot_be_forgotten(capsys):
+    folder = make_dataset(Path("pairs/images").resolve())
+    (folder / "metadata.csv").write_text("file_name,text,label_0\np0.png,a,1\np1.png,a,0.5\np2.png,a,1\n")
+    with pytest.raises(TrainingError, match="--label_column label_0"):
+        train("dpo", folder, "out")
+    with pytest.raises(SystemExit):
+        train("dpo", folder, "out", "--label_column label_0 --dry_run")
+    assert "column label_0: 1 (2), 0.5 (1)" in capsys.readouterr().out
+
+
+def test_an_image_that_is_its_own_pair_is_named(capsys):
+    folder = make_dataset(Path("pairs/images").resolve())
+    (folder.with_name("paired") / "p1.png").write_bytes((folder / "p1.png").read_bytes())
+    train("dpo", folder, "out", "--max_train_steps 1")
+    assert re.search(r"1 image is paired with an identical one: \S*p1.png\n", capsys.readouterr().err)
+
+
+def test_captions_are_not_blamed_for_a_missing_folder_of_pairs(data, capsys):
+    with pytest.raises(TrainingError, match="pass --rejected_data_dir"):
+        run_main("dpo", ["--pretrained_model_name_or_path", "pocket", "--train_data_dir", str(data)])
+    assert "not read" not in capsys.readouterr().err
+
+
 def test_the_slider_loss_is_the_papers(lora, batches):
     flags = f"--init_lora {lora} --max_train_steps 1 --eta 3 --denoising_steps 1 --denoising_guidance 2"
     out = train("slider", ".", "out", f"{flags} --preserve green")
@@ -156,6 +180,7 @@ def test_a_sliders_validation_shows_each_strength_as_diffusers_does(capsys):
     ("flags", "message"),
     [
         ("--positive 'a third'", "one --positive and one --negative for each"),
+        ("--prompt a person --positive old person --negative young person", "are the same.*put quotes"),
         ("--train_data_dir photos", "prompts alone, so drop --train_data_dir"),
         ("--train_text_encoder", "a slider is a plain LoRA"),
         ("--noise_offset 0.1", "noises no images"),
@@ -234,6 +259,28 @@ def test_a_mask_is_read_as_people_save_it():
     mask.point(lambda value: value // 255).save(path)
     with pytest.raises(TrainingError, match="valued 0 and 1"):
         train("inpainting", folder, "faint", flags)
+
+
+def test_a_coloured_mask_is_named_and_an_empty_one_for_validation_is_refused(capsys):
+    folder = make_dataset(Path("set/images").resolve())
+    masks = folder.with_name("paired")
+    erased = Image.open(folder / "p1.png")
+    erased.putalpha(Image.open(masks / "p1.png"))
+    erased.save(masks / "p1.png")
+    Image.open(masks / "p0.png").convert("RGB").save("grey.jpg", quality=30)
+    train("inpainting", folder, "out", f"--inpaint_mask_dir {masks} --validation_mask grey.jpg", validate=True)
+    printed = capsys.readouterr()
+    assert re.findall(r"there is colour in: (.*)\. A", printed.err) == ["the mask of p1.png"]
+    assert "not read from files: rest\n" in printed.out
+    Image.new("LA", (64, 64), (255, 0)).save("empty.png")
+    for flags, message in (("--validation_mask empty.png", "empty.png is black"), ("", "has 0; both are needed")):
+        with pytest.raises(TrainingError, match=message):
+            train("inpainting", folder, "other", f"--inpaint_mask_dir {masks} {flags}", validate=True)
+
+
+def test_a_class_prompt_that_is_the_subjects_is_named(data, capsys):
+    train("dreambooth", data, "out", f"{PRESERVE} --instance_prompt 'a toy' --max_train_steps 1")
+    assert "--preserve_class has no effect but to undo the subject" in capsys.readouterr().err
 
 
 def test_preserve_class_adds_the_class_prompts_change_on_the_same_latents(data, lora, batches):

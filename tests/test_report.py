@@ -10,11 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import ModelCard
+from hypothesis import given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from train_utils.batches.contact_sheet import GAP, TILE, Tile, as_image
+from train_utils.export.card import as_markdown_text
 
 from .support import make_dataset, script, train
 from .test_scores import scored_photos
@@ -134,6 +137,19 @@ def test_the_card(out):
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
     assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
+
+
+@pytest.mark.quick
+@given(st.text("a1 .):;?!('-[]<>*_`#&/\\", min_size=1).filter(str.strip))
+def test_any_text_in_a_card_renders_as_itself(text):
+    page = Page(MarkdownIt().render(as_markdown_text(text)))
+    assert [tag for tag, _ in page.tags] == ["p"] and page.text.strip() == " ".join(text.split())
+
+
+@pytest.mark.quick
+def test_prose_in_a_card_stays_readable():
+    prose = "My slider-lora (it's new) goes towards: old. Why? So!"
+    assert as_markdown_text(prose) == prose
 
 
 def test_a_prompt_that_starts_with_spaces_is_no_code_block(data):

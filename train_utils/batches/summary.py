@@ -37,6 +37,11 @@ def count_caption_sources(examples: Sequence[Example]) -> str:
     return ", ".join(f"{count:,} from {source}" for source, count in sources.most_common())
 
 
+def count_values(examples: Sequence[Example], column: str, most: int = 5) -> str:
+    values = Counter(str(example.columns.get(column)) for example in examples).most_common()
+    return listed([f"{value} ({count:,})" for value, count in values], most)
+
+
 def count_subsets(examples: Sequence[Example], order: Order, by_subset: Sequence[SourceOptions]) -> str:
     samples = Counter(examples[index].subset for index in order.slots)
     return ", ".join(f"{counted(count, 'sample')} of {by_subset[i].source}" for i, count in sorted(samples.items()))
@@ -60,6 +65,8 @@ def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size
     for example in examples:
         by_content[tuple(example.hashes.values())].append(example.label)
     twins = [" = ".join(names) for group in by_content.values() if len(names := list(dict.fromkeys(group))) > 1]
+    own_pairs = [e.label for e in examples if list(e.hashes.values()).count(e.hashes["image"]) > 1]
+    _named(own_pairs, "image", "paired with an identical one")
     return {
         "upscaled": _named(small, "image", "smaller than the bucket and upscaled"),
         "heavily cropped": _named(cropped, "image", f"cropped by more than {HEAVY_CROP:.0%} to fit a bucket"),

@@ -40,6 +40,7 @@ from .summary import (
     count_buckets,
     count_caption_sources,
     count_subsets,
+    count_values,
     image_flaws,
 )
 from .validation_inputs import (
@@ -215,6 +216,10 @@ class TrainingData:
     def all_examples(self) -> list[Example]:
         return [*self.examples, *self.regularization, *self.class_examples, *self.held_out]
 
+    @property
+    def column_names(self) -> set[str]:
+        return {name for example in self.all_examples for name in example.columns}
+
     @cached_property
     def used_instance_prompt(self) -> str | None:
         subsets = sorted({example.subset for example in self.examples})
@@ -257,6 +262,9 @@ class TrainingData:
             check_new_tokens(set(self.captions()), self.loader, self.tokenizers)
         for column in self.numeric_columns:
             self.check_column(column)
+        columns = {f"column {name}": count_values(self.all_examples, name) for name in self.numeric_columns}
+        if made := [spec.key for spec in self.loader.specs if spec.make]:
+            say(f"Made for each sample, and not read from files: {', '.join(made)}")
         if not all(spec.is_as_stored for spec in self.loader.specs):  # The script's functions may be at fault.
             self.loader.images_of(self.samples(1)[0])
         counts = {
@@ -270,6 +278,7 @@ class TrainingData:
             **steps,
             "steps": self.total_steps,
             "captions": sources,
+            **columns,
             **flaws,
             "unused files": self._found.unused,
         }

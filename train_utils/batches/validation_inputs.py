@@ -15,6 +15,7 @@ from torch import Tensor
 from ..console import say
 from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
+from ..dataset.masks import check_validation_mask
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
 from ..models.text import Tokenizers
@@ -118,9 +119,9 @@ def with_images(prompts: Sequence[ValidationInput], paired: Sequence[PairedImage
     count = max(map(len, [prompts, *lists.values()]))
     for spec in paired:
         if spec.key in lists and not {len(prompts), len(lists[spec.key])} <= {1, count}:
+            advice = "give as many of each, or one of either" if prompts and lists[spec.key] else "both are needed"
             raise TrainingError(
-                f"{flag} has {len(prompts)} values and {spec.validation_flag} has {len(lists[spec.key])}; "
-                "give as many of each, or one of either"
+                f"{flag} has {len(prompts)} values and {spec.validation_flag} has {len(lists[spec.key])}; {advice}"
             )
     return [
         replace(prompts[i % len(prompts)], images={key: values[i % len(values)] for key, values in lists.items()})
@@ -141,12 +142,15 @@ class _Download:
 
 
 def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
-    if not isinstance(source, Image.Image):
-        name = str(source)
-        is_url = name.startswith(("http://", "https://"))
-        file = _Download(name) if is_url else LocalImage(str(Path(name).expanduser()))
-        source = decode(read_bytes(file), name, apply_profile=spec.is_encoded)
-    return as_rgb(source, spec)
+    if isinstance(source, Image.Image):
+        return as_rgb(source, spec)
+    name = str(source)
+    file = _Download(name) if name.startswith(("http://", "https://")) else LocalImage(str(Path(name).expanduser()))
+    image = as_rgb(decode(read_bytes(file), name, apply_profile=spec.is_encoded), spec)
+    if not spec.is_mask:
+        return image
+    check_validation_mask(image, name)
+    return image.convert("L").convert("RGB")  # As in training.
 
 
 def _prepare(

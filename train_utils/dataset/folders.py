@@ -60,9 +60,9 @@ def read_folder(listing: Listing, request: Request) -> Found:
 def _read_plain(images: list[str], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
     for spec in request.paired:
         if images and not spec.folder:
-            listing.leave_out(
-                [name for name in listing.files if "/" not in name and name not in images], "file", "not read"
-            )
+            stems = set(map(without_suffix, images))  # Their captions would have been read.
+            others = [name for name in listing.files if "/" not in name and without_suffix(name) not in stems]
+            listing.leave_out(others, "file", "not read")
             raise TrainingError(
                 f"no {spec.key} images: pass {spec.folder_flag}, or a --metadata_file with a {spec.column} column"
                 + f"; {spec.if_missing}" * bool(spec.if_missing)

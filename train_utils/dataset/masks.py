@@ -1,8 +1,10 @@
 """The weight of each pixel in a masked loss, and masks that would let nothing be learnt."""
 
 from collections.abc import Sequence
+from typing import Literal
 
-from PIL import Image
+import numpy as np
+from PIL import Image, ImageChops
 
 from .. import ranks
 from ..console import counted, listed, warn
@@ -13,6 +15,8 @@ from .examples import MASK_LABEL, Example
 from .threads import map_ahead
 
 FAINT = 4  # Of 255. Segmentation tools write 0 and 1.
+TINT = 48  # Of 255, between a channel and the brightness. JPEG's fringes stay below it.
+WANTED = "white where it applies, on black or transparency"
 
 
 def mask_source(example: Example, mask_key: str | None, *, uses_alpha: bool) -> str | None:
@@ -21,24 +25,48 @@ def mask_source(example: Example, mask_key: str | None, *, uses_alpha: bool) -> 
     return paired or ("image" if uses_alpha and example.has_alpha else None)
 
 
-def open_mask(example: Example, key: str) -> Image.Image:
+def _as_stored(example: Example, key: str) -> Image.Image:
     if key == "image":
         return open_image(example, key).getchannel("A")
-    return on_background(open_image(example, key, apply_profile=False), "black").convert("L")
+    return on_background(open_image(example, key, apply_profile=False), "black")
+
+
+def open_mask(example: Example, key: str) -> Image.Image:
+    return _as_stored(example, key).convert("L")
+
+
+def _flaw_of(mask: Image.Image) -> Literal["faint", "coloured", "none"]:
+    brightness = mask.convert("L")
+    if np.asarray(brightness).max() <= FAINT:
+        return "faint"
+    tint = ImageChops.difference(mask.convert("RGB"), brightness.convert("RGB"))
+    return "coloured" if np.asarray(tint).max() > TINT else "none"
+
+
+def _warn_of_colour(names: Sequence[str]) -> None:
+    warn(f"only a mask's brightness is read, and there is colour in: {listed(names)}. A mask is {WANTED}")
+
+
+def check_validation_mask(mask: Image.Image, name: str) -> None:
+    if (flaw := _flaw_of(mask)) == "faint":
+        raise TrainingError(f"{name} is black, wholly transparent or valued 0 and 1. A mask is {WANTED}")
+    if flaw == "coloured":
+        _warn_of_colour([name])
 
 
 def check_masks(examples: Sequence[Example], mask_key: str | None, cache: Cache, workers: int) -> None:
-    def peak(example: Example) -> int | None:
+    def flaw(example: Example) -> str:
         if (source := mask_source(example, mask_key, uses_alpha=True)) is None:
-            return None
-        question = example.hashes[source], source == "image"
-        return memo.answer(question, lambda: open_mask(example, source).getextrema()[1])
+            return "missing"
+        question = "flaw", example.hashes[source], source == "image"
+        return memo.answer(question, lambda: _flaw_of(_as_stored(example, source)))
 
     with cache.memo("masks") as memo, ranks.together():
-        mine = list(map_ahead(peak, ranks.my_share(examples), workers))
-    peaks = list(zip(examples, ranks.gather_shares(mine), strict=True))
-    unmasked = [example.name for example, value in peaks if value is None]
-    faint = [example.name for example, value in peaks if value is not None and value <= FAINT]
+        mine = list(map_ahead(flaw, ranks.my_share(examples), workers))
+    flaws = list(zip(examples, ranks.gather_shares(mine), strict=True))
+    unmasked, faint, coloured = (
+        [example.name for example, own in flaws if own == kind] for kind in ("missing", "faint", "coloured")
+    )
     if len(unmasked) == len(examples):
         raise TrainingError(
             "--masked_loss: no image has an alpha channel or a -masklabel.png file; pass --mask_data_dir",
@@ -52,6 +80,8 @@ def check_masks(examples: Sequence[Example], mask_key: str | None, cache: Cache,
         if len(faint) == len(examples):
             raise TrainingError(message, on_every_rank=True)
         warn(message)
+    if coloured:
+        _warn_of_colour([f"the mask of {name}" for name in coloured])
     if unmasked:
         warn(
             f"--masked_loss finds no mask for {counted(len(unmasked), 'image')}, which count whole: {listed(unmasked)}"

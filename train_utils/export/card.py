@@ -27,6 +27,8 @@ DEVICE_AND_DTYPE = (
     "dtype = torch.float32 if device == 'cpu' else torch.float16\n"
 )
 DTYPE = "torch_dtype=dtype"
+PROSE = r"[(']|(?<=\w)-(?=\w)|(?:[:;?!]|(?<!\d)[.)])(?= |$)"  # Left readable. After a digit, . and ) start a list.
+MAY_BE_MARKUP = re.compile(rf"(?!{PROSE})(?:[^\w ,]|_)")
 
 
 def _source(repository: Repository) -> str:
@@ -150,7 +152,7 @@ class Usage:
 def as_markdown_text(text: str) -> str:
     """Character references, which no Markdown or HTML renderer takes for markup."""
     text = " ".join(text.split())  # Leading spaces would make a code block.
-    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};" if match[0] < "\xa0" else match[0], text)
+    return MAY_BE_MARKUP.sub(lambda match: f"&#{ord(match[0])};" if match[0] < "\xa0" else match[0], text)
 
 
 def write_card(

@@ -110,8 +110,7 @@ class BaseModel:
         if input_latents and inputs not in (outputs, input_latents * outputs):
             kind = "an inpainting model" if inputs == 2 * outputs + 1 else "an editing model"
             raise TrainingError(
-                f"{self.repository.name} is {kind} with {inputs} input channels, and this script gives "
-                f"{input_latents * outputs}"
+                f"{self.repository.name} is {kind} with {inputs} input channels, which this command does not take"
             )
 
     def repository_for(self, option: str, name: str | None = None, **version: str | None) -> Repository:

@@ -18,6 +18,11 @@ def _anywhere(opts: Any, name: str) -> bool:
     return bool(getattr(opts, name)) or any(subset.get(name) for subset in opts.subsets)
 
 
+def _class_is_the_subject(opts: Any) -> bool:
+    is_kept = getattr(opts, "with_prior_preservation", False) or getattr(opts, "preserve_class", False)
+    return is_kept and getattr(opts, "class_prompt", "") == opts.instance_prompt
+
+
 # Options, when they do nothing, and how to say so. A plain "only with that switch" is `option(needs=...)`.
 WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
     (
@@ -108,6 +113,11 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         "class_prompt prior_loss_weight",
         lambda opts: not (getattr(opts, "with_prior_preservation", True) or getattr(opts, "preserve_class", False)),
         "without --with_prior_preservation or --preserve_class",
+    ),
+    (
+        "with_prior_preservation preserve_class",
+        _class_is_the_subject,
+        "but to undo the subject while --class_prompt is the same as --instance_prompt",
     ),
     (
         "rank lora_alpha lora_dropout adapter_type lora_targets loraplus_lr_ratio scale_weight_norms "
