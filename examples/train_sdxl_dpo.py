@@ -164,6 +164,7 @@ def lesson(folder: Path) -> dict[str, Any]:
         write_image(folder / "black" / name, replace(scene, background="black").paint(), caption)
     pairs = {"train_data_dir": str(folder / "white"), "rejected_data_dir": str(folder / "black")}
     settings = {"learning_rate": 1e-3, "beta_dpo": 100, "train_batch_size": 4, "max_train_steps": 100}
+    settings["min_timestep"] = 500  # The ground is decided while the noise is high.
     return pairs | settings | {"validation_prompt": ["a blue circle", "a green square", "a red triangle"]}
 
 
