@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from train_utils import TrainingError
 from train_utils.dataset.examples import Request
 from train_utils.dataset.folders import read_folder
+from train_utils.dataset.listing import Listing
 from train_utils.options import parse_options
 from train_utils.options.parser import stored_values, to_toml
 from train_utils.options.specs import specs_of
@@ -49,7 +50,7 @@ def folder_of(files):
 def test_every_file_is_used_litter_or_named(names, wants_masks):
     with folder_of({name: f"in {name}".encode() for name in names}) as (root, warnings):
         try:
-            found = read_folder(root, Request(fallback_caption="sks", wants_masks=wants_masks))
+            found = read_folder(Listing(root), Request(fallback_caption="sks", wants_masks=wants_masks))
         except TrainingError as error:
             assert "reg could be more of the subject" in str(error)
             return
@@ -82,7 +83,7 @@ def test_any_caption_comes_back_from_any_table(texts, kind, is_from_windows):
         **{row["file_name"]: b"" for row in rows},
     }
     with folder_of(files) as (root, _):
-        found = read_folder(root, Request(fallback_caption="sks"))
+        found = read_folder(Listing(root), Request(fallback_caption="sks"))
     expected = [" ".join(unicodedata.normalize("NFC", text).split()) or "sks" for text in texts]
     assert ([example.captions[0] for example in found.examples], found.problems) == (expected, [])
 
@@ -105,7 +106,7 @@ def test_any_metadata_gives_examples_or_a_message(suffix, content):
     files = {"0.png": b"", f"metadata.{suffix}": b"file_name,text\n" * (suffix == "csv") + content}
     with folder_of(files) as (root, warnings):
         try:
-            found = read_folder(root, Request(fallback_caption="sks"))
+            found = read_folder(Listing(root), Request(fallback_caption="sks"))
         except TrainingError as error:
             assert f"metadata.{suffix}" in str(error)
             return
