@@ -13,6 +13,10 @@ MAX_LISTED = 8
 ANY_NUMBER = (-math.inf, math.inf)
 
 
+def columns_in(examples: Iterable[Example]) -> list[str]:
+    return list(dict.fromkeys(name for example in examples for name in example.columns))
+
+
 def as_numbers(value: Any) -> np.ndarray | None:
     """A number or a list of them, also as a CSV file's text. None for anything else, such as an empty cell."""
     try:
@@ -29,7 +33,7 @@ def check_numeric(column: str, examples: Sequence[Example], limits: tuple[float,
             more = f" and {len(wrong) - MAX_LISTED} more" if len(wrong) > MAX_LISTED else ""
             raise TrainingError(f"column {column!r} is not {wanted} for {listed}{more}", on_every_rank=True)
 
-    present = dict.fromkeys(name for example in examples for name in example.columns)
+    present = columns_in(examples)
     if column not in present:
         others = f"its extra columns are: {', '.join(present)}" if present else "it has no extra columns"
         raise TrainingError(f"the dataset has no column {column!r}; {others}", on_every_rank=True)

@@ -23,6 +23,7 @@ from .augmentation import completed
 from .batch import Batch, Images, Place
 from .buckets import Crop, Size
 from .captions import as_trained, caption_for_sample, varies
+from .columns import columns_in
 from .encodings import Encodings, Entry
 
 
@@ -214,7 +215,7 @@ class Loader:
             self._finish_images(each)
         forms = {spec.key: self._forms_of(spec, loaded) for spec in shared}
         latents = forms["image"].pop("latents") if forms else self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
-        columns = dict.fromkeys(column for example in examples for column in example.columns)
+        columns = columns_in(examples)
         return Batch(
             latents=latents,
             time_ids=send(torch.tensor([self._time_ids(each.crop) for each in loaded]), device),

@@ -27,7 +27,7 @@ from ..precision.devices import longest_reduction
 from .augmentation import check_keys
 from .batch import Batch
 from .buckets import Buckets, Size
-from .columns import ANY_NUMBER, check_numeric
+from .columns import ANY_NUMBER, check_numeric, columns_in
 from .disk_space import DiskOptions
 from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
@@ -218,7 +218,7 @@ class TrainingData:
 
     @property
     def column_names(self) -> set[str]:
-        return {name for example in self.all_examples for name in example.columns}
+        return set(columns_in(self.all_examples))
 
     @cached_property
     def used_instance_prompt(self) -> str | None:

@@ -25,6 +25,7 @@ from ..options.trial import POCKET, POCKET_RESOLUTION
 from .augmentation import as_rgb, completed
 from .buckets import Crop, Size, nearest_bucket
 from .captions import with_placeholder_filled
+from .columns import columns_in
 from .encodings import Encodings
 from .prompt_files import Settings, read_prompts
 
@@ -210,8 +211,8 @@ def _typical(values: Sequence[Any]) -> Any:
 
 
 def fill_columns(prompts: Sequence[Prompt], examples: Sequence[Example]) -> None:
-    present = dict.fromkeys(column for example in examples for column in example.columns) if prompts else {}
-    if unknown := {column for prompt in prompts for column in prompt.columns} - present.keys():
+    present = columns_in(examples) if prompts else []
+    if unknown := {column for prompt in prompts for column in prompt.columns} - set(present):
         raise TrainingError(
             f"a ValidationInput has the column {min(unknown)!r}, and the data has: {', '.join(present) or 'none'}"
         )
