@@ -20,6 +20,7 @@ from train_utils.batches.contact_sheet import GAP, TILE, Tile, as_image
 from train_utils.export.card import as_markdown_text
 
 from .support import make_dataset, script, train
+from .test_properties import seeded
 from .test_scores import scored_photos
 
 HOSTILE = (
@@ -140,6 +141,7 @@ def test_the_card(out):
 
 
 @pytest.mark.quick
+@seeded
 @given(st.text("a1 .):;?!('-[]<>*_`#&/\\", min_size=1).filter(str.strip))
 def test_any_text_in_a_card_renders_as_itself(text):
     page = Page(MarkdownIt().render(as_markdown_text(text)))
