@@ -105,7 +105,7 @@ def same_masks(monkeypatch):
         return (torch.arange(like.shape[-1]) % 4 > 0).expand(like.shape)
 
     monkeypatch.setattr(F, "dropout", lambda x, p, training=True, *_: x * pattern(x) / (1 - p) if training and p else x)
-    monkeypatch.setattr(torch.Tensor, "bernoulli_", lambda mask, _: mask.copy_(pattern(mask)))
+    monkeypatch.setattr(torch, "native_dropout", lambda x, p, _: (x * pattern(x) / (1 - p), pattern(x)))
 
 
 @pytest.mark.parametrize(("of_input", "inner"), [(0.25, 0), (0, 0.25), (0.25, 0.25)])
@@ -392,11 +392,12 @@ def test_stochastic_rounding_keeps_the_mean():
     torch.testing.assert_close(rounded.double().mean(0), values[0].double(), atol=5e-5, rtol=0)
 
 
-def test_a_bf16_step_at_sdxls_depth_takes_at_most_6000_operators(data, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("flags", "most"), [("", 6000), ("--lora_dropout 0.1", 6500)])
+def test_the_operators_of_a_bf16_step_at_sdxls_depth(flags, most, data, tmp_path, monkeypatch):
     model = shutil.copytree(POCKET_MODEL, tmp_path / "model")
     build_unet(replace(POCKET, transformer_depths=(1, 2, 10), layers_per_block=2)).save_pretrained(model / "unet")
     counter = OperatorCount()
     with_third_step_inside(counter, monkeypatch)
-    train("lora", data, "out", "--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16")
+    train("lora", data, "out", f"--pretrained_model_name_or_path model --mixed_precision bf16 --rank 16 {flags}")
     assert counter.counts["gelu_backward"] == 70
-    assert counter.counts.total() <= 6000
+    assert counter.counts.total() <= most

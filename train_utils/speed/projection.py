@@ -61,6 +61,11 @@ def _by_part(columns: Tensor, parts: int) -> Tensor:
     return columns.unflatten(1, (parts, -1)).transpose(0, 1)
 
 
+def _masked(x: Tensor, mask: Tensor | None, factor: float) -> Tensor:
+    """Dropout again, with the mask that it had. That is the arithmetic of its backward."""
+    return x if mask is None else aten.native_dropout_backward(x.expand_as(mask), mask, factor)
+
+
 class Projection(NamedTuple):
     """`parts` layers that read one input. Their weights, and their LoRAs' down matrices, lie one below the other."""
 
@@ -69,7 +74,7 @@ class Projection(NamedTuple):
     bias: Tensor | None
     parts: int
     down: Tensor | None = None
-    up: Tensor | None = None  # With every constant factor in it.
+    up: Tensor | None = None  # With the adapter's scale in it.
     gain: Tensor | None = None  # DoRA's factor for each output, less 1: in bf16 it would otherwise round to 1.
     input_dropout: float = 0.0
     inner_dropout: float = 0.0
@@ -80,8 +85,8 @@ class Projection(NamedTuple):
         y = frozen_linear(x, self.weight, self.scale, self.bias if self.gain is None else None)
         if down is None or not self.input_dropout:
             return y, None if down is None else F.linear(x, down), None
-        mask = x.new_empty(self.parts, *x.shape, dtype=torch.bool).bernoulli_(1 - self.input_dropout)
-        inner = torch.bmm(x * mask, down.unflatten(0, (self.parts, -1)).mT)
+        dropped, mask = torch.native_dropout(x.expand(self.parts, *x.shape), self.input_dropout, True)
+        inner = torch.bmm(dropped, down.unflatten(0, (self.parts, -1)).mT)
         return y, inner.transpose(0, 1).flatten(1), mask
 
     def _dropped(self, inner: Tensor) -> Tensor:
@@ -120,6 +125,7 @@ class _Products(torch.autograd.Function):
         y, inner, mask = layer.products(x if before is None else before(x), down)
         ctx.save_for_backward(x, down, mask)
         ctx.frozen, ctx.before = (layer.weight, layer.scale), before
+        ctx.dropout_factor = 1 / (1 - layer.input_dropout)
         return y, inner
 
     @staticmethod
@@ -131,12 +137,12 @@ class _Products(torch.autograd.Function):
         if mask is not None:
             of_inner, down = _by_part(of_inner, len(mask)), down.unflatten(0, (len(mask), -1))
         if ctx.needs_input_grad[1]:
-            of_down = (of_inner.mT @ (result() if mask is None else result() * mask)).flatten(0, -2)
+            of_down = (of_inner.mT @ _masked(result(), mask, ctx.dropout_factor)).flatten(0, -2)
         if ctx.needs_input_grad[0]:
             of_x = frozen_linear_backward(of_y, *ctx.frozen)
             if mask is not None:
-                for part in torch.bmm(of_inner, down).mul_(mask):
-                    of_x.add_(part)
+                for part, kept in zip(torch.bmm(of_inner, down), mask, strict=True):
+                    of_x.addcmul_(part, kept, value=ctx.dropout_factor)
             elif down is not None:
                 of_x.addmm_(of_inner, down)
             of_x = backward(of_x)

@@ -75,8 +75,7 @@ class AdapterStack:
         # Going through a flat shape makes the gradient contiguous in one copy, not in one for each parameter.
         ups = torch.stack(self.ups).flatten().view(count, self.parts, outputs, rank)
         gains = self._gains(downs, ups, dtype) if kind.is_dora else None
-        scale = self.scale / (1 - kind.input_dropout)
-        downs, ups = downs.flatten(1, 2).to(dtype), (ups if scale == 1 else ups * scale).to(dtype)
+        downs, ups = downs.flatten(1, 2).to(dtype), (ups if self.scale == 1 else ups * self.scale).to(dtype)
         if self.on_diagonal and self.parts > 1:
             diagonal = torch.eye(self.parts, dtype=dtype, device=ups.device).view(-1, 1, self.parts, 1)
             ups = (ups[..., None, :] * diagonal).flatten(3).flatten(1, 2)
