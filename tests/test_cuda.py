@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.probe import OperatorCount
 from train_utils import AutocastManager, TrainingError
 from train_utils.batches import loader
 from train_utils.doctor.__main__ import main as doctor
@@ -149,6 +150,14 @@ def test_a_step_waits_only_to_read_its_loss(name, is_planted, data, monkeypatch)
     with_third_step_inside(waits, monkeypatch)
     train(name, data, "out", "--device cuda --mixed_precision fp16")
     assert waits.count == 1 + is_planted
+
+
+def test_an_operator_with_a_kernel_of_its_own_is_counted_once():
+    x, counter = torch.ones(3, device="cuda", requires_grad=True), OperatorCount()
+    y = torch.nn.functional.silu(x)
+    with counter:
+        torch.autograd.grad(y, x, y)
+    assert counter.counts == {"silu_backward": 1}
 
 
 class Tf32Convolutions(TorchDispatchMode):

@@ -84,7 +84,7 @@ void register_kernels(DispatchKey key) {
     auto op = Dispatcher::singleton().findSchema(o);
     if (!op || o.name.rfind("aten::", 0) != 0) continue;
     bool extra = o.overload_name.empty() && (o.name == "aten::copy_" || o.name == "aten::convolution" || o.name == "aten::convolution_backward");
-    if (!extra && (!op->hasKernelForDispatchKey(DispatchKey::CPU) || op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))) continue;
+    if (!extra && !op->hasKernelForDispatchKey(DispatchKey::CPU)) continue;
     lib->impl((o.overload_name.empty() ? o.name : o.name + "." + o.overload_name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run>());
   }
 }
