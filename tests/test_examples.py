@@ -280,7 +280,7 @@ def test_a_coloured_mask_is_named_and_an_empty_one_for_validation_is_refused(cap
 
 def test_a_class_prompt_that_is_the_subjects_is_named(data, capsys):
     train("dreambooth", data, "out", f"{PRESERVE} --instance_prompt 'a toy' --max_train_steps 1")
-    assert "--preserve_class has no effect but to undo the subject" in capsys.readouterr().err
+    assert "--class_prompt is the same as --instance_prompt" in capsys.readouterr().err
 
 
 def test_preserve_class_adds_the_class_prompts_change_on_the_same_latents(data, lora, batches):

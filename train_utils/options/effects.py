@@ -115,11 +115,6 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         "without --with_prior_preservation or --preserve_class",
     ),
     (
-        "with_prior_preservation preserve_class",
-        _class_is_the_subject,
-        "but to undo the subject while --class_prompt is the same as --instance_prompt",
-    ),
-    (
         "rank lora_alpha lora_dropout adapter_type lora_targets loraplus_lr_ratio scale_weight_norms "
         + " ".join(specs_of(LayerOptions)),
         lambda opts: getattr(opts, "train_full_unet", False),
@@ -168,3 +163,5 @@ def check_effects(opts: Any) -> None:
     for names, is_idle, reason in WITHOUT_EFFECT:
         if given.intersection(names.split()) and is_idle(opts):
             warn_of_no_effect(opts, names.split(), reason)
+    if _class_is_the_subject(opts):
+        warn("--class_prompt is the same as --instance_prompt, so preserving the class undoes learning the subject")
