@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from train_utils import TrainingError
-from train_utils.batches import CONTROL_MAKERS, PairedImage
+from train_utils.batches import CONTROL_MAKERS, PairedImage, ValidationInput
 from train_utils.options import TrainOptions, parse_options
 from train_utils.pocket.demos import demo, scenes, write_image
 from train_utils.sample.__main__ import main as sample
@@ -119,3 +119,17 @@ def test_a_lesson_of_ones_own_follows_its_edits():
         assert (
             np.array_equal(pixels(folder / "a.png"), scene.paint()) and (folder / "a.txt").read_text() == scene.caption
         )
+
+
+@pytest.mark.quick
+def test_a_scripts_own_validation_mask_is_read_as_a_file_would_be(data):
+    hole = PairedImage("hole", folder=str(data.with_name("paired")), is_mask=True)
+
+    def seen(mask):
+        (prompt,) = load_data(data, paired=[hole], validation_inputs=[ValidationInput("a", {"hole": mask})]).prompts
+        return prompt.images["hole"].getpixel((0, 0))
+
+    assert seen(Image.new("LA", (64, 64), (255, 51))) == (51, 51, 51)
+    assert seen(Image.new("RGB", (64, 64), "red")) == (76, 76, 76)
+    with pytest.raises(TrainingError, match="the validation image 'hole' is black"):
+        seen(Image.new("LA", (64, 64), (255, 0)))

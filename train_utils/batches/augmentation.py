@@ -20,7 +20,8 @@ def check_keys(specs: Sequence[PairedImage]) -> None:
 
 
 def as_rgb(image: Image.Image, spec: PairedImage) -> Image.Image:
-    return on_background(image, "black" if spec.is_mask else "white").convert("RGB")
+    """Of a mask, only the brightness counts."""
+    return (on_background(image, "black").convert("L") if spec.is_mask else on_background(image)).convert("RGB")
 
 
 def _call(function: Callable[..., Image.Image], images: Sequence[Image.Image], what: str, place: Place) -> Image.Image:

@@ -6,6 +6,7 @@ from random import Random
 from ..options.groups import CaptionOptions
 
 PLACEHOLDER = "[trigger]"  # ai-toolkit's.
+GENERATOR_SYNTAX = re.compile(r"<lora:[^<>]*>?|\([^()]+:\d\.\d+\)")  # A1111's and ComfyUI's LoRAs and weights.
 WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # Doubled braces stand for themselves.
 
 

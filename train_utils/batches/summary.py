@@ -12,7 +12,7 @@ from ..dataset.find import SourceOptions
 from ..errors import TrainingError
 from ..models.text import CHUNK, Tokenizers
 from .buckets import Size
-from .captions import PLACEHOLDER, tags_of
+from .captions import GENERATOR_SYNTAX, PLACEHOLDER, tags_of
 from .loader import Loader
 from .order import Order
 
@@ -20,7 +20,7 @@ HEAVY_CROP = 0.25  # The share of an image's area that is cut off.
 NOT_PLAIN_TEXT = re.compile(
     r'^\[? ?\{ ?"|^\{\\rtf'  # JSON; what TextEdit saves.
     r"|Negative prompt: |Steps: \d+, Sampler: "  # A generator's settings.
-    r"|<lora:|\([^()]+:\d\.\d+\)"  # A generator's prompt syntax.
+    rf"|{GENERATOR_SYNTAX.pattern}"
 )
 ESCAPED = re.compile(r"\\[()]")
 CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")

@@ -12,7 +12,7 @@ from urllib.request import urlopen
 from PIL import Image
 from torch import Tensor
 
-from ..console import say
+from ..console import listed, say, warn
 from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
 from ..dataset.masks import check_validation_mask
@@ -24,7 +24,7 @@ from ..options.pairs import width_and_height
 from ..options.trial import POCKET, POCKET_RESOLUTION
 from .augmentation import as_rgb, completed
 from .buckets import Crop, Size, nearest_bucket
-from .captions import with_placeholder_filled
+from .captions import GENERATOR_SYNTAX, with_placeholder_filled
 from .columns import columns_in
 from .encodings import Encodings
 from .prompt_files import Settings, read_prompts
@@ -142,16 +142,19 @@ class _Download:
         return None
 
 
+def _read(name: str, spec: PairedImage) -> Image.Image:
+    file = _Download(name) if name.startswith(("http://", "https://")) else LocalImage(str(Path(name).expanduser()))
+    return decode(read_bytes(file), name, apply_profile=spec.is_encoded)
+
+
 def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
     if isinstance(source, Image.Image):
-        return as_rgb(source, spec)
-    name = str(source)
-    file = _Download(name) if name.startswith(("http://", "https://")) else LocalImage(str(Path(name).expanduser()))
-    image = as_rgb(decode(read_bytes(file), name, apply_profile=spec.is_encoded), spec)
-    if not spec.is_mask:
-        return image
-    check_validation_mask(image, name)
-    return image.convert("L").convert("RGB")  # As in training.
+        image, name = source, f"the validation image {spec.key!r}"
+    else:
+        image, name = _read(str(source), spec), str(source)
+    if spec.is_mask:
+        check_validation_mask(image, name)
+    return as_rgb(image, spec)
 
 
 def _prepare(
@@ -196,6 +199,9 @@ def prepare_prompts(
     prompts = [_prepare(each, opts, {spec.key: spec for spec in specs}, buckets, multiple) for each in inputs]
     for prompt in prompts:
         check_sampler(prompt.sampler, scheduler_config)
+    texts = (text for prompt in prompts for text in (prompt.text, prompt.negative))
+    if found := dict.fromkeys(each for text in texts for each in GENERATOR_SYNTAX.findall(text)):
+        warn(f"prompts here have no weights or LoRA tags, so these are read as words: {listed(list(found))}")
     if opts.score and prompts:
         text = opts.score_class_prompt or opts.class_prompt or ANY_CLASS
         prompts.append(replace(prompts[0], text=text, is_class=True, forms={}))

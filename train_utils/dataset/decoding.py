@@ -103,9 +103,9 @@ def _to_srgb(image: Image.Image, profile_bytes: bytes | None) -> Image.Image:
 
 
 def on_background(image: Image.Image, colour: str = "white") -> Image.Image:
-    if image.mode != "RGBA":
+    if not image.has_transparency_data:
         return image
-    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image.convert("RGBA")).convert("RGB")
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -48,7 +48,7 @@ def _warn_of_colour(names: Sequence[str]) -> None:
 
 
 def check_validation_mask(mask: Image.Image, name: str) -> None:
-    if (flaw := _flaw_of(mask)) == "faint":
+    if (flaw := _flaw_of(on_background(mask, "black"))) == "faint":
         raise TrainingError(f"{name} is black, wholly transparent or valued 0 and 1. A mask is {WANTED}")
     if flaw == "coloured":
         _warn_of_colour([name])
