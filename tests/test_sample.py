@@ -1,13 +1,14 @@
 """The sample command."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from train_utils import TrainingError, lora_tool
 from train_utils.sample.__main__ import main
@@ -58,6 +59,29 @@ def test_every_result_and_snapshot_gives_its_validation_image(name, extra, data)
     assert same(folder / f"out-000002-p{last}-0.png", validation_image(out, 2, last))
     assert same(sample("out", "final") / f"out-p{last}-0.png", validation_image(out, 3, last))
     assert abs(validation_image(out, 2, last) - validation_image(out, 3, last)).max() > 2
+
+
+def test_an_inpainting_model_gives_its_validation_image_and_takes_a_lora(data, lora):
+    mask, photo = data.with_name("paired") / "p0.png", data / "p0.png"
+    flags = f"--validation_mask {mask} --output_single_file --save_precision fp32 --snapshot_steps 2"
+    out = train("inpainting", data, "out", flags, validate=True)
+    folder, expected = sample("out --snapshots all"), validation_image(out, 3)
+    assert same(folder / "base-model-p0-0.png", validation_image(out, 0))
+    assert same(folder / "out-000003-p0-0.png", expected)
+    shutil.copy(out / "model.safetensors", "theirs.safetensors")
+    ImageOps.invert(Image.open(mask)).save("inverted.png")
+    typed = f"--model_config pocket --prompt 'a red circle' --steps 2 --size 64x64 --image {photo}"
+    assert same(sample(f"theirs.safetensors {typed} --mask {mask}") / "theirs-p0-0.png", expected)
+    assert not same(sample(f"theirs.safetensors {typed} --mask inverted.png") / "theirs-p0-0.png", expected)
+    folder = sample(f"{lora} --base theirs.safetensors {typed} --mask {mask} --strength 0 1", "adapted")
+    assert same(folder / "toy-at-0-p0-0.png", expected) and not same(folder / "toy-at-1-p0-0.png", expected)
+    with pytest.raises(TrainingError, match="give a --mask"):
+        sample(f"theirs.safetensors {typed}")
+
+
+def test_a_generators_syntax_in_a_prompt_is_named(lora, capsys):
+    sample(f"{lora} --prompt 'a toy (red) <lora:toy:0.8>' 'a square' --negative_prompt '(blue:1.2)'")
+    assert re.findall("read as words: (.*)", capsys.readouterr().err) == ["<lora:toy:0.8>, (blue:1.2)"]
 
 
 @pytest.mark.parametrize("kind", ["--use_dora", "--adapter_type loha", "--train_text_encoder"])
@@ -140,6 +164,7 @@ def test_earlier_images_are_kept(lora):
         ("{run} --snapshots 7", "choose all, best, or from 2, 3"),
         ("{run} --snapshots best", "was not scored"),
         ("{run} --image a.png", "--image is for a ControlNet"),
+        ("{run} --mask a.png", "--mask is for an inpainting model"),
         ("{run} --output_dir {run}", "is a run's folder"),
         ("{run}/validation", "holds no exported weights"),
     ],

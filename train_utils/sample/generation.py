@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import diffusers
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..batches import Batch
 from ..batches.validation_inputs import Prompt
 from ..console import say
 from ..evaluation.sampler import sample_latents
@@ -23,6 +21,7 @@ from ..models.layer_patterns import ADAPTED_COMPONENTS
 from ..models.peft_adapters import load_embeddings, read_for
 from ..models.text import Text
 from ..precision.devices import release_memory
+from .conditioning import Denoiser
 from .weights import SIDE_MODELS, Weights
 
 
@@ -33,29 +32,6 @@ class Variant:
     label: str
     weights: Weights | None = None
     strength: float = 1.0
-
-
-class Denoiser(nn.Module):
-    """The conditioning of all six scripts. A changed script's own is not known here."""
-
-    def __init__(self, unet: Any, side_model: Any, strength: float) -> None:
-        super().__init__()
-        self.unet, self.side_model, self.strength = unet, side_model, strength
-
-    def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        text, side, residuals = batch.encoded_text(), self.side_model, {}
-        added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
-        if isinstance(side, diffusers.ControlNetModel):
-            inputs = noisy_latents, timesteps, text.states, batch.pixels["control"], self.strength
-            down, middle = side(*inputs, added_cond_kwargs=added, return_dict=False)
-            residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
-        elif side is not None:
-            control = batch.pixels["control"]
-            features = side(control.mean(dim=1, keepdim=True) if side.config.in_channels == 1 else control)
-            residuals = {"down_intrablock_additional_residuals": [self.strength * each for each in features]}
-        if self.unet.config.in_channels > noisy_latents.shape[1]:
-            noisy_latents = torch.cat([noisy_latents, batch.vae_modes["source"]], dim=1)
-        return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added, **residuals).sample
 
 
 def _stored_bytes(weights: Weights) -> int:

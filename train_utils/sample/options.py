@@ -48,7 +48,10 @@ class ImageOptions:
     prompt: tuple[str, ...] = option((), "Prompts, with any of kohya's switches; or its file of them.")
     negative_prompt: str | None = option(None, "What the images should not show.")
     image: tuple[str, ...] = option(
-        (), "The control (a photo, after --control_from) or the image to edit: one, or one for each prompt."
+        (), "The control (a photo, after --control_from) or the image to change: one, or one for each prompt."
+    )
+    mask: tuple[str, ...] = option(
+        (), "For an inpainting model, white where --image is filled in; one, or one for each."
     )
     output_dir: str = option("samples", "Where the images go.")
     num_images: int | None = option(None, "For each prompt; by default 1, or 4 with --score.", at_least=1, at_most=256)

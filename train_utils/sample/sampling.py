@@ -9,7 +9,6 @@ from typing import Any
 from PIL import Image
 
 from ..batches.buckets import Buckets
-from ..batches.control_images import CONTROL_MAKERS
 from ..batches.encodings import EncodingOptions, Encodings
 from ..batches.prompt_files import names_a_file
 from ..batches.validation_inputs import (
@@ -23,7 +22,6 @@ from ..batches.validation_inputs import (
 )
 from ..console import counted, say
 from ..dataset.cache import Cache
-from ..dataset.examples import PairedImage
 from ..dataset.find import SourceOptions, find_examples
 from ..evaluation.comparison import BASE_LABEL, Column
 from ..evaluation.page import Page
@@ -42,6 +40,7 @@ from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..run.output_folder import CHOICE_FILE, is_run_folder, set_aside
+from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
 from .options import OF_THE_BASE_MODEL, SampleOptions
@@ -97,7 +96,8 @@ class Sampling:
         self.model.add_tokens(words, source.run.get("new_token_init", ""))
         if self.kind == "adapter":
             warn_of_unused_embeddings(str(source.weights[-1].path), words, "is not used, since no run names its word")
-        self.paired = self._paired()
+        channels = self.model.configs["unet"]["in_channels"]
+        self.paired = paired_images(flags, source.run, channels, has_side_model=self.kind in SIDE_MODELS)
         self.prompts = self._prompts()
         self.scorer = self._scorer() if flags.score else None
 
@@ -113,23 +113,8 @@ class Sampling:
                 base = self._model(None)
                 own["model_config"] = str(base.folder)
             opts = replace(opts, **own)  # type: ignore[arg-type]
-        return BaseModel(select(BaseModelOptions, opts), self.precision, self.budget, input_latents=1 + self.is_whole)
-
-    def _paired(self) -> list[PairedImage]:
-        run, unet = self.source.run, self.model.configs["unet"]
-        images = self.flags.image or tuple(run.get("validation_image") or run.get("val_image_url_or_path") or ())
-        edits = unet["in_channels"] > unet["out_channels"]
-        if not (edits or self.kind in SIDE_MODELS):
-            refuse_if(self.flags.image, "--image is for a ControlNet, a T2I-Adapter or InstructPix2Pix")
-            return []
-        make = CONTROL_MAKERS.get(run.get("control_from", ""))
-        wanted = "image to edit" if edits else "photo to make the control from" if make else "control image"
-        refuse_if(not images, f"give the {wanted} with --image")
-        spec = PairedImage("control", for_validation=images, validation_flag="--image")
-        if make:
-            say(f"As in the run, --control_from {run['control_from']} makes the control from each photo.")
-            return [replace(spec, key="image", forms=("latents",)), PairedImage("control", make=make)]
-        return [replace(spec, key="source", forms=("vae_mode",)) if edits else spec]
+        latents = 1 if self.kind in SIDE_MODELS else None
+        return BaseModel(select(BaseModelOptions, opts), self.precision, self.budget, input_latents=latents)
 
     def _recorded_inputs(self) -> list[ValidationInput]:
         """In place of a run's prompts file, which may have moved or changed since."""
