@@ -71,6 +71,8 @@ GRID = [
     Case("t2i_adapter", "--train_batch_size 4"),
     Case("fine_tune", SMALLEST_FINE_TUNE, 12),
     Case("fine_tune", "--full_bf16 --use_8bit_adam", 24),
+    Case("fine_tune", "--full_bf16 --use_8bit_adam --gradient_checkpointing"),
+    Case("fine_tune", "--optimizer adafactor --gradient_checkpointing"),
     Case("fine_tune", ""),
     Case("fine_tune", "--train_batch_size 4 --gradient_accumulation_steps 2 --gradient_checkpointing"),
     Case("instruct_pix2pix", SMALLEST_FINE_TUNE, 16),

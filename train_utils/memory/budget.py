@@ -108,7 +108,8 @@ class Demand:
     footprint: Footprint
     steady: int  # Weights, optimizer state and whatever else never goes.
     working: int  # Beside a step's activations.
-    between_steps: int  # While no activations are held.
+    updating: int  # The gradients, and what the optimizer works in.
+    between_steps: int  # For encoding and decoding, while neither activations nor gradients are held.
     gradient_size: int
     accumulates: bool
     limit: int
@@ -124,7 +125,8 @@ class Demand:
     def plan(self, checkpointed: Sequence[str], passes: int = 1) -> MemoryPlan:
         """`passes` is how often the loss calls the model."""
         step = self.footprint.peak(checkpointed, self.gradient_size, passes=passes, accumulates=self.accumulates)
-        estimate = self.steady + max(int((1 + self.activation_gaps) * step) + self.working, self.between_steps)
+        stepping = int((1 + self.activation_gaps) * step) + self.working
+        estimate = self.steady + max(stepping, self.updating, self.between_steps)
         return MemoryPlan(list(checkpointed), len(self.blocks), estimate, self.limit, self.vae_tile)
 
     def with_more(self, checkpointed: Sequence[str], count: int, passes: int = 1) -> MemoryPlan:
@@ -277,29 +279,31 @@ class MemoryBudget:
         gaps = self.frozen_gaps * frozen + self.trained_gaps * trained * self._per_trained_number()
         steady = self.fixed + weights + int(gaps) // shards
 
+        # These optimizers update one weight at a time, through several fp32 copies of it.
+        update_size = 5 * 4 * (opts.full_bf16 or opts.optimizer == "adafactor")
         arithmetic = Arithmetic(
             item_size,
             precision.uses_autocast,
             has_fp32_norms=precision.uses_autocast and precision.device.type != "cpu",
             may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
             is_compiled=opts.compile,
+            update_size=update_size * opts.fused_backward,
         )
         footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
         working = footprint.scratch // 2  # The holes that large tensors of changing sizes leave.
         if precision.device.type != "cuda":  # A kernel's own copies of its weight.
             working += 2 * item_size * max(p.numel() for p in model.parameters())
-        if opts.full_bf16 or opts.optimizer == "adafactor":  # Updating one weight takes several fp32 copies of it.
-            working += 5 * 4 * max((p.numel() for p in trainable), default=0)
 
-        tile, between_steps = None, workload.encoding
+        updating = gradient_size * trained + update_size * footprint.largest_trained
         if opts.optimizer in ("prodigy", "adamw8bit") and not (opts.fused_backward or opts.full_bf16):
             joined = sum(p.numel() for p in trainable if p.numel() < JOINED_BELOW)
-            between_steps = max(between_steps, gradient_size * trained + 4 * joined + min(12 * joined, GIB // 2))
+            updating += 4 * joined + min(12 * joined, GIB // 2)
+        tile, between_steps = None, workload.encoding
         if vae := workload.decodes_with:
             tile, decoding = self._vae_tile(steady + vae.weight_bytes, vae.config, vae.dtype)
             between_steps = max(between_steps, vae.weight_bytes + decoding)
         return Demand(
-            footprint, steady, working, between_steps, gradient_size, workload.accumulates, self.limit, tile,
+            footprint, steady, working, updating, between_steps, gradient_size, workload.accumulates, self.limit, tile,
             activation_gaps=HEAP_GAPS * (precision.device.type == "cpu"), trains_much=trained * 4 > frozen,
         )  # fmt: skip
 

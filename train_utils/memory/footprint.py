@@ -45,6 +45,7 @@ class Arithmetic:
     has_fp32_norms: bool = False  # Autocast's rule on GPUs, whose fp32 copies are kept.
     may_fuse: bool = False  # And frozen convolutions and norms keep less.
     is_compiled: bool = False  # What the compiler keeps is unknown, so it counts as keeping all.
+    update_size: int = 0  # What updating a weight during backward takes, for each of its numbers.
 
 
 def _trained(module: nn.Module) -> int:
@@ -68,6 +69,7 @@ class Footprint:
         self.item = arithmetic.item_size
         self.norm = 4 if arithmetic.has_fp32_norms else self.item
         self.trained = _trained(model)
+        self.largest_trained = max((p.numel() for p in model.parameters() if p.requires_grad), default=0)
         nets = {n: m for n, m in model.named_modules() if isinstance(m, UNet2DConditionModel | ControlNetModel)}
         has_controlnet = any(isinstance(net, ControlNetModel) for net in nets.values())
         kinds = (UNetFusion, TextFusion) if arithmetic.may_fuse else ()
@@ -202,7 +204,8 @@ class Footprint:
         for _ in range(passes):
             for stage, own in zip(reversed(self.stages), reversed(held), strict=True):
                 total += 0 if has_gradients else stage.trained * gradient_size
-                peak = max(peak, total - own + stage.kept + stage.scratch + has_gradients * 4 * stage.stacked)
+                update = self.arithmetic.update_size * min(stage.trained, self.largest_trained)
+                peak = max(peak, total - own + stage.kept + stage.scratch + update + has_gradients * 4 * stage.stacked)
                 total -= own
             has_gradients = True
         return peak
