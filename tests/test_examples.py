@@ -273,7 +273,7 @@ def test_a_coloured_mask_is_named_and_an_empty_one_for_validation_is_refused(cap
     assert re.findall(r"there is colour in: (.*)\. A", printed.err) == ["the mask of p1.png"]
     assert "not read from files: rest\n" in printed.out
     Image.new("LA", (64, 64), (255, 0)).save("empty.png")
-    for flags, message in (("--validation_mask empty.png", "empty.png is black"), ("", "has 0; both are needed")):
+    for flags, message in (("--validation_mask empty.png", "empty.png is black"), ("", "has 0; each is needed")):
         with pytest.raises(TrainingError, match=message):
             train("inpainting", folder, "other", f"--inpaint_mask_dir {masks} {flags}", validate=True)
 

@@ -133,3 +133,25 @@ def test_a_scripts_own_validation_mask_is_read_as_a_file_would_be(data):
     assert seen(Image.new("RGB", (64, 64), "red")) == (76, 76, 76)
     with pytest.raises(TrainingError, match="the validation image 'hole' is black"):
         seen(Image.new("LA", (64, 64), (255, 0)))
+
+
+@pytest.mark.quick
+def test_a_validation_mask_that_would_miss_is_named(data, capsys):
+    hole = PairedImage("hole", folder=str(data.with_name("paired")), is_mask=True)
+    photo, at_the_edge = Image.new("RGB", (128, 64)), Image.new("L", (128, 64))
+    at_the_edge.paste(255, (0, 0, 16, 64))
+
+    def white_pixels(mask, size):
+        given = ValidationInput("a", {"image": photo, "hole": mask}, size=size)
+        (prompt,) = load_data(data, paired=[hole], validation_inputs=[given]).prompts
+        return prompt.images["hole"].convert("L").histogram()[255]
+
+    assert white_pixels(at_the_edge, (128, 64)) == 16 * 64 and "fills in nothing" not in capsys.readouterr().err
+    with pytest.raises(
+        TrainingError, match="left in the centre crop to 64x64; ask for a size with the shape of 128x64"
+    ):
+        white_pixels(at_the_edge, (64, 64))
+    with pytest.raises(TrainingError, match="64x64 cannot line up with 128x64"):
+        white_pixels(Image.new("L", (64, 64), 255), (128, 64))
+    assert white_pixels(Image.new("L", (128, 64), 127), (128, 64)) == 0
+    assert "fills in nothing" in capsys.readouterr().err

@@ -77,6 +77,19 @@ def test_an_inpainting_model_gives_its_validation_image_and_takes_a_lora(data, l
     assert same(folder / "toy-at-0-p0-0.png", expected) and not same(folder / "toy-at-1-p0-0.png", expected)
     with pytest.raises(TrainingError, match="give a --mask"):
         sample(f"theirs.safetensors {typed}")
+    with pytest.raises(TrainingError, match="give a --mask"):  # The run's is for another photo.
+        sample(f"out --image {data / 'p1.png'}")
+    with pytest.raises(TrainingError, match="--prompt has 1 values and --image has 2 and --mask has 3"):
+        sample(f"out --image {photo} {photo} --mask {mask} {mask} {mask}")
+
+
+def test_the_flags_of_a_runs_single_file_base_are_not_warned_of(data, capsys):
+    train("fine_tune", data, "first", "--output_single_file --max_train_steps 1")
+    flags = "--pretrained_model_name_or_path first/model.safetensors --model_config first --max_train_steps 1"
+    out = train("fine_tune", data, "out", f"{flags} --save_precision fp32", validate=True)
+    capsys.readouterr()
+    assert same(sample("out") / "out-p0-0.png", validation_image(out, 1))
+    assert "no effect" not in capsys.readouterr().err
 
 
 def test_a_generators_syntax_in_a_prompt_is_named(lora, capsys):

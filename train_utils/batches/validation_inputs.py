@@ -15,6 +15,7 @@ from torch import Tensor
 from ..console import listed, say, warn
 from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
+from ..dataset.inspection import line_up
 from ..dataset.masks import check_validation_mask
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
@@ -117,13 +118,12 @@ def inputs_from_flags(
 
 def with_images(prompts: Sequence[ValidationInput], paired: Sequence[PairedImage], flag: str) -> list[ValidationInput]:
     lists = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
-    count = max(map(len, [prompts, *lists.values()]))
-    for spec in paired:
-        if spec.key in lists and not {len(prompts), len(lists[spec.key])} <= {1, count}:
-            advice = "give as many of each, or one of either" if prompts and lists[spec.key] else "both are needed"
-            raise TrainingError(
-                f"{flag} has {len(prompts)} values and {spec.validation_flag} has {len(lists[spec.key])}; {advice}"
-            )
+    lengths = [(spec.validation_flag, len(lists[spec.key])) for spec in paired if spec.key in lists]
+    counts = {len(prompts), *(length for _, length in lengths)}
+    if not counts <= {1, count := max(counts)}:
+        others = "".join(f" and {own} has {length}" for own, length in lengths)
+        advice = "each is needed" if 0 in counts else "give one of each, or as many as of the others"
+        raise TrainingError(f"{flag} has {len(prompts)} values{others}; {advice}")
     return [
         replace(prompts[i % len(prompts)], images={key: values[i % len(values)] for key, values in lists.items()})
         for i in range(count)
@@ -147,14 +147,26 @@ def _read(name: str, spec: PairedImage) -> Image.Image:
     return decode(read_bytes(file), name, apply_profile=spec.is_encoded)
 
 
-def _open(source: str | Path | Image.Image, spec: PairedImage) -> Image.Image:
+def _open(source: str | Path | Image.Image, spec: PairedImage) -> tuple[Image.Image, str]:
+    """With its name for messages."""
     if isinstance(source, Image.Image):
-        image, name = source, f"the validation image {spec.key!r}"
-    else:
-        image, name = _read(str(source), spec), str(source)
-    if spec.is_mask:
-        check_validation_mask(image, name)
-    return as_rgb(image, spec)
+        return source, f"the validation image {spec.key!r}"
+    return _read(str(source), spec), str(source)
+
+
+def _cropped(
+    opened: Mapping[str, tuple[Image.Image, str]], specs: Mapping[str, PairedImage], size: Size, mode: str
+) -> dict[str, Image.Image]:
+    crops = {}
+    for key, (image, name) in opened.items():
+        crops[key] = Crop.choose(image.size, size, None).apply(as_rgb(image, specs[key]), mode)
+        if specs[key].is_mask:
+            masked, other = next(iter(opened.values()))
+            if not line_up(image.size, masked.size):
+                shapes = f"{image.width}x{image.height} cannot line up with {masked.width}x{masked.height}"
+                raise TrainingError(f"{name}: its shape {shapes} of {other}")
+            check_validation_mask(image, crops[key], name)
+    return crops
 
 
 def _prepare(
@@ -162,13 +174,12 @@ def _prepare(
 ) -> Prompt:
     if unknown := given.images.keys() - specs.keys():
         raise TrainingError(f"a ValidationInput has the image {min(unknown)!r}, and the data has: {', '.join(specs)}")
-    images = {key: _open(source, specs[key]) for key, source in given.images.items()}
-    given_bucket = next((nearest_bucket(image.size, buckets) for image in images.values()), None)
+    opened = {key: _open(source, specs[key]) for key, source in given.images.items()}
+    given_bucket = next((nearest_bucket(image.size, buckets) for image, _ in opened.values()), None)
     if (asked := given.size or opts.default_size) and any(side <= 0 or side % multiple for side in asked):
         raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {asked[0]}x{asked[1]}")
     size = asked or given_bucket or opts.image_size
-    mode = opts.image_interpolation_mode
-    crops = {key: Crop.choose(image.size, size, None).apply(image, mode) for key, image in images.items()}
+    crops = _cropped(opened, specs, size, opts.image_interpolation_mode)
     images = completed(crops, list(specs.values()), (opts.seed, "validation"))
     shown = [*reversed([key for key in images if key not in crops]), *crops]  # What was made last, else given first.
     negative = opts.validation_negative_prompt if given.negative_prompt is None else given.negative_prompt

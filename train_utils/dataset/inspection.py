@@ -26,6 +26,10 @@ Facts = tuple[str, int, int, bool]  # Content hash, upright width and height, an
 Result = tuple[tuple[int, int], dict[str, str], bool] | str  # Size, hashes and transparency; or a problem.
 
 
+def line_up(size: tuple[int, int], other: tuple[int, int]) -> bool:
+    return abs(math.log(size[0] * other[1] / (size[1] * other[0]))) <= math.log(MAX_ASPECT_MISMATCH)
+
+
 def _measure(file: ImageFile, apply_profile: bool, cache: Cache, memo: Memo) -> Facts:
     """Only a whole decode shows that a file is whole. The cache spares that for a file that has only been moved."""
     stamp, data = file.stamp(), read_bytes(file)
@@ -50,7 +54,7 @@ def _check(example: Example, facts_of: Callable[[ImageFile, bool], Facts | None]
         if (other := facts_of(file, False)) is None:
             return None
         hashes[key], other_width, other_height, _ = other
-        if abs(math.log(width * other_height / (height * other_width))) > math.log(MAX_ASPECT_MISMATCH):
+        if not line_up((width, height), (other_width, other_height)):
             shapes = f"{other_width}x{other_height} cannot line up with {width}x{height}"
             return f"{file.label}: its shape {shapes} of {example.name}"
     return (width, height), hashes, has_alpha

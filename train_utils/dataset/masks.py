@@ -47,11 +47,18 @@ def _warn_of_colour(names: Sequence[str]) -> None:
     warn(f"only a mask's brightness is read, and there is colour in: {listed(names)}. A mask is {WANTED}")
 
 
-def check_validation_mask(mask: Image.Image, name: str) -> None:
+def check_validation_mask(mask: Image.Image, cropped: Image.Image, name: str) -> None:
     if (flaw := _flaw_of(on_background(mask, "black"))) == "faint":
         raise TrainingError(f"{name} is black, wholly transparent or valued 0 and 1. A mask is {WANTED}")
+    if _flaw_of(cropped) == "faint":
+        raise TrainingError(
+            f"nothing of {name} is left in the centre crop to {cropped.width}x{cropped.height}; "
+            f"ask for a size with the shape of {mask.width}x{mask.height}"
+        )
     if flaw == "coloured":
         _warn_of_colour([name])
+    if np.asarray(cropped).max() < 128:
+        warn(f"{name} is nowhere half as bright as white, so inpainting fills in nothing. A mask is {WANTED}")
 
 
 def check_masks(examples: Sequence[Example], mask_key: str | None, cache: Cache, workers: int) -> None:

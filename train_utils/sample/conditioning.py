@@ -56,7 +56,7 @@ def paired_images(
     refuse_if(
         channels not in (PLAIN, EDITING, INPAINTING), f"what the UNet's {channels} input channels hold is unknown"
     )
-    refuse_if(flags.mask and channels != INPAINTING, "--mask is for an inpainting model")
+    refuse_if(flags.mask and channels != INPAINTING, "--mask is for an inpainting model, or a LoRA with one as --base")
     if channels == PLAIN and not has_side_model:
         refuse_if(flags.image, "--image is for a ControlNet, a T2I-Adapter, InstructPix2Pix or an inpainting model")
         return []
@@ -70,7 +70,8 @@ def paired_images(
     if channels == EDITING:
         return [given("image to edit", PairedImage("source", forms=("vae_mode",)))]
     if channels == INPAINTING:
-        photo, masks = given("image to fill in", photo), flags.mask or tuple(run.get("validation_mask") or ())
+        of_the_runs_images = () if flags.image else tuple(run.get("validation_mask") or ())
+        photo, masks = given("image to fill in", photo), flags.mask or of_the_runs_images
         refuse_if(not masks, "give a --mask, white where the image is to be filled in")
         hole = PairedImage("hole", is_mask=True, for_validation=masks, validation_flag="--mask")
         return [photo, hole, PairedImage("rest", forms=("latents",), make=_with_grey_hole, made_from=("image", "hole"))]

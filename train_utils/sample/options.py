@@ -51,7 +51,7 @@ class ImageOptions:
         (), "The control (a photo, after --control_from) or the image to change: one, or one for each prompt."
     )
     mask: tuple[str, ...] = option(
-        (), "For an inpainting model, white where --image is filled in; one, or one for each."
+        (), "For an inpainting model, white where --image is filled in, black or transparent where it is kept."
     )
     output_dir: str = option("samples", "Where the images go.")
     num_images: int | None = option(None, "For each prompt; by default 1, or 4 with --score.", at_least=1, at_most=256)

@@ -35,6 +35,7 @@ from ..models.image_embedder import ImageEmbedder
 from ..models.peft_adapters import warn_of_unused_embeddings
 from ..models.pretrained import BaseModelOptions
 from ..options import TrainOptions, refuse_if
+from ..options.groups import SDXL
 from ..options.parser import select
 from ..precision import devices
 from ..precision.manager import AutocastManager
@@ -80,7 +81,10 @@ class Sampling:
         self.has_base = bool(source.run or flags.base)
         refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
         refuse_if(not self.opts.validation_prompt, "give a --prompt")
-        refuse_if(self.is_whole and flags.strength, "--strength is for an adapter, and this is a whole model")
+        refuse_if(
+            self.is_whole and flags.strength,
+            "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
+        )
         self.folder = check_path("--output_dir", flags.output_dir)
         check_name("--output_dir", flags.output_dir)
         refuse_if(self.folder.is_file(), f"--output_dir {self.folder} is a file")
@@ -109,9 +113,8 @@ class Sampling:
                 "pretrained_vae_model_name_or_path": self.flags.vae,
                 "pretrained_model_name_or_path": str(whole.path),
             }
-            if whole.path.is_file() and self.has_base and not self.flags.model_config:
-                base = self._model(None)
-                own["model_config"] = str(base.folder)
+            if self.has_base and not self.flags.model_config:
+                own["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
             opts = replace(opts, **own)  # type: ignore[arg-type]
         latents = 1 if self.kind in SIDE_MODELS else None
         return BaseModel(select(BaseModelOptions, opts), self.precision, self.budget, input_latents=latents)
