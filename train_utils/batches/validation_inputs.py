@@ -15,7 +15,7 @@ from torch import Tensor
 from ..console import listed, say, warn
 from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
-from ..dataset.inspection import line_up
+from ..dataset.inspection import shape_mismatch
 from ..dataset.masks import check_validation_mask
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
@@ -161,10 +161,9 @@ def _cropped(
     for key, (image, name) in opened.items():
         crops[key] = Crop.choose(image.size, size, None).apply(as_rgb(image, specs[key]), mode)
         if specs[key].is_mask:
-            masked, other = next(iter(opened.values()))
-            if not line_up(image.size, masked.size):
-                shapes = f"{image.width}x{image.height} cannot line up with {masked.width}x{masked.height}"
-                raise TrainingError(f"{name}: its shape {shapes} of {other}")
+            photo, photo_name = next(iter(opened.values()))
+            if problem := shape_mismatch(name, image.size, photo_name, photo.size):
+                raise TrainingError(problem)
             check_validation_mask(image, crops[key], name)
     return crops
 

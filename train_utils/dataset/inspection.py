@@ -26,8 +26,12 @@ Facts = tuple[str, int, int, bool]  # Content hash, upright width and height, an
 Result = tuple[tuple[int, int], dict[str, str], bool] | str  # Size, hashes and transparency; or a problem.
 
 
-def line_up(size: tuple[int, int], other: tuple[int, int]) -> bool:
-    return abs(math.log(size[0] * other[1] / (size[1] * other[0]))) <= math.log(MAX_ASPECT_MISMATCH)
+def shape_mismatch(name: str, size: tuple[int, int], image_name: str, image_size: tuple[int, int]) -> str | None:
+    """The problem, if a paired image cannot be laid over its image."""
+    (width, height), (image_width, image_height) = size, image_size
+    if abs(math.log(image_width * height / (image_height * width))) <= math.log(MAX_ASPECT_MISMATCH):
+        return None
+    return f"{name}: its shape {width}x{height} cannot line up with {image_width}x{image_height} of {image_name}"
 
 
 def _measure(file: ImageFile, apply_profile: bool, cache: Cache, memo: Memo) -> Facts:
@@ -54,9 +58,8 @@ def _check(example: Example, facts_of: Callable[[ImageFile, bool], Facts | None]
         if (other := facts_of(file, False)) is None:
             return None
         hashes[key], other_width, other_height, _ = other
-        if not line_up((width, height), (other_width, other_height)):
-            shapes = f"{other_width}x{other_height} cannot line up with {width}x{height}"
-            return f"{file.label}: its shape {shapes} of {example.name}"
+        if problem := shape_mismatch(file.label, (other_width, other_height), example.name, (width, height)):
+            return problem
     return (width, height), hashes, has_alpha
 
 

@@ -50,14 +50,14 @@ def _warn_of_colour(names: Sequence[str]) -> None:
 def check_validation_mask(mask: Image.Image, cropped: Image.Image, name: str) -> None:
     if (flaw := _flaw_of(on_background(mask, "black"))) == "faint":
         raise TrainingError(f"{name} is black, wholly transparent or valued 0 and 1. A mask is {WANTED}")
-    if _flaw_of(cropped) == "faint":
+    if (brightest := np.asarray(cropped).max()) <= FAINT:  # The crop is already grey.
         raise TrainingError(
             f"nothing of {name} is left in the centre crop to {cropped.width}x{cropped.height}; "
             f"ask for a size with the shape of {mask.width}x{mask.height}"
         )
     if flaw == "coloured":
         _warn_of_colour([name])
-    if np.asarray(cropped).max() < 128:
+    if brightest < 128:
         warn(f"{name} is nowhere half as bright as white, so inpainting fills in nothing. A mask is {WANTED}")
 
 
