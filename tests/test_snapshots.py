@@ -3,6 +3,8 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from uuid import UUID
 
 import diffusers
 import numpy as np
@@ -18,6 +20,7 @@ from train_utils.batches.prompt_files import read_prompts
 from train_utils.batches.schedules import DueSteps
 from train_utils.batches.validation_inputs import Prompt, fill_columns
 from train_utils.models.locate import POCKET_MODEL
+from train_utils.run.output_folder import snapshots_in
 
 from .support import load_data, pipeline, pixels, run_copy, train, validation_image, weights
 
@@ -86,15 +89,28 @@ def test_the_disk_is_checked_before_training_and_at_each_snapshot(data, monkeypa
     assert "the snapshot of step 3 is not written" in capsys.readouterr().err
 
 
-def test_no_run_loses_or_adopts_the_snapshots_of_another(data):
+def test_no_run_loses_or_adopts_the_snapshots_of_another(data, monkeypatch):
+    all_digits = SimpleNamespace(uuid4=lambda: UUID("45637900" * 4))  # One random name in 17 looks like a step.
+    monkeypatch.setattr("train_utils.run.output_folder.uuid", all_digits)
     out = train("lora", data, "out", "--snapshot_steps 1 --checkpointing_steps 1")
     third = (out / "snapshots" / "out-000003.safetensors").read_bytes()
     train("lora", data, "out", "--resume_from_checkpoint checkpoint-1 --snapshot_steps 2 --max_train_steps 2")
     *own, aside = names_in(out)
     assert own == ["out-000001.safetensors", "out-000002.safetensors"]
     assert (out / "snapshots" / aside / "out-000003.safetensors").read_bytes() == third
+    assert list(snapshots_in(out)) == [1, 2]
     train("lora", data, "out", "--overwrite_output_dir --snapshot_steps 9 --output_name new")
     assert names_in(out) == ["new-000003.safetensors", aside]
+
+
+@pytest.mark.parametrize("extra", ["--resume_from_checkpoint checkpoint-1", "--overwrite_output_dir"])
+def test_a_renamed_validation_image_is_left_alone(extra, data):
+    out = train("lora", data, "out", "--checkpointing_steps 1", validate=True)
+    favourites = [out / "validation" / name for name in ("step-best-p0-0.png", "step-000003-p0-0 - Copy.png")]
+    for path in favourites:
+        path.write_bytes(b"mine")
+    train("lora", data, "out", extra, validate=True)
+    assert [path.read_bytes() for path in favourites] == [b"mine", b"mine"]
 
 
 def test_a_script_without_snapshots_refuses_the_flag(data):

@@ -1,7 +1,6 @@
 """The files in `validation/` beside the images themselves."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from ..batches.disk_space import ABSENT
 from ..batches.validation_inputs import Prompt, ValidationInput
 from ..errors import TrainingError
 from ..files import hash_values, read_text, write_png, write_text
-from ..run.output_folder import set_aside, snapshots_in
+from ..run.output_folder import set_aside, snapshots_in, validation_steps_in
 from .comparison import BASE_LABEL, Column
 from .validation_images import image_path
 
@@ -56,7 +55,7 @@ def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt]) -> None
     before = _read_records(index := folder / "prompts.json")
     # An earlier release recorded fewer settings.
     changed = [number for number, old in enumerate(before) if number >= len(now) or now[number] | old != now[number]]
-    paths = [path for number in changed for path in folder.glob(f"step-*-p{number}-*.png")]
+    paths = [path for number in changed for path in validation_steps_in(output_dir) if f"-p{number}-" in path.name]
     set_aside(paths, folder, "The validation prompts have changed; the earlier ones' images")
     write_text(index, json.dumps(now, indent=1) + "\n")
 
@@ -79,8 +78,7 @@ class StartOptions:
 
 def columns_in(output_dir: Path, prompts: int, images_per_prompt: int, start: StartOptions) -> list[Column]:
     """One for each step that has sample images."""
-    names = (path.name for path in (output_dir / "validation").glob("step-*.png"))
-    steps = sorted({int(match[1]) for name in names if (match := re.match(r"step-(\d+)-p", name))})
+    steps = sorted(set(validation_steps_in(output_dir).values()))
     files = {step: path.relative_to(output_dir).as_posix() for step, path in snapshots_in(output_dir).items()}
     return [
         Column(

@@ -39,6 +39,12 @@ def snapshots_in(output_dir: Path) -> dict[int, Path]:
     return dict(_numbered_snapshots(output_dir))
 
 
+def validation_steps_in(output_dir: Path) -> dict[Path, int]:
+    """Each validation image's step. One that has been renamed is the user's."""
+    paths = (output_dir / "validation").glob("step-*.png")
+    return {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)-p\d+-\d+", path.stem))}
+
+
 def is_run_folder(folder: Path) -> bool:
     return (folder / "config.toml").is_file() and (folder / "metrics.jsonl").is_file()
 
@@ -56,7 +62,8 @@ def run_folder_of(path: Path) -> Path | None:
 def set_aside(paths: Sequence[Path], folder: Path, what: str) -> None:
     """Into a new folder inside `folder`. `what` begins the message."""
     if paths:
-        (aside := folder / f"superseded-{uuid.uuid4().hex[:6]}").mkdir()
+        # The letter keeps a tag that is all digits from reading as a snapshot's step.
+        (aside := folder / f"superseded-x{uuid.uuid4().hex[:6]}").mkdir()
         for path in paths:
             rename(path, aside / path.name)
         say(f"{what} are kept in {aside}.")
@@ -181,8 +188,8 @@ def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite:
     for later in (folder for number, folder in checkpoints_in(output_dir).items() if number > step):
         aside = rename(later, later.with_name(f"superseded-{later.name}-{uuid.uuid4().hex[:6]}"))
         say(f"{later.name} lies past the point of resuming; it is kept as {aside.name}.")
-    for image in (output_dir / "validation").glob("step-*-p*.png"):
-        if resumed is None or int(image.name.split("-")[1]) > step:
+    for image, number in validation_steps_in(output_dir).items():
+        if resumed is None or number > step:
             remove(image)
     foreign = [path for number, path in _numbered_snapshots(output_dir) if number > step]
     if overwrite and resumed is None:
