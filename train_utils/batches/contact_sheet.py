@@ -4,6 +4,7 @@ import base64
 import io
 import textwrap
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +44,7 @@ def data_url(image: Image.Image, side: int) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
+@cache
 def page_template(path: Path) -> jinja2.Template:
     """Whatever is filled in stays text."""
     source = path.read_text(encoding="utf-8")

@@ -94,7 +94,7 @@ class LoraExport(Export):
 
     def _check_parts(self) -> None:
         for part, model in self.parts.items():
-            if name := first_difference(model, self.base.skeleton(part)):
+            if name := first_difference(model, self.base.layout(part)):
                 self.caveats.append(
                     f"the script has changed the {part}'s structure at `{name}`; make the same change before loading "
                     "the result, since the model card's code does not"

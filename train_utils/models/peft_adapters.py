@@ -105,7 +105,7 @@ class InitialLora:
         self.location = location
         self.adapter: Adapter = {}
         if location:
-            self.adapter = read_for({name: base.skeleton(name) for name in ADAPTED_COMPONENTS}, location)
+            self.adapter = read_for({name: base.layout(name) for name in ADAPTED_COMPONENTS}, location)
             warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
         if self.adapter.keys() - {"unet"} and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")

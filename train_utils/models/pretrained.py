@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +95,7 @@ class BaseModel:
         self._check_weighting(select(LossOptions, options))
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
-        check_patterns(select(LayerOptions, options), self.skeleton)
+        check_patterns(select(LayerOptions, options), self.layout)
 
     def _configs_for_file(self) -> Path:
         try:
@@ -217,18 +217,15 @@ class BaseModel:
         return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
 
     def skeleton(self, component: str) -> Any:
-        """The component without weights. It leaves the generator alone, so initial weights do not depend on it."""
-        config = self.configs[component]
-        with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
-            if component in ("unet", "vae"):
-                return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
-            kind = (
-                transformers.CLIPTextModel if component == "text_encoder" else transformers.CLIPTextModelWithProjection
-            )
-            return kind(transformers.CLIPTextConfig.from_dict(dict(config)))
+        """A new copy of the component, without weights."""
+        return _build_skeleton(component, self.configs[component])
+
+    def layout(self, component: str) -> nn.Module:
+        """A skeleton for reading names and shapes. It is built once and shared, so it must not be changed."""
+        return _shared_skeleton(component, json.dumps(self.configs[component]))
 
     def _weight_count(self, component: str) -> int:
-        return sum(parameter.numel() for parameter in self.skeleton(component).parameters())
+        return sum(parameter.numel() for parameter in self.layout(component).parameters())
 
     def weight_bytes(self, component: str, dtype: torch.dtype) -> int:
         return dtype.itemsize * self.weight_count(component)
@@ -272,7 +269,7 @@ class BaseModel:
     def check_unet(self) -> None:
         """Before the slow stages: is the UNet there, and can it fit even frozen?"""
         if self.header:
-            keys = (key for key, _ in self.skeleton("unet").named_parameters())
+            keys = (key for key, _ in self.layout("unet").named_parameters())
             self.header.check_has(single_file_key("unet", key, self.configs["unet"]) for key in keys)
         else:
             self.repository.weight_names("unet")
@@ -339,6 +336,20 @@ class BaseModel:
         if ".fp16" in (path := repository.weight_files("")[0]).name:
             raise TrainingError(f"{repository.flag} {repository.name} has only {path.name}; rename it without `.fp16`")
         return folder
+
+
+def _build_skeleton(component: str, config: Mapping[str, Any]) -> Any:
+    """It leaves the generator alone, so that initial weights do not depend on it."""
+    with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
+        if component in ("unet", "vae"):
+            return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
+        kind = transformers.CLIPTextModel if component == "text_encoder" else transformers.CLIPTextModelWithProjection
+        return kind(transformers.CLIPTextConfig.from_dict(dict(config)))
+
+
+@lru_cache(maxsize=2 * len(COMPONENTS))
+def _shared_skeleton(component: str, config_json: str) -> nn.Module:
+    return _build_skeleton(component, json.loads(config_json))
 
 
 def read_config(path: Path) -> dict[str, Any]:

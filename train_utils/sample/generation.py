@@ -45,12 +45,12 @@ class Generation:
         self.image_guidance = guidance
 
     @cached_property
-    def _skeletons(self) -> dict[str, nn.Module]:
-        return {name: self.base.skeleton(name) for name in ADAPTED_COMPONENTS}
+    def _layouts(self) -> dict[str, nn.Module]:
+        return {name: self.base.layout(name) for name in ADAPTED_COMPONENTS}
 
     def _adapter(self, variant: Variant) -> Adapter:
         weights = variant.weights
-        return read_for(self._skeletons, str(weights.path)) if weights and weights.kind == "adapter" else {}
+        return read_for(self._layouts, str(weights.path)) if weights and weights.kind == "adapter" else {}
 
     @contextmanager
     def _adapted(self, parts: Mapping[str, nn.Module], variant: Variant) -> Iterator[None]:

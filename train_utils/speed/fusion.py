@@ -83,7 +83,9 @@ class Fusion(ABC):
     @classmethod
     def fusable_blocks(cls, model: nn.Module) -> list[Any]:
         """All, if they are frozen and unchanged, each layer with or without one LoRA or DoRA. Otherwise none."""
-        blocks, functions = cls.blocks_of(model), {name for _, name in cls.methods} - {"forward"}
+        if not (blocks := cls.blocks_of(model)):  # As for nearly every module that is asked about.
+            return []
+        functions = {name for _, name in cls.methods} - {"forward"}
         is_stock = all(is_original(*method) for method in cls.methods) and all(
             has_stock_modules(block, cls.methods, functions)
             and all(map(is_frozen_norm, cls.norms_of(block)))
