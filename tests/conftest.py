@@ -1,8 +1,11 @@
+import hashlib
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 # Before anything imports them: one core for each worker, and but for DINOv2, no network or user's cache.
 _home = tempfile.TemporaryDirectory()
@@ -23,11 +26,47 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(scope="session")
-def data(tmp_path_factory):
+def once(tmp_path_factory):
+    """Gives the path at which `make(path)` has made something, once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if os.environ.get("PYTEST_XDIST_WORKER") else root
+
+    def made(key, make):
+        folder = root / f"once-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not (folder / "done").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(folder)
+                (folder / "done").touch()
+        return folder
+
+    return made
+
+
+@pytest.fixture(scope="session")
+def data(once):
     """Five captioned images in three shapes, with paired ones beside them. Tests must not change it."""
     from .support import make_dataset
 
-    return make_dataset(tmp_path_factory.mktemp("data") / "images")
+    return once("data", lambda folder: make_dataset(folder / "set" / "images")) / "set" / "images"
+
+
+@pytest.fixture(scope="session")
+def reference(once, data):
+    """The folder of a run on `data` with these flags, which all tests share and none may change.
+
+    It runs in another process, so a test's patches cannot reach it.
+    """
+    from .support import flags_for, python, script_path, succeeded
+
+    def run(name="lora", extra="", *, validate=False):
+        def make(folder):
+            succeeded(python(script_path(name), *flags_for(name, data, folder / "out", extra, validate=validate)))
+
+        return once((name, extra.split(), validate), make) / "out"
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ from train_utils.pocket.demos import scenes
 from train_utils.run import Run
 
 from . import standin
+from .preloaded import Process
 
 ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
@@ -123,10 +124,14 @@ def train(name, data, out, extra="", *, validate=False):
     return run_main(name, flags_for(name, data, out, extra, validate=validate))
 
 
+def without_comments(code):
+    return re.sub(r"^ *# .*\n|  # .*", "", code, flags=re.MULTILINE)
+
+
 def edited(name, edits, folder=ROOT):
-    """The path of a copy of the script in which each (old, new) pair of `edits` is replaced."""
-    code = (folder / SCRIPT_FILES[name]).read_text()
-    for old, new in edits:
+    """The path of a copy of the script in which each (old, new) pair of `edits` is replaced. Comments do not count."""
+    code = without_comments((folder / SCRIPT_FILES[name]).read_text())
+    for old, new in (map(without_comments, edit) for edit in edits):
         assert code.count(old) == 1, old
         code = code.replace(old, new)
     path = Path(f"my_script_{len(list(Path().glob('my_script_*')))}.py")
@@ -254,10 +259,22 @@ def command(*parts, env=None, **options):
     )
 
 
-def succeed(*parts, **options):
-    result = command(*parts, **options)
+def succeeded(result):
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-6000:]
     return result
+
+
+def succeed(*parts, **options):
+    return succeeded(command(*parts, **options))
+
+
+def python(*arguments, env=None):
+    """As `command(sys.executable, ...)`, without the seconds that importing takes."""
+    return Process(*arguments, env=env).finish()
+
+
+def script_path(name):
+    return ROOT / f"{METHODS[name].replace('.', '/')}.py"
 
 
 def free_port():

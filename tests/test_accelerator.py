@@ -19,14 +19,29 @@ from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
 from train_utils.speed import fused_unet
 
-from .support import METHODS, flat, metrics, prior, spy_on_updater, train, with_third_step_inside
+from .support import METHODS, flat, metrics, prior, relative, spy_on_updater, train, weights, with_third_step_inside
 from .test_public_functions import ORIGINAL_ERROR, lora_pipeline, make_queries_fp32, plain_loss, trainable
 
 DEVICE = resolve_device().type
 MODES = {"fp32": "", "fp16": "--mixed_precision fp16", "fp16 without autocast": "--mixed_precision fp16 --no_autocast"}
+# With its usual epsilon, Adam turns the rounding of a tiny gradient into a full step in either direction.
+STEPS_FOLLOW_GRADIENTS = "--learning_rate 1e-4 --adam_epsilon 1e-4"
+CHANGE_TOLERANCE = {"no": 0.01, "fp16": 0.05, "bf16": 0.15}
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="no GPU here; see test_standin.py")
 only_mps = pytest.mark.skipif(DEVICE != "mps", reason="about Apple silicon")
+
+
+def assert_weights_changed_as_on_the_cpu(out, reference, name, flags, precision):
+    """A few steps change the weights by far less than 1%, so comparing the weights themselves would pass any run."""
+
+    def change(folder, precision):  # A new adapter starts rounded to the precision of the layer that it adapts.
+        start = reference(name, f"{flags} --mixed_precision {precision} --learning_rate 0 --max_train_steps 1")
+        return flat(weights(folder)) - flat(weights(start))
+
+    error = relative(change(out, precision), change(reference(name, flags), "no"))
+    print(f"change error: {name} {precision} {error:.2g}")
+    assert error < CHANGE_TOLERANCE[precision], "the weights have changed otherwise than on the CPU"
 
 
 @pytest.fixture(autouse=True)
@@ -35,21 +50,24 @@ def _exact_fp32(monkeypatch):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_each_mode_agrees_with_the_cpu_through_validation_and_resume(name, data):
-    extra = "--max_train_steps 4 --learning_rate 1e-4 --train_batch_size 2 --gradient_checkpointing --use_ema "
-    extra += {
+def test_each_mode_agrees_with_the_cpu_through_validation_and_resume(name, data, reference):
+    own = {
         "lora": "--train_text_encoder",
         "dreambooth": prior(data),
         "instruct_pix2pix": "--conditioning_dropout_prob 0.1",
     }.get(name, "")
-    reference = train(name, data, "cpu", extra)
+    extra = (
+        f"--max_train_steps 4 {STEPS_FOLLOW_GRADIENTS} --train_batch_size 2 --gradient_checkpointing --use_ema {own}"
+    )
+    on_cpu = reference(name, extra)
     for index, (mode, flags) in enumerate(MODES.items()):
         flags = f"{extra} {flags} --device {DEVICE} --checkpointing_steps 2 --resume_from_checkpoint latest"
         train(name, data, index, f"{flags} --max_train_steps 2", validate=True)
         out = train(name, data, index, f"{flags} --dataloader_num_workers 2", validate=True)
         assert (out / "validation" / "step-000004-p0-0.png").exists()
         for key in ("loss", "grad_norm"):
-            assert metrics(out, key) == pytest.approx(metrics(reference, key), rel=1e-3 if mode == "fp32" else 0.1)
+            assert metrics(out, key) == pytest.approx(metrics(on_cpu, key), rel=1e-3 if mode == "fp32" else 0.1)
+        assert_weights_changed_as_on_the_cpu(out, reference, name, extra, "no" if mode == "fp32" else "fp16")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -138,11 +156,13 @@ def test_validation_alone_leaves_the_vae_in_fp32(tmp_path):
     assert {p.dtype for p in [*pipe.vae.parameters(), *trainable(pipe)]} == {torch.float32}
 
 
-def test_bf16(data):
-    flags = f"--device {DEVICE} --mixed_precision bf16 --allow_mps_bf16"
-    assert metrics(train("lora", data, "out", flags), "loss") == pytest.approx(
-        metrics(train("lora", data, "cpu"), "loss"), rel=0.1
+def test_bf16(data, reference):
+    out = train(
+        "lora", data, "out", f"{STEPS_FOLLOW_GRADIENTS} --device {DEVICE} --mixed_precision bf16 --allow_mps_bf16"
     )
+    on_cpu = reference("lora", STEPS_FOLLOW_GRADIENTS)
+    assert metrics(out, "loss") == pytest.approx(metrics(on_cpu, "loss"), rel=0.1)
+    assert_weights_changed_as_on_the_cpu(out, reference, "lora", STEPS_FOLLOW_GRADIENTS, "bf16")
 
 
 @only_mps

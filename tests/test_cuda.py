@@ -3,7 +3,6 @@
 import json
 import platform
 from contextlib import nullcontext
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,38 +19,38 @@ from train_utils.precision import devices
 from train_utils.speed import projection, quantization
 
 from . import cuda_standin
-from .support import METHODS, SCRIPTS, flat, metrics, prior, relative, script, train, weights, with_third_step_inside
-from .test_accelerator import Waits
+from .support import METHODS, SCRIPTS, metrics, prior, script, train, with_third_step_inside
+from .test_accelerator import STEPS_FOLLOW_GRADIENTS, Waits, assert_weights_changed_as_on_the_cpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA card here; see test_standin.py")
 only_standin = pytest.mark.skipif(not cuda_standin.is_installed(), reason="needs the stand-in's own refusals")
-COMMON = "--max_train_steps 3 --learning_rate 1e-4 --train_batch_size 2"
-
-
-@pytest.fixture(scope="module")
-def on_cpu(data, tmp_path_factory):
-    return cache(lambda name, flags: train(name, data, tmp_path_factory.mktemp("cpu"), f"{COMMON} {flags}"))
+COMMON = f"--max_train_steps 3 --train_batch_size 2 {STEPS_FOLLOW_GRADIENTS}"
 
 
 @pytest.fixture
-def check(data, on_cpu, capsys):
+def check(data, reference, capsys):
     """Start-up, steps, validation, a checkpoint, resuming and the export, against the CPU in fp32."""
 
-    def run(name, precision, flags=""):
+    def run(name, precision, flags="", on_the_card=""):
         if precision == "bf16" and not devices.has_bf16(torch.device("cuda")):
             pytest.skip("this card has no bf16")
-        own = f"{COMMON} {flags} --device cuda --mixed_precision {precision} --checkpointing_steps 2"
+        own = f"{COMMON} {flags} --device cuda --mixed_precision {precision} --checkpointing_steps 2 {on_the_card}"
         train(name, data, "out", f"{own} --max_train_steps 2")
         out = train(name, data, "out", f"{own} --resume_from_checkpoint latest", validate=True)
         assert "failed" not in capsys.readouterr().err and (out / "validation" / "step-000003-p0-0.png").exists()
-        reference = on_cpu(name, flags)
+        on_cpu = reference(name, f"{COMMON} {flags}")
         for key in ("loss", "grad_norm"):
-            expected = metrics(reference, key)  # A tiny gradient is a difference of large terms, which bf16 rounds.
+            expected = metrics(on_cpu, key)  # A tiny gradient is a difference of large terms, which bf16 rounds.
             assert metrics(out, key) == pytest.approx(expected, rel=0.1, abs=0.01 * max(expected))
         assert metrics(out, "loss_scale") == [65536.0 if precision == "fp16" else None] * 3
-        assert relative(flat(weights(out)), flat(weights(reference))) < 0.01
+        assert_weights_changed_as_on_the_cpu(out, reference, name, f"{COMMON} {flags}", precision)
 
     return run
+
+
+def test_the_check_fails_when_the_card_learns_nothing(check):
+    with pytest.raises(AssertionError, match="changed otherwise"):
+        check("lora", "fp16", on_the_card="--learning_rate 0")
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

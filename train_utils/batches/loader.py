@@ -14,7 +14,7 @@ from ..dataset.decoding import to_tensor
 from ..dataset.examples import Example, PairedImage
 from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
-from ..models.text import Text, chunks_for
+from ..models.text import CHUNK, Text, chunks_for
 from ..options.groups import CaptionOptions, CropOptions
 from ..options.subsets import SubsetOptions
 from ..precision.devices import send
@@ -70,6 +70,8 @@ class Loader:
     ) -> None:
         self.opts, self.encodings, self.specs, self.trains_text = opts, encodings, specs, trains_text
         self.chunks = chunks_for(opts.max_token_length)
+        # What captions are checked against. The pocket model spells out most words, so its counts are not SDXL's.
+        self.token_limit = None if encodings.base.is_pocket else self.chunks * CHUNK
         self.by_subset, self.loss_weights = opts.by_subset(), [subset.own.loss_weight for subset in opts.all_subsets]
         crops_anew = any(own.random_crop for own in self.by_subset)
         self.runs_vae = any(spec.is_encoded and (crops_anew or not spec.is_as_stored) for spec in specs)

@@ -8,7 +8,6 @@ from ..dataset.examples import Example, Found, LocalImage, PairedImage, clean_ca
 from ..errors import TrainingError
 from ..files import hash_values
 from ..models import BaseModel
-from ..models.text import CHUNK
 from ..options import refuse_if
 from ..options.effects import warn_of_no_effect
 from .training_data import TrainingData, ValidationInputs
@@ -57,8 +56,8 @@ class PromptData(TrainingData):
     def _check(self) -> dict[str, Any]:
         length = f"{self.samples_per_step} a step, {self.total_steps} steps"
         say(f"{counted(len(self.examples), 'prompt')} and no images; {length}")
-        limit = self.loader.chunks * CHUNK
-        if cut := [text for text in self.loader.other_prompts if self.tokenizers.length(text) > limit]:
+        limit = self.loader.token_limit
+        if limit and (cut := [text for text in self.loader.other_prompts if self.tokenizers.length(text) > limit]):
             warn(f"--max_token_length cuts {counted(len(cut), 'prompt')} at {limit} tokens: {listed(cut)}")
         return {"prompts": len(self.examples), "held out": len(self.held_out), "steps": self.total_steps}
 

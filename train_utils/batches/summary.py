@@ -10,7 +10,7 @@ from ..console import counted, listed, warn
 from ..dataset.examples import INSTANCE_PROMPT, Example
 from ..dataset.find import SourceOptions
 from ..errors import TrainingError
-from ..models.text import CHUNK, Tokenizers
+from ..models.text import Tokenizers
 from .buckets import Size
 from .captions import GENERATOR_SYNTAX, PLACEHOLDER, tags_of
 from .loader import Loader
@@ -74,17 +74,22 @@ def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size
     }
 
 
-def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> dict[str, list[str]]:
-    limit = loader.chunks * CHUNK
-    trained, rules = list(zip(examples, map(loader.captions_of, examples), strict=True)), tokenizers.fingerprint()
+def _cut_captions(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> list[str] | str:
+    if (limit := loader.token_limit) is None:
+        return "not counted, since the pocket model's tokens are not SDXL's"
+    rules = tokenizers.fingerprint()
     with loader.encodings.cache.memo("lengths") as memo:
 
         def length(text: str) -> int:
             return memo.answer((rules, text), lambda: tokenizers.length(text))
 
-        cut = [e.label for e, texts in trained if max(map(length, texts)) > limit]
+        cut = [e.label for e in examples if max(map(length, loader.captions_of(e))) > limit]
+    return _named(cut, "caption", f"cut at {limit} tokens by --max_token_length")
+
+
+def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> dict[str, list[str] | str]:
     escaped = [e.label for e in examples if ESCAPED.search(" ".join(e.captions))]
-    unfilled = [e.label for e, texts in trained if PLACEHOLDER in " ".join(texts)]
+    unfilled = [e.label for e in examples if PLACEHOLDER in " ".join(loader.captions_of(e))]
     subject = [example for example in examples if not example.is_class]
     defaulted = [example.label for example in subject if not example.has_own_caption]
     if len(defaulted) < len(subject):  # If it is all of them, that is what was meant.
@@ -106,19 +111,19 @@ def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Token
     strip = ". ComfyUI and A1111 strip the backslashes from a prompt; remove them from the captions"
     return {
         "default caption": defaulted,
-        "cut captions": _named(cut, "caption", f"cut at {limit} tokens by --max_token_length"),
+        "cut captions": _cut_captions(examples, loader, tokenizers),
         "escaped brackets": _named(escaped, "caption", "trained with \\( or \\)", strip),
     }
 
 
 def check_new_tokens(captions: set[str], loader: Loader, tokenizers: Tokenizers) -> None:
     """Each of their vectors must be in some caption, ahead of the cut."""
-    limit = loader.chunks * CHUNK
+    limit = loader.token_limit
     for word in tokenizers.new_words:
         ends = (end for caption in captions if (end := tokenizers.end_of(word, caption)))
         if (earliest := min(ends, default=None)) is None:
             raise TrainingError(f"--new_tokens {word}: no caption uses it; try --trigger_word")
-        if earliest > limit and not any(own.shuffle_caption for own in loader.by_subset):
+        if limit and earliest > limit and not any(own.shuffle_caption for own in loader.by_subset):
             raise TrainingError(
                 f"--new_tokens {word}: every caption has it past the cut at {limit} tokens, so it would not be "
                 "trained; move it to the front or raise --max_token_length"

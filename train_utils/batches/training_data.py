@@ -292,6 +292,11 @@ class TrainingData:
             self.total_steps, self.steps_per_epoch, is_small=disk.trains_adapter, validates=bool(self.prompts)
         )
         facts |= disk_facts(disk, self.base, loader, examples, buckets, due)
+        if self.base.is_pocket:
+            say(
+                f"These figures are for the pocket model at {self.resolution} px. A dry run on the real model gives "
+                "its buckets, token counts and disk space, and loads no weights either."
+            )
         epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
         show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
 

@@ -27,6 +27,7 @@ DEVICE_AND_DTYPE = (
     "dtype = torch.float32 if device == 'cpu' else torch.float16\n"
 )
 DTYPE = "torch_dtype=dtype"
+TO_DEVICE = "pipe.to(device)\n"  # The result is loaded by this line. Those after it make an image.
 PROSE = r"[(']|(?<=\w)-(?=\w)|(?:[:;?!]|(?<!\d)[.)])(?= |$)"  # Left readable. After a digit, . and ) start a list.
 MAY_BE_MARKUP = re.compile(rf"(?!{PROSE})(?:[^\w ,]|_)")
 
@@ -79,8 +80,9 @@ class Usage:
     extra_parts: Sequence[str]  # The pipeline's components that have weights in the extra file.
     arguments: Mapping[str, object]  # The script's own, for the pipeline's call. A Path names an image.
 
-    def _finish(self, code: str, **inputs: str) -> str:
-        """`inputs` are the pipeline's arguments, as Python."""
+    def _finish(self, loading: str, preparing: str = "", **inputs: str) -> str:
+        """`inputs` are the pipeline's arguments, as Python, and `preparing` is the code that they need."""
+        code = loading + TO_DEVICE + preparing
         inputs |= {name: _as_python(value) for name, value in self.arguments.items()}
         arguments = "".join(f", {name}={value}" for name, value in inputs.items())
         imports = "import diffusers\nimport torch\n" + "import peft\n" * ("peft.PeftModel" in code)
@@ -88,7 +90,7 @@ class Usage:
         imports += "import tempfile\nfrom train_utils import lora_tool\n" * ("lora_tool.main" in code)
         imports += "import numpy as np\nfrom PIL import Image, ImageFilter, ImageOps\n" * ("ImageOps.fit" in code)
         imports += "from safetensors.torch import load_file\n" * ("= load_file(" in code)
-        code += f"pipe.to(device)\nimage = pipe({self.prompt!r}{arguments}).images[0]\nimage.save('image.png')\n"
+        code += f"image = pipe({self.prompt!r}{arguments}).images[0]\nimage.save('image.png')\n"
         return f"{imports}\n{DEVICE_AND_DTYPE}{code}"
 
     def _extra_weights(self) -> str:
@@ -140,13 +142,19 @@ class Usage:
         code += _base_pipeline(self.base, pipeline, f", {argument}={argument}")
         if make_control is None or make_control not in CONTROL_MAKERS.values():
             return self._finish(code, image=_as_python(Path("control.png")))
-        code += f"\n\n{inspect.getsource(make_control)}\n\n"
-        code += f"photo = ImageOps.fit({_as_python(Path('photo.png'))}, {size}, Image.Resampling.LANCZOS)\n"
-        return self._finish(code, image=f"{make_control.__name__}(photo)")
+        preparing = f"\n\n{inspect.getsource(make_control)}\n\n"
+        preparing += f"photo = ImageOps.fit({_as_python(Path('photo.png'))}, {size}, Image.Resampling.LANCZOS)\n"
+        return self._finish(code, preparing, image=f"{make_control.__name__}(photo)")
 
     def pipeline(self, pipeline_class: str) -> str:
         code = f"pipe = diffusers.{pipeline_class}.from_pretrained({self.location!r}, {DTYPE})\n"
         return self._finish(code, **{"image": _as_python(Path("source.png"))} if "Pix2Pix" in pipeline_class else {})
+
+
+def loading_code(card: str) -> str:
+    """The part of a card's Python that loads the result, on the CPU."""
+    usage = re.split(r"^`{3,}(?:python)?\n", card, flags=re.MULTILINE)[1]
+    return usage.partition(TO_DEVICE)[0].replace(DEVICE_AND_DTYPE, "dtype = torch.float32\n")
 
 
 def as_markdown_text(text: str) -> str:

@@ -58,7 +58,8 @@ class BaseModel:
         self, options: object, precision: AutocastManager, budget: MemoryBudget, *, input_latents: int | None = None
     ) -> None:
         self.opts = opts = select(BaseModelOptions, options)
-        if opts.pretrained_model_name_or_path == POCKET:  # A trial of a command that was written for SDXL.
+        self.is_pocket = opts.pretrained_model_name_or_path == POCKET
+        if self.is_pocket:  # A trial of a command that was written for SDXL.
             warn_of_no_effect(options, ["variant"], "on the pocket model")
             self.opts = opts = replace(opts, variant=None)
         self.precision, self.budget, self.device = precision, budget, precision.device

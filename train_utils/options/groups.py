@@ -74,7 +74,9 @@ class DatasetOptions:
 class CropOptions:
     """Buckets and crops."""
 
-    resolution: int = option(1024, "Buckets have at most this many pixels, squared.", at_least=16, at_most=8192)
+    resolution: int = option(
+        1024, "Buckets have at most this many pixels, squared. The pocket model's is 64.", at_least=16, at_most=8192
+    )
     resolution_height: int | None = option(
         None, "For a size that is not square: the height, with --resolution as the width.", at_least=16, at_most=8192
     )

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from ..errors import TrainingError
 from . import groups
@@ -10,6 +10,7 @@ from .kohya_flags import translator_hint
 from .pairs import compiled, keyword_arguments, numbers_by_pattern, width_and_height
 from .specs import option, specs_of
 from .subsets import SubsetOptions
+from .trial import POCKET, POCKET_RESOLUTION
 
 MAX_RANK = 4096
 LIMITS = {"num_class_images": 100_000, "sample_batch_size": 1024}  # Here, so that copied scripts get them too.
@@ -30,7 +31,14 @@ class TrainOptions(
 ):  # fmt: skip
     """What every script takes."""
 
+    def __new__(cls, **values: object) -> Self:
+        options = super().__new__(cls)
+        vars(options)["_resolution_is_given"] = "resolution" in values  # Later, 1024 may be given or the default.
+        return options
+
     def __post_init__(self) -> None:
+        if self.pretrained_model_name_or_path == POCKET and not vars(self)["_resolution_is_given"]:
+            object.__setattr__(self, "resolution", POCKET_RESOLUTION)
         for name, spec in specs_of(type(self)).items():  # Options built in Python are checked as flags are.
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, spec.convert(getattr(self, name)))

@@ -13,7 +13,7 @@ from ..console import say
 from ..errors import TrainingError
 from ..files import cache_root, read_text, write_png, write_text
 from ..options.trial import POCKET
-from .shapes import BACKGROUNDS, COLOURS, SIZE, Scene
+from .shapes import BACKGROUNDS, COLOURS, Scene
 
 Given = Mapping[str, Any]
 Lesson = Callable[[Path], dict[str, Any]]  # Writes its data into a folder, and returns the options that train on it.
@@ -135,7 +135,7 @@ LESSONS: dict[str, tuple[str, Lesson]] = {
 def demo(
     name: str, lesson: Lesson | None = None, learns: str = "a small lesson", data_options: Sequence[str] = ()
 ) -> Callable[[Given], dict[str, Any]]:
-    """For `parse_options`: the demo's settings if neither a model nor data is given. Any flag overrides them.
+    """For `parse_options`: the demo's settings, unless data or a real model is given. Any flag overrides them.
 
     A new method brings its own `lesson`. `data_options` are those of its own that count as giving data.
     """
@@ -144,16 +144,13 @@ def demo(
     topic, prepare = (learns, lesson) if lesson else LESSONS[name]
 
     def defaults(given: Given) -> dict[str, Any]:
-        model = given.get("pretrained_model_name_or_path")
-        if model is not None or any(option in given for option in (*DATA_OPTIONS, *data_options)):
-            if model == POCKET and given.get("dry_run") and "resolution" not in given:
-                say(f"Sizes are checked for the pocket model's {SIZE} px; add --resolution 1024 for SDXL's.")
-            return {"resolution": SIZE} if model == POCKET else {}
-        say(f"No model and no data given, so this is the demo: the built-in pocket model learns {topic}.")
+        has_data = any(option in given for option in (*DATA_OPTIONS, *data_options))
+        if has_data or given.get("pretrained_model_name_or_path", POCKET) != POCKET:
+            return {}
+        say(f"No data is given, so this is the demo: the built-in pocket model learns {topic}.")
         folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
         return {
             "pretrained_model_name_or_path": POCKET,
-            "resolution": SIZE,
             "output_dir": f"demo-output/{name}",
             "checkpointing_steps": 0,
             "lr_scheduler": "cosine",

@@ -199,14 +199,15 @@ class Run:
         """Say what was saved, upload it if asked, and free the folder."""
         self.open_output()
         self.metrics.close()
-        report = " and report.html" * (self.output_dir / "report.html").exists()
-        say(f"Done: {self.output_dir} holds {', '.join(saved.files) if saved else 'no exported weights'}{report}")
+        say(f"Done: {self.output_dir} holds {', '.join(saved.files) if saved else 'no exported weights'}")
         for line in saved.guide if saved else ():
             say(f"  {line}")
         if snapshots := snapshots_in(self.output_dir):
             say(f"{self.output_dir / SNAPSHOTS} holds {counted(len(snapshots), 'snapshot')}.")
         if self.verdict:
             say(self.verdict)
+        if (report := self.output_dir / "report.html").exists():
+            say(f"To see how it went, open {report.resolve()}")
         with ranks.together():
             if self.hub_repository and not saved:
                 raise TrainingError("--push_to_hub has nothing to upload: pass the export's result to run.finish")
