@@ -1,8 +1,9 @@
 """Set up .venv with the tested versions and run a task in it, on Windows, macOS or Linux.
 
 python tasks.py demo     teach the built-in model a new subject, offline; further flags go to the script
-python tasks.py test     all tests
-python tasks.py quick    the tests that take about a minute
+python tasks.py test     the tests
+python tasks.py slow     those that are slow by nature: learning, stand-in GPUs, DeepSpeed, installs, a browser
+python tasks.py quick    the part of `test` that takes about a minute
 python tasks.py lint     ruff and mypy
 python tasks.py setup    only the set-up
 """
@@ -10,6 +11,7 @@ python tasks.py setup    only the set-up
 import os
 import platform
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +21,9 @@ VENV = ROOT / ".venv"
 OLDEST_PYTHON = (3, 11)
 TASKS = {  # Modules to run, with their arguments.
     "setup": [],
-    "demo": ["accelerate.commands.launch train_sdxl_lora.py --mixed_precision fp16"],
-    "test": ["pytest -n 2 --dist worksteal"],
+    "demo": ["train_sdxl_lora"],  # In fp32: half precision only adds casts to a model this small.
+    "test": ["pytest -n 2 --dist worksteal -m 'not slow'"],
+    "slow": ["pytest -n 2 --dist worksteal -m slow"],
     "quick": ["pytest -n 2 -m quick"],
     "lint": ["ruff check .", "ruff format --check .", "mypy"],
 }
@@ -94,7 +97,7 @@ def main(task: str = "", *flags: str) -> None:
     if task not in ("setup", "demo"):
         install("requirements-dev.txt")
     for command in TASKS[task]:
-        run(*command.split(), *flags)
+        run(*shlex.split(command), *flags)
 
 
 if __name__ == "__main__":

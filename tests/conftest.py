@@ -20,9 +20,10 @@ pytest.register_assert_rewrite("tests.support")
 
 
 def pytest_terminal_summary(terminalreporter):
-    names = (report.nodeid for report in terminalreporter.stats.get("passed", ()))
-    for kind in {name.split("[")[1].split("-vae")[0] for name in names if "test_real_vae" in name}:
-        terminalreporter.write_line(f"The real-size VAE tests ran on: {kind}-vae")
+    names = [report.nodeid for report in terminalreporter.stats.get("passed", ()) if "test_real_vae" in report.nodeid]
+    for kind in ("sdxl", "random"):
+        if any(f"[{kind}-" in name for name in names):
+            terminalreporter.write_line(f"The VAE of the real size was: {kind}")
 
 
 @pytest.fixture(scope="session")

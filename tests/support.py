@@ -46,6 +46,7 @@ EXAMPLES = {name: f"examples.train_sdxl_{name}" for name in ("dpo", "inpainting"
 METHODS = SCRIPTS | EXAMPLES
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
+AS_A_REAL_MODEL = f"--pretrained_model_name_or_path {shlex.quote(str(POCKET_MODEL))}"  # Its tokens are counted.
 only_posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals, modes or links")
 
 

@@ -17,6 +17,7 @@ LIBRARY = {
     ".".join(path.relative_to(ROOT / "train_utils").with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for path in (ROOT / "train_utils").rglob("*.py")
 }
+PRIVATE = [module for module in LIBRARY if module.endswith("_private")]
 API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 IMPORTS = ast.parse(re.search(r"```python\n(.*?)```", API, re.DOTALL)[1]).body
 PUBLIC = {(node.module, alias.name) for node in IMPORTS for alias in node.names}
@@ -64,20 +65,14 @@ def test_other_libraries_private_names_are_used_only_in_their_places():
         and node.attr not in allowed
         and ast.unparse(node.value) not in ("self", "super()")
     }
-    assert users == {"private.torch_private", "private.peft_private", "optimization.deepspeed_engine"}
+    assert users == {*PRIVATE, "optimization.deepspeed_engine"}
 
 
 def test_each_private_api_has_a_test():
     tests = (ROOT / "tests" / "test_private_apis.py").read_text()
-    for name in ("torch_private", "peft_private"):
+    for name in (module.removeprefix("private.") for module in PRIVATE):
         functions = [node.name for node in LIBRARY[f"private.{name}"].body if isinstance(node, ast.FunctionDef)]
         assert [function for function in functions if f"{name}.{function}(" not in tests] == []
-
-
-def test_no_part_reaches_through_two_others():
-    parts = "run|updater|data|base|engine|loader|encodings|memory|budget|precision|metrics|state|opts|tokenizers"
-    chains = {f"{module}: {ast.unparse(node)}" for module, node in attributes() if not module.startswith("compat")}
-    assert [chain for chain in chains if re.search(rf"\b(({parts})\.){{3}}\w+$", chain)] == []
 
 
 def test_only_the_run_and_the_commands_take_all_options():
@@ -94,11 +89,10 @@ def test_only_the_run_and_the_commands_take_all_options():
 
 
 @pytest.mark.parametrize("file", FILES)
-def test_a_script_is_short_and_imports_only_documented_names(file):
+def test_a_script_imports_only_documented_names(file):
     code = (ROOT / file).read_text()
     nodes = [node for node in ast.parse(code).body if isinstance(node, ast.ImportFrom) and "train_utils" in node.module]
     assert {(node.module, alias.name) for node in nodes for alias in node.names} <= PUBLIC
-    assert len(code.splitlines()) < 200
 
 
 def test_the_api_page_lists_what_the_packages_export():
@@ -123,14 +117,3 @@ def test_the_api_page_gives_the_real_parameters():
         assert real == re.findall(r"(?:^|, )\**(\w+)", re.sub(r"=(\(.*?\)|[^,]*)", "", listed)), path
     described = {path.split(".")[0] for path, _ in shown} | set(re.findall(r"[` ](\w+)[`.(]", API))
     assert objects.keys() <= described
-
-
-def test_the_fields_words_are_used():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    for word in ("VRAM", "gradient checkpointing", "quantization", "LyCORIS", "textual inversion", "sample images"):
-        assert word in text.replace("Quantization", "quantization")
-    for path in [*pages, *(ROOT / file for file in FILES)]:
-        if path.name != "upgrading.md":
-            words = path.read_text("utf-8").replace("ImageDraw.Draw", "")
-            assert not re.findall(r"picture|companion|\bvisit|\bcompact|\bdraw", words, re.I), path

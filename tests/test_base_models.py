@@ -23,17 +23,15 @@ KOHYA_FLAGS = {"ss_v_parameterization": "True", "ss_zero_terminal_snr": "True"}
 
 
 @pytest.fixture(scope="module")
-def sound(data, tmp_path_factory):
-    out = train("fine_tune", data, tmp_path_factory.mktemp("one") / "out", "--learning_rate 0 --output_single_file")
-    return load_file(out / "model.safetensors")
+def sound(reference):
+    return load_file(reference("fine_tune", "--learning_rate 0 --output_single_file") / "model.safetensors")
 
 
 @pytest.fixture(scope="module")
-def losses(data, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("losses")
+def losses(reference):
     flags = {"epsilon": "", "v_prediction": "--prediction_type v_prediction"}
     flags["v_prediction, zero terminal SNR"] = "--prediction_type v_prediction --zero_terminal_snr"
-    return {name: metrics(train("lora", data, folder / str(len(name)), flags[name]), "loss") for name in flags}
+    return {name: metrics(reference("lora", flags[name]), "loss") for name in flags}
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ def test_the_gpu_benchmarks_flags_are_accepted(name, flags):
     assert all(getattr(opts, flag) != getattr(TrainOptions, flag) for flag in re.findall(r"--(\w+)", flags))
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(monkeypatch, capsys):
     flags = "--size pocket --resolution 64 --scripts lora --steps 1 --rounds 1 --only ours$|cached"
     monkeypatch.setattr(sys, "argv", ["step", *flags.split()])

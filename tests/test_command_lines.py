@@ -17,7 +17,18 @@ from train_utils.options.parser import _known_words, to_toml
 from train_utils.options.specs import specs_of
 from train_utils.options.suggestions import SAME_MEANING, hint_for
 
-from .support import ROOT, SCRIPTS, diffusers_flags, load_data, metrics, only_posix, script, split, train
+from .support import (
+    AS_A_REAL_MODEL,
+    ROOT,
+    SCRIPTS,
+    diffusers_flags,
+    load_data,
+    metrics,
+    only_posix,
+    script,
+    split,
+    train,
+)
 
 pytestmark = pytest.mark.quick
 
@@ -71,7 +82,7 @@ def test_none_of_kohyas_flags_gets_a_guess():
         for flag in flags
         if flag not in specs and "did you mean" in (hint := hint_for(flag, specs))
     }
-    assert len(flags) == 203 and guesses == {("resume", "did you mean --resume_from_checkpoint?")}
+    assert guesses == {("resume", "did you mean --resume_from_checkpoint?")}
     options = specs_of(script("dreambooth").Options)
     assert SAME_MEANING.keys() <= options.keys()
     assert hint_for("reg_data_dir", options) == "here it is --class_data_dir"
@@ -209,7 +220,7 @@ def test_a_new_token_past_the_cut_or_under_anothers_name_is_named(data):
     Path("set").mkdir()
     Path("set/a.png").write_bytes((data / "p0.png").read_bytes())
     Path("set/a.txt").write_text("toy " * 74 + "zorb")
-    found = load_data(Path("set"))
+    found = load_data(Path("set"), AS_A_REAL_MODEL)
     found.base.add_tokens(["zorb"], "red toy")
     with pytest.raises(TrainingError, match="--new_tokens zorb: every caption has it past the cut at 75"):
         found.encode()

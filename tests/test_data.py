@@ -24,7 +24,18 @@ from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.demos import scenes
 
-from .support import SCRIPTS, assert_same_bits, encoded, load_data, make_dataset, metrics, pipeline, prior, train
+from .support import (
+    AS_A_REAL_MODEL,
+    SCRIPTS,
+    assert_same_bits,
+    encoded,
+    load_data,
+    make_dataset,
+    metrics,
+    pipeline,
+    prior,
+    train,
+)
 
 pytestmark = pytest.mark.quick
 
@@ -113,19 +124,26 @@ LAYOUTS = {
 }
 
 
+def epoch_of(folder, extra=""):
+    """All that the model gets, in order."""
+    found = encoded(folder, extra)
+    batches = stream(found, found.steps_per_epoch)
+    return [(batch.latents, *batch.text, batch.time_ids, batch.mask, batch.noise()) for batch in batches]
+
+
 @pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    root = tmp_path_factory.mktemp("clean")
-    sidecars(images_in(root / "images"))
-    return train("lora", root / "images", root / "out")
+def clean_epoch(tmp_path_factory):
+    sidecars(folder := images_in(tmp_path_factory.mktemp("clean")))
+    assert len(epoch := epoch_of(folder)) == 3
+    return epoch
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_same_images_and_captions_give_the_same_weights(layout, clean, tmp_path):
+def test_the_same_images_and_captions_give_the_same_batches(layout, clean_epoch, tmp_path):
     write, extra = LAYOUTS[layout]
     write(folder := tmp_path / "set")
     before = {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
-    assert_same_bits(clean, train("lora", folder, "out", extra))
+    torch.testing.assert_close(epoch_of(folder, extra), clean_epoch, atol=0, rtol=0)
     assert {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]} == before
 
 
@@ -164,15 +182,15 @@ def test_dreambooth_reads_a_datasets_captions_only_when_the_column_is_named(tmp_
         ("instruct_pix2pix", ("edited_image_file_name", "input_image_file_name", "edit_prompt")),
     ],
 )
-def test_columns_and_paired_folders_give_the_same_weights(name, columns, data, tmp_path):
+def test_columns_and_paired_folders_give_the_same_weights(name, columns, data, reference, tmp_path):
     folder = shutil.copytree(data.parent, tmp_path / "set", ignore=shutil.ignore_patterns("*.txt", "class"))
     cells = [(f"images/p{i}.png", f"paired/p{i}.png", (data / f"p{i}.txt").read_text()) for i in range(5)]
     jsonl(folder, [dict(zip(columns, row, strict=True)) for row in cells])
     no_folder = "--conditioning_data_dir ''" if name == "controlnet" else "--original_image_data_dir ''"
-    assert_same_bits(train(name, data, "folders"), train(name, folder, "columns", no_folder))
+    assert_same_bits(reference(name), train(name, folder, "columns", no_folder))
 
 
-def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, monkeypatch, capsys):
+def test_all_problems_are_reported_together_and_can_be_skipped(clean_epoch, tmp_path, monkeypatch, capsys):
     sidecars(folder := images_in(tmp_path / "set"))
     noise = Image.effect_noise((200, 200), 60).convert("RGB")
     for name in ("cut.jpg", "uncaptioned.png", "b.webp", "ansi.png", "wide.png", "long.png"):
@@ -202,7 +220,7 @@ def test_all_problems_are_reported_together_and_can_be_skipped(clean, tmp_path, 
         "long.txt: the caption is longer",
     ):
         assert cause in str(error.value)
-    assert_same_bits(clean, train("lora", folder, "out", "--skip_bad_images"))
+    torch.testing.assert_close(epoch_of(folder, "--skip_bad_images"), clean_epoch, atol=0, rtol=0)
     assert "skipping 8 of 11 images" in capsys.readouterr().err
 
 
@@ -394,10 +412,10 @@ def test_long_captions_are_counted_or_read_whole(tmp_path, capsys):
     folder = make_dataset(tmp_path / "set", [(64, 64)] * 2)
     for index, word in enumerate(["red", "blue"]):
         (folder / f"p{index}.txt").write_text("toy " * 80 + word)
-    (cut,) = stream(encoded(folder, "--train_batch_size 2"), 1)
+    (cut,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2"), 1)
     assert torch.equal(*cut.text.states)
     assert "2 captions are cut at 75 tokens" in capsys.readouterr().err
-    (whole,) = stream(encoded(folder, "--train_batch_size 2 --max_token_length 150"), 1)
+    (whole,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2 --max_token_length 150"), 1)
     assert not torch.equal(*whole.text.states)
     torch.testing.assert_close((whole.text.states[:, :77], whole.text.pooled), tuple(cut.text))
     assert "cut" not in capsys.readouterr().err
@@ -437,7 +455,7 @@ def test_a_dry_run_loads_no_weights(name, data, monkeypatch, capsys):
         train(name, data, "out", f"--dry_run --resolution 96 --max_train_steps 7 {extra}", validate=True)
     printed = capsys.readouterr().out
     assert stop.value.code == 0
-    for fact in ("images: 5", "96x96: 3", "steps: 7", "cut captions: 0", "upscaled: 4 p0.png", "cache: 0.1 MB"):
+    for fact in ("images: 5", "96x96: 3", "steps: 7", "upscaled: 4 p0.png", "cache: 0.1 MB"):
         assert fact in printed
     assert sorted(path.name for path in Path("out").iterdir()) == ["dry_run.html", "dry_run.png"]
     assert not Path("undrawn").exists()

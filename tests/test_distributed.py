@@ -5,7 +5,9 @@ import json
 import os
 import re
 import sys
+import time
 from pathlib import Path
+from subprocess import CompletedProcess
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from PIL import Image
 from safetensors.torch import load_file
 
+from .preloaded import TIMEOUT, Process
 from .support import (
     EXAMPLES,
     ROOT,
@@ -27,6 +30,7 @@ from .support import (
     metrics,
     only_posix,
     prior,
+    python,
     recipe,
     run_copy,
     succeed,
@@ -49,20 +53,29 @@ COMMON += " --adam_epsilon 1e-4 --random_flip --output_name same"
 
 def torchrun(*arguments):
     address = f"--master_addr 127.0.0.1 --local_addr 127.0.0.1 --master_port {free_port()}"
-    return [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *f"--nnodes 1 --nproc_per_node 2 {address}".split(),
-        *arguments,
-    ]
+    return python("-m", "torch.distributed.run", *f"--nnodes 1 --nproc_per_node 2 {address}".split(), *arguments)
 
 
-def in_two_processes(engine, jobs, run=succeed):
+def two_ranks(*arguments, env=None):
+    """As torchrun does, but preloaded: when one rank fails, the other is told to end."""
+    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    ranks = [Process(*arguments, env={**shared, **(env or {}), "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    deadline = time.monotonic() + TIMEOUT
+    while (codes := [rank.poll() for rank in ranks]) != [0, 0] and not any(codes) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for rank in ranks:
+        rank.terminate()
+    first, second = (rank.finish() for rank in ranks)
+    code = first.returncode or second.returncode
+    return CompletedProcess(arguments, code, first.stdout + second.stdout, first.stderr + second.stderr)
+
+
+def in_two_processes(engine, jobs, *, fails=False):
     if engine.startswith("zero") and not importlib.util.find_spec("deepspeed"):
         (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)("deepspeed is not installed")
     Path("jobs.json").write_text(json.dumps(jobs))
-    result = run(*torchrun("-m", "tests.distributed_worker", "jobs.json"), env=ENGINES[engine])
+    result = two_ranks("-m", "tests.distributed_worker", "jobs.json", env=ENGINES[engine])
+    assert bool(result.returncode) == fails, result.stderr[-6000:]
     assert result.stdout.count("2 processes, " + ("deepspeed" if engine.startswith("zero") else engine)) == len(jobs)
     return result
 
@@ -111,12 +124,12 @@ def assert_own_method_ran_as_in_one_process(data):
         torch.testing.assert_close(whole, alone, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-def test_the_examples_and_preserve_class_equal_one_process(engine, data):
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_the_examples_and_preserve_class_equal_one_process(engine, data, reference):
     extras = dict.fromkeys(EXAMPLES, "") | {"dreambooth": "--preserve_class --class_prompt 'a toy'"}
     in_two_processes(engine, [job(name, data, f"two-{name}", extra, validate=True) for name, extra in extras.items()])
     for name, extra in extras.items():
-        alone = train(name, data, f"one-{name}", f"{COMMON} {extra} --gradient_accumulation_steps 2", validate=True)
+        alone = reference(name, f"{COMMON} {extra} --gradient_accumulation_steps 2", validate=True)
         assert_same_run(f"two-{name}", alone)
 
 
@@ -147,15 +160,16 @@ OTHERS = {"lora": "--train_text_encoder --gradient_checkpointing --checkpointing
 
 
 @pytest.fixture(scope="module")
-def in_one_process(data, tmp_path_factory):
-    root = tmp_path_factory.mktemp("one")
+def in_one_process(reference):
     return {
-        name: train(name, data, root / name, f"{COMMON} {flags} --gradient_accumulation_steps 2", validate=True)
+        name: reference(name, f"{COMMON} {flags} --gradient_accumulation_steps 2", validate=True)
         for name, flags in {"fine_tune": FINE_TUNE, **OTHERS}.items()
     }
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    "engine", ["fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero2", "zero3"))]
+)
 def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data, in_one_process):
     extra, one = FINE_TUNE, in_one_process["fine_tune"]
     alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
@@ -212,24 +226,25 @@ def test_trouble_on_one_rank_stops_both_with_one_message(data):
 def test_a_rank_that_fails_alone_saves_a_checkpoint(data):
     log = "        run.log(step, result"
     path = edited("lora", [(log, f"        assert (step, run.accelerator.process_index) != (2, 1)\n{log}")])
-    result = command(*torchrun(path, *flags_for("lora", data, "out", COMMON)))
+    result = two_ranks(path, *flags_for("lora", data, "out", COMMON))
     assert result.returncode != 0 and "AssertionError\n[rank1]: checkpoint-2 is saved" in result.stderr
     alone = f"{COMMON} --gradient_accumulation_steps 2"
     resumed = train("lora", data, "out", f"{alone} --resume_from_checkpoint out/checkpoint-2")
     torch.testing.assert_close(weights(resumed), weights(train("lora", data, "one", alone)), atol=2e-5, rtol=0)
 
 
-def test_a_bad_file_is_reported_once(tmp_path):
+@pytest.mark.parametrize("launch", [two_ranks, pytest.param(torchrun, marks=pytest.mark.slow)])
+def test_a_bad_file_is_reported_once(launch, tmp_path):
     folder = make_dataset(tmp_path / "set")
     (folder / "p1.png").write_bytes(b"")
-    result = command(*torchrun(ROOT / "train_sdxl_lora.py", *flags_for("lora", folder, "out")))
+    result = launch(ROOT / "train_sdxl_lora.py", *flags_for("lora", folder, "out"))
     assert result.returncode != 0 and "2 processes" in result.stdout
     assert result.stderr.count("p1.png: not an image") == 1
 
 
 def test_a_killed_rank_ends_the_job_and_one_process_can_finish_it(data):
     extra = "--checkpointing_steps 1 --train_batch_size 1"
-    assert in_two_processes("fsdp", [job("fine_tune", data, "out", extra, "SIGKILL")], command).returncode != 0
+    in_two_processes("fsdp", [job("fine_tune", data, "out", extra, "SIGKILL")], fails=True)
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-1"]
     alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
     assert_same_run(

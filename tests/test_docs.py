@@ -177,6 +177,7 @@ def install(what):
     return {"PYTHONPATH": str(Path("site").resolve())}
 
 
+@pytest.mark.slow
 def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
     succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
     short = ["--max_train_steps", 2, "--validation_inference_steps", 2]
@@ -185,6 +186,7 @@ def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
     assert Path("demo-output/lora/report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_the_commands_and_the_walkthrough_works_outside_the_repo(source, data, monkeypatch):
     env = install(f"git+{source.as_uri()}")
     assert "Buckets and crops:" in succeed("site/bin/train_sdxl_controlnet", "--help", env=env).stdout

@@ -29,6 +29,7 @@ from train_utils.models import BaseModel, adapters_disabled
 from .support import (
     LORA_FILE,
     assert_same_bits,
+    edited,
     encoded,
     flat,
     image_by_the_card,
@@ -40,6 +41,7 @@ from .support import (
     relative,
     replayed,
     run_copy,
+    script_path,
     train,
     trained,
     validation_image,
@@ -51,9 +53,9 @@ OPTIMIZER = "    optimizer = make_optimizer(parameter_groups(model, opts, text_e
 SCHEDULER = "    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)\n"
 CHECKPOINTS = "    checkpoints = Checkpoints(run, updater, data, also_write=export.write)\n"
 VALIDATION = "    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)\n"
-RESUME = "    checkpoints.resume()  # If --resume_from_checkpoint asks for it.\n"
+RESUME = "    checkpoints.resume()\n"
 BASELINE = "    validation.sample_baseline()\n"
-ENCODE = "    data.encode()  # Fills the cache and releases the encoders.\n"
+ENCODE = "    data.encode()\n"
 ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)\n"
 STEP_SCHEDULER = "        lr_scheduler.step()\n"
 LOG = "        run.log(step, result, held_out_loss=held_out_loss)\n"
@@ -109,21 +111,29 @@ def assert_the_card_gives_the_trained_image(out, step):
     assert np.abs(validation_image(out, 0) - validation_image(out, step)).max() > 2
 
 
-@pytest.fixture(scope="module")
-def plain(data, tmp_path_factory):
-    return train("lora", data, tmp_path_factory.mktemp("plain") / "out", ALL_OUTPUTS, validate=True)
+@pytest.fixture
+def plain(reference):
+    return reference("lora", ALL_OUTPUTS, validate=True)
 
 
-@pytest.fixture(scope="module")
-def bare(data, tmp_path_factory):
-    return train("lora", data, tmp_path_factory.mktemp("bare") / "out")
+@pytest.fixture
+def bare(reference):
+    return reference("lora")
+
+
+@pytest.mark.quick
+def test_these_edits_and_the_docs_recipes_survive_reworded_comments(tmp_path):
+    code = re.sub(r"  # .*", "  # Other words.", script_path("lora").read_text())
+    (tmp_path / "train_sdxl_lora.py").write_text(code.replace("    unet = base", "    # A new line.\n    unet = base"))
+    for edits in (SWAPPED, recipe("A second image, as latents"), recipe("A column, and validation inputs")):
+        assert edited("lora", edits, tmp_path).read_text() == edited("lora", edits).read_text()
 
 
 @pytest.mark.parametrize("name", ["lora", "fine_tune"])
-def test_a_frozen_teacher_stored_first_is_not_exported(name, data, bare):
+def test_a_frozen_teacher_stored_first_is_not_exported(name, data, reference):
     teacher = ("        super().__init__()\n", "        super().__init__()\n        self.teacher = teacher\n")
     out, _ = run([teacher], data, name=name, teacher=pipeline().unet.requires_grad_(False))
-    assert_same_bits(out, bare if name == "lora" else train(name, data, "plain"))
+    assert_same_bits(out, reference(name))
 
 
 def test_the_recipes_optimizer_and_scheduler_are_used_and_resumed(data):

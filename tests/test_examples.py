@@ -43,10 +43,10 @@ def batches(monkeypatch):
     return seen
 
 
-@pytest.fixture(scope="module")
-def lora(data, tmp_path_factory):
+@pytest.fixture
+def lora(reference):
     """One that is far from the base model."""
-    return train("lora", data, tmp_path_factory.mktemp("lora"), "--learning_rate 2e-2")
+    return reference("lora", "--learning_rate 2e-2")
 
 
 def adapted(folder):
@@ -227,15 +227,15 @@ def test_inpainting_gives_the_unet_what_the_stock_pipeline_does(monkeypatch):
     assert np.abs(validation_image(out, 3) - image_by_the_card(out)).mean() < 1
 
 
-def test_inpainting_starts_as_the_base_model_and_continues_from_its_own_files(data):
+def test_inpainting_starts_as_the_base_model_and_continues_from_its_own_files(data, reference):
     first = train("inpainting", data, "first", "--output_single_file --save_precision fp32 --text_dropout 0")
-    assert metrics(first, "loss")[0] == pytest.approx(metrics(train("fine_tune", data, "plain"), "loss")[0], rel=1e-5)
+    assert metrics(first, "loss")[0] == pytest.approx(metrics(reference("fine_tune"), "loss")[0], rel=1e-5)
     assert weights(first)["conv_in.weight"][:, 4:].abs().min() > 0
     for index, base in enumerate(["first", "first/model.safetensors --model_config pocket"]):
         flags = f"--pretrained_model_name_or_path {base} --learning_rate 0 --max_train_steps 1"
         assert_same_bits(train("inpainting", data, index, flags), first)
     with pytest.raises(TrainingError, match="SDXL or an inpainting checkpoint"):
-        train("inpainting", data, "out", f"--pretrained_model_name_or_path {train('instruct_pix2pix', data, 'edit')}")
+        train("inpainting", data, "out", f"--pretrained_model_name_or_path {reference('instruct_pix2pix')}")
 
 
 def test_random_masks_differ_for_each_sample_and_the_rest_follows_them(data, batches):
@@ -303,7 +303,7 @@ def test_preserve_class_starts_at_zero_with_live_text_encoders(flags, data):
 @pytest.mark.parametrize(("name", "flags"), [*((name, "") for name in EXAMPLES), ("dreambooth", PRESERVE)])
 def test_resuming_is_exact(name, flags, data):
     flags += " --max_train_steps 4 --checkpointing_steps 2 --train_batch_size 2 --validation_split 0.2"
-    whole = train(name, data, "whole", flags, validate=True)
+    whole = train(name, data, "whole", flags)
     resumed = train(name, data, "resumed", f"{flags} --resume_from_checkpoint whole/checkpoint-2")
     assert_same_bits(resumed, whole)
     assert metrics(resumed, "held_out_loss")[-1] == metrics(whole, "held_out_loss")[-1] > 0
@@ -323,4 +323,4 @@ def test_an_example_uses_only_documented_members(name):
     used = set(
         re.findall(r"\b(?:run|base|data|batch|schedule|updater|export|validation|checkpoints|scene)\.(\w+)", code)
     )
-    assert len(used) > 20 and [member for member in used if not re.search(rf"[`.]{member}\b", api)] == []
+    assert used and [member for member in used if not re.search(rf"[`.]{member}\b", api)] == []

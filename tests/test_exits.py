@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from train_utils import TrainingError
 from train_utils.formats import checkpoint as checkpoint_files
 from train_utils.run.metrics import Metrics
 
+from .preloaded import Process
 from .support import (
     LORA_FILE,
     assert_same_bits,
@@ -28,6 +27,7 @@ from .support import (
     metrics,
     only_posix,
     pipeline,
+    python,
     run_copy,
     train,
     weights,
@@ -40,9 +40,9 @@ FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 IN_STEP_3 = "if batch.places[0][-1] == 5: "  # After the step's first batch has left its gradients.
 
 
-@pytest.fixture(scope="module")
-def unbroken(data, tmp_path_factory):
-    return train("lora", data, tmp_path_factory.mktemp("unbroken"), FLAGS)
+@pytest.fixture
+def unbroken(reference):
+    return reference("lora", FLAGS)
 
 
 def failing(edits, data, capsys, extra="", **names):
@@ -156,29 +156,29 @@ def wait_for_step(process, step):
 @only_posix
 @pytest.mark.parametrize(("output", "number"), [("pipe", "SIGINT"), ("terminal", "SIGHUP")])
 def test_with_its_output_closed_a_run_goes_on_and_saves_on_a_signal(output, number, data):
-    path = edited("lora", [before(LOG, "print(step, flush=True)")])
-    reader, writer = os.pipe() if output == "pipe" else os.openpty()
-    process = subprocess.Popen(
-        [sys.executable, path, *flags_for("lora", data, "out", "--max_train_steps 100000")],
-        stdout=writer,
-        stderr=writer,
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # The tests may run under nohup.
-    )
-    try:
+    not_under_nohup = before("    run = Run(opts)", "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)")
+    path = edited("lora", [not_under_nohup, before(LOG, "print(step, flush=True)")])
+    if output == "pipe":
+        os.mkfifo(name := "pipe")
+        reader = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
+    else:
+        reader, writer = os.openpty()
+        name = os.ttyname(writer)
         os.close(writer)
+    process = Process(path, *flags_for("lora", data, "out", "--max_train_steps 100000"), output=name)
+    try:
         wait_for_step(process, 1)
         os.close(reader)
         wait_for_step(process, Path("out/metrics.jsonl").read_text().count("\n") + 3)
         process.send_signal(number := getattr(signal, number))
-        assert (process.wait(120), checkpoints("out")) == (128 + number, metrics("out", "step")[-1:])
+        assert (process.finish().returncode, checkpoints("out")) == (128 + number, metrics("out", "step")[-1:])
     finally:
         process.kill()
 
 
 def test_a_main_that_is_called_directly_saves_too(data):
     edits = [before(LOG, "if step == 2: raise KeyError"), ("    with clear_errors():", "    if True:")]
-    command = [sys.executable, edited("lora", edits), *flags_for("lora", data, "out")]
-    told = subprocess.run(command, capture_output=True, text=True).stderr
+    told = python(edited("lora", edits), *flags_for("lora", data, "out")).stderr
     assert "KeyError\ncheckpoint-2 is saved" in told and checkpoints("out") == [2]
 
 

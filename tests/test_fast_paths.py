@@ -172,9 +172,8 @@ FAULTS = {  # As a device's kernels might have them.
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fast_path_that_is_wrong_on_this_device_is_named_and_not_used(fault, data, monkeypatch, capsys):
-    expected = metrics(train("lora", data, "stock", "--no_fusion"), "grad_norm")
-    assert "on this device" not in capsys.readouterr().err
+def test_a_fast_path_that_is_wrong_on_this_device_is_named_and_not_used(fault, data, reference, monkeypatch, capsys):
+    expected = metrics(reference("lora", "--no_fusion"), "grad_norm")
     monkeypatch.setattr(*FAULTS[fault][:2])
     out = train("lora", data, "out", "--compile" * (fault == "compiler"))
     assert FAULTS[fault][2] in capsys.readouterr().err
@@ -220,7 +219,7 @@ CHANGES = {
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("change", CHANGES)
 def test_fusion_steps_aside_for_a_changed_module(change, when):
-    stock = lora_unet()
+    stock = lora_unet(size=POCKET)
     if when == "before":
         CHANGES[change](stock)
     fused, _ = sped_up(stock)
@@ -249,7 +248,7 @@ def test_a_class_patched_after_wrapping_is_respected(kind, monkeypatch):
 
 
 def test_fusion_steps_aside_for_a_mask():
-    stock, mask = lora_unet(), (torch.arange(77) < 5).expand(2, 77).float()
+    stock, mask = lora_unet(size=POCKET), (torch.arange(77) < 5).expand(2, 77).float()
     assert_close(
         both_passes(sped_up(stock)[0], encoder_attention_mask=mask), both_passes(stock, encoder_attention_mask=mask)
     )
@@ -271,6 +270,7 @@ def test_a_second_forward_pass_does_not_disturb_gradient_checkpointing():
 
 # torch's own `patch`, because monkeypatch's undo deletes the setting for all later tests.
 @torch._inductor.config.patch({"cpp.vec_isa_ok": True})  # Or it compiles a probe for each vector unit.
+@pytest.mark.slow
 @pytest.mark.parametrize("no_fusion", [False, True])
 def test_compiled_blocks_equal_eager_ones_and_buckets_do_not_recompile(no_fusion, monkeypatch):
     from torch._dynamo.utils import counters
@@ -345,8 +345,8 @@ def test_quantized_layers_equal_stock_ones_with_the_same_rounding_and_keep_no_wi
         "--frozen_dtype bf16 --use_dora",
     ],
 )
-def test_lossy_measures_stay_close(extra, data):
-    exact, lossy = train("lora", data, "exact"), train("lora", data, "lossy", extra, validate=True)
+def test_lossy_measures_stay_close(extra, data, reference):
+    exact, lossy = reference(), train("lora", data, "lossy", extra, validate=True)
     assert metrics(lossy, "loss") == pytest.approx(metrics(exact, "loss"), rel=0.3)
 
 
@@ -362,15 +362,12 @@ def test_a_tiled_vae_sees_only_tiles_and_stays_close(data, monkeypatch):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_gradient_checkpointing_changes_no_bits(name, data, capsys):
+def test_gradient_checkpointing_changes_no_bits(name, data, reference, capsys):
     extra = "--lora_dropout 0.3" if name == "dreambooth" else ""
-    assert_same_bits(
-        train(name, data, "kept", extra), train(name, data, "checkpointed", f"{extra} --gradient_checkpointing")
-    )
-    assert [int(count) > 0 for count in re.findall(r"gradient checkpointing in (\d+)", capsys.readouterr().out)] == [
-        False,
-        True,
-    ]
+    kept, checkpointed = reference(name, extra), train(name, data, "out", f"{extra} --gradient_checkpointing")
+    assert_same_bits(kept, checkpointed)
+    assert "gradient checkpointing in 0 of" in (kept / "report.html").read_text()
+    assert int(re.search(r"gradient checkpointing in (\d+)", capsys.readouterr().out)[1]) > 0
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])

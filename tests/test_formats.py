@@ -39,6 +39,7 @@ from .support import (
 
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 STRONG = "--train_text_encoder --lora_alpha 8 --learning_rate 1e-2"
+UNTRAINED = "--learning_rate 0 --max_train_steps 1"
 KINDS = ["", "--use_dora", "--adapter_type loha", "--adapter_type lokr", "--adapter_type lokr --rank 64"]
 
 
@@ -108,7 +109,7 @@ def test_every_kind_merges_converts_and_continues_from_both_formats(kind, data, 
         lora_tool.main(["convert", str(out / file), f"{target}.safetensors", "--to", target, "--base", "pocket"])
         torch.testing.assert_close(load_file(f"{target}.safetensors"), load_file(out / other), rtol=0, atol=0)
         assert_same_bits(
-            out, train("lora", data, f"on{index}", f"--init_lora {out / file} --train_text_encoder --learning_rate 0")
+            out, train("lora", data, f"on{index}", f"--init_lora {out / file} --train_text_encoder {UNTRAINED}")
         )
 
 
@@ -207,12 +208,12 @@ def one_file(data, tmp_path_factory):
     return out
 
 
-def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data):
+def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data, reference):
     single = f"--pretrained_model_name_or_path {one_file / 'model.safetensors'}"
     from_file = train("lora", data, "file", f"{single} --model_config pocket", validate=True)
     assert f"config={str(POCKET_MODEL)!r}" in (from_file / "README.md").read_text()
     from_folder = train("lora", data, "folder", f"--pretrained_model_name_or_path {one_file}")
-    assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(train("lora", data, "epsilon"), "loss")
+    assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(reference(), "loss")
     with pytest.raises(TrainingError, match="--model_config stabilityai/.* neither the Hub nor its cache"):
         train("lora", data, "offline", single)
 
@@ -231,11 +232,11 @@ def test_diffusers_own_converters_read_our_single_file(one_file):
         torch.testing.assert_close(converted, expected, rtol=0, atol=0, check_dtype=False)
 
 
-def test_a_vae_in_a_file_of_its_own(one_file, data):
+def test_a_vae_in_a_file_of_its_own(one_file, data, reference):
     prefix, tensors = "first_stage_model.", load_file(one_file / "model.safetensors")
     vae = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
     save_file(vae, "vae.safetensors")
-    extra, plain = "--pretrained_vae_model_name_or_path vae.safetensors", train("lora", data, "plain")
+    extra, plain = "--pretrained_vae_model_name_or_path vae.safetensors", reference()
     assert_same_bits(plain, train("lora", data, "same", extra))
     save_file({**vae, "quant_conv.bias": vae["quant_conv.bias"] + 1}, "vae.safetensors")
     assert metrics(train("lora", data, "other", extra), "loss") != metrics(plain, "loss")
@@ -247,7 +248,8 @@ def test_a_vae_in_a_file_of_its_own(one_file, data):
 
 def test_each_run_ends_by_naming_the_file_for_each_program(data, capsys):
     out = train("lora", data, "default")
-    last_lines = capsys.readouterr().out.splitlines()[-2:]
+    last_lines = capsys.readouterr().out.splitlines()[-3:]
+    assert last_lines[2].endswith(str(out.resolve() / "report.html"))
     assert f"ComfyUI, A1111 and Forge: `{KOHYA_FILE}`" in last_lines[0] and f"only: `{LORA_FILE}`" in last_lines[1]
     assert (out / KOHYA_FILE).exists() and last_lines[0].strip() in (out / "README.md").read_text()
     pipeline().load_lora_weights(out)  # Without a name, diffusers must still find its own file.

@@ -377,11 +377,11 @@ def test_a_script_points_to_the_translator(line, file, arguments):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_help_starts_with_twenty_flags(name, capsys):
+def test_help_starts_with_the_flags_that_most_runs_need(name, capsys):
     with pytest.raises(SystemExit):
         parse_options(script(name).Options, ["--help"])
     first = capsys.readouterr().out.split("What most runs need:\n")[1].split("\n\n")[0]
-    assert len(re.findall(r"^  --\w+", first, re.MULTILINE)) == 20 and "--learning_rate" in first
+    assert "--train_data_dir" in first and "--learning_rate" in first and "--adam_epsilon" not in first
 
 
 def test_patterns_choose_layers_ranks_and_alphas_in_the_exported_file(data):

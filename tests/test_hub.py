@@ -117,6 +117,7 @@ def test_fp32_files_that_are_there_already_are_used(hub, data):
 
 
 @pytest.mark.parametrize("variant", [None, "fp16"])
+@pytest.mark.slow
 def test_offline_a_cache_that_diffusers_filled_will_do(variant, hub, published, data, monkeypatch):
     fill = (
         f"import diffusers; diffusers.DiffusionPipeline.download('someone/tiny', cache_dir='hub', variant={variant!r})"
@@ -130,11 +131,11 @@ def test_offline_a_cache_that_diffusers_filled_will_do(variant, hub, published, 
 
 
 @pytest.mark.parametrize("flag", ["", "--variant fp16"])
-def test_a_folder_where_only_some_parts_have_fp16_files(flag, data):
+def test_a_folder_where_only_some_parts_have_fp16_files(flag, data, reference):
     model = shutil.copytree(POCKET_MODEL, Path("model"))
     (path := model / "unet" / "diffusion_pytorch_model.safetensors").rename(path.with_suffix(".fp16.safetensors"))
     out = train("lora", data, "out", f"--pretrained_model_name_or_path model {flag}")
-    assert_same_bits(out, train("lora", data, "whole"))
+    assert_same_bits(out, reference())
     assert "variant='fp16'" in (out / "README.md").read_text()
 
 

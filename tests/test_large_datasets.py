@@ -18,9 +18,10 @@ from train_utils.errors import TrainingError
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.models.text import Tokenizers
 
-from .support import assert_same_bits, encoded, load_data, make_dataset, train
+from .support import AS_A_REAL_MODEL, assert_same_bits, encoded, load_data, make_dataset, train
 
 CACHE = "--encoding_cache_dir cache"
+COUNTED = f"{CACHE} {AS_A_REAL_MODEL}"
 
 
 @pytest.fixture
@@ -69,10 +70,10 @@ def write_shards(data, folder, *, captions="txt"):
 def test_a_second_start_walks_once_and_opens_no_image_or_entry(work, tmp_path):
     folder = make_dataset(tmp_path / "set")
     (folder / "p1.txt").write_text("red " * 80)
-    first = encoded(folder, CACHE)
+    first = encoded(folder, COUNTED)
     assert len(work["read_bytes"]) == 5 and first.summary["cut captions"] == ["p1.png"]
     work.clear()
-    assert facts(encoded(folder, CACHE)) == facts(first)
+    assert facts(encoded(folder, COUNTED)) == facts(first)
     assert work == {"walk": [folder]}
 
 
@@ -111,11 +112,11 @@ def test_remembered_tokens_follow_the_tokenizer(data):
 
 
 def test_damaged_memos_only_cost_time(data):
-    first = facts(encoded(data, CACHE))
+    first = facts(encoded(data, COUNTED))
     assert len(memos := list(Path("cache/v1/memos").iterdir())) == 5
     for path in memos:
         path.write_bytes(path.read_bytes()[:-5])
-    assert facts(encoded(data, CACHE)) == first
+    assert facts(encoded(data, COUNTED)) == first
 
 
 def test_an_entry_that_rots_unseen_is_built_again_on_resuming(data, monkeypatch, capsys):
@@ -132,9 +133,9 @@ def test_an_entry_that_rots_unseen_is_built_again_on_resuming(data, monkeypatch,
 
 
 @pytest.mark.parametrize("captions", ["txt", "json"])
-def test_shards_train_as_their_folder_does(captions, data, work, tmp_path):
+def test_shards_train_as_their_folder_does(captions, data, reference, work, tmp_path):
     shards = write_shards(data, tmp_path / "my [shards]", captions=captions)
-    assert_same_bits(train("lora", data, "plain"), train("lora", shards, "from-shards"))
+    assert_same_bits(reference(), train("lora", shards, "from-shards"))
     work.clear()
     assert [example.columns["json.score"] for example in load_data(shards).examples] == [0, 0.5, 1, 1.5, 2]
     assert "read_bytes" not in work

@@ -122,6 +122,7 @@ def test_a_containers_limit_is_the_default(membership, files, tmp_path, monkeypa
     [(grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None), (grid.Case("lora", grid.RECIPE), 16.8)],
     ids=["8 GB", "a common recipe"],
 )
+@pytest.mark.slow
 def test_the_plan_holds_against_a_trace_at_real_size(case, step_gib):
     need_standin("cuda")
     figures = grid.trace(case)

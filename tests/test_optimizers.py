@@ -1,21 +1,14 @@
 """Optimizers by name."""
 
-from types import SimpleNamespace
-
 import pytest
-import pytorch_optimizer
 import torch
 from torch import nn
 
-from train_utils import AutocastManager, TrainingError
-from train_utils.formats.checkpoint import Checkpoint, write_checkpoint
+from benchmarks import optimizers as sweep
+from train_utils import TrainingError
 from train_utils.optimization import make_optimizer
-from train_utils.optimization.checks import check_optimizer
-from train_utils.optimization.engine import Engine
 from train_utils.optimization.joined_steps import JoinedSteps
-from train_utils.optimization.state import TrainingState
 from train_utils.options import TrainOptions
-from train_utils.options.optimizer_classes import check_arguments, optimizer_class
 
 from .support import (
     assert_same_bits,
@@ -32,49 +25,26 @@ from .support import (
 
 CPU = torch.device("cpu")
 TORCHS = [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
-OTHERS = [f"pytorch_optimizer.{name}" for name in pytorch_optimizer.get_supported_optimizers()]
-EVERY = [*TORCHS, *OTHERS, "adafactor", "prodigy", "adamw8bit", "Lion8bit", "AdEMAMix8bit", "PagedAdamW8bit"]
-# They need a closure, second derivatives, the model, special groups or arguments, or keep objects as their state.
-REFUSED = """
-    lbfgs sparseadam adago adahessian adalomo adammini adamuon alig bsam conda demo distributedmuon lomo muonclip
-    normuon ranger21 scalableshampoo sophiah pytorch_optimizer.muon
-    """
+BY_FLAG = ["adafactor", "prodigy", "adamw8bit", "Lion8bit", "AdEMAMix8bit", "PagedAdamW8bit"]
+# Those that recipes name, and those that keep state in unusual places. `benchmarks.optimizers` tries all the others.
+OTHERS = [
+    "Lion",
+    "CAME",
+    "DAdaptAdam",
+    "ScheduleFreeAdamW",
+    "SOAP",
+    "Kron",
+    "Ranger",
+    "AdaShift",
+    "pytorch_optimizer.Prodigy",
+]
+# They need a closure, second derivatives, the model or special groups, or keep objects as their state.
+REFUSED = ["LBFGS", "SparseAdam", "AdaHessian", "LOMO", "pytorch_optimizer.Muon", "Ranger21", "ScalableShampoo"]
 
 
-def small_state(name):
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 72, bias=False), nn.Linear(72, 4, bias=False))
-    check_arguments(optimizer_class(name), {})
-    optimizer = make_optimizer(
-        [{"params": [*model.parameters()]}], TrainOptions(optimizer=name, learning_rate=0.01), CPU
-    )
-    check_optimizer(model, optimizer, is_sharded=False, steps_singly=False)
-    accelerator = SimpleNamespace(prepare_model=lambda module: module)
-    return TrainingState(Engine(accelerator, AutocastManager("no", "cpu"), model, optimizer, 0), None, None, 0)
-
-
-def take_steps(state, steps):
-    for step in steps:
-        torch.manual_seed(step)
-        state.engine.module(torch.randn(8, 64)).square().mean().backward()
-        state.engine.update()
-        state.engine.end_step()
-    return joined(state.engine.module.parameters())
-
-
-@pytest.mark.parametrize("name", EVERY)
-def test_every_class_resumes_to_the_same_bits_or_is_refused(name, tmp_path):
-    if {name.lower(), name.rpartition(".")[2]} & set(REFUSED.split()):
-        with pytest.raises(TrainingError):
-            small_state(name)
-        return
-    first = small_state(name)
-    halfway = take_steps(first, range(7))
-    values, tensors = first.save()
-    write_checkpoint(tmp_path, {"step": 7, "updater": values}, tensors)
-    (second := small_state(name)).load(Checkpoint.open(tmp_path / "checkpoint-7"), has_same_settings=True)
-    expected = take_steps(first, range(7, 14))
-    assert torch.equal(take_steps(second, range(7, 14)), expected) and not torch.equal(expected, halfway)
+@pytest.mark.parametrize("name", dict.fromkeys([*TORCHS, *BY_FLAG, *OTHERS, *REFUSED]))
+def test_a_class_resumes_to_the_same_bits_or_is_refused(name, tmp_path):
+    assert sweep.verdict(name, tmp_path) == (sweep.REFUSED if name in REFUSED else sweep.EXACT)
 
 
 @pytest.mark.parametrize("name", ["CAME", "DAdaptAdam --learning_rate 1", "ScheduleFreeAdamW"])

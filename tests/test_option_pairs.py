@@ -62,11 +62,11 @@ def test_only_the_eight_refused_pairs_are_missing():
 
 
 @pytest.mark.parametrize("row", ROWS, ids=range(len(ROWS)))
-def test_a_run_starts_from_the_base_models_loss_and_resumes_exactly(row, data, base_loss):
+def test_a_run_starts_from_the_base_models_loss_and_resumes_exactly(row, data, reference):
     extra = f"{' '.join(row)} --max_train_steps 2"
     out = train("lora", data, "out", f"{extra} --checkpointing_steps 1")
     if not (row[7] or row[13]):  # Those change what the model is told.
-        assert metrics(out, "loss")[0] == pytest.approx(base_loss, rel=0.1)
+        assert metrics(out, "loss")[0] == pytest.approx(metrics(reference(), "loss")[0], rel=0.1)
     assert all(0 < norm < math.inf for norm in metrics(out, "grad_norm"))
     assert_same_bits(out, train("lora", data, "resumed", f"{extra} --resume_from_checkpoint out/checkpoint-1"))
 
@@ -75,8 +75,3 @@ def test_dora_with_dropout_on_convolutions_takes_a_narrow_base(data):
     extra = "--use_dora --lora_dropout 0.1 --lora_targets convolutions --learning_rate 1e-2"
     wide, narrow = (train("lora", data, f"out{len(more)}", extra + more) for more in ("", " --frozen_dtype fp16"))
     assert metrics(narrow, "loss") == pytest.approx(metrics(wide, "loss"), rel=0.01)
-
-
-@pytest.fixture(scope="module")
-def base_loss(data, tmp_path_factory):
-    return metrics(train("lora", data, tmp_path_factory.mktemp("base"), "--max_train_steps 1"), "loss")[0]

@@ -2,7 +2,6 @@
 
 import re
 import weakref
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -41,11 +40,6 @@ def fail_loss(monkeypatch, calls, where, name="lora"):
     monkeypatch.setattr(script(name), "compute_loss", compute_loss)
 
 
-@pytest.fixture(scope="module")
-def undisturbed(data, tmp_path_factory):
-    return cache(lambda name, flags="": train(name, data, tmp_path_factory.mktemp("whole"), flags))
-
-
 @pytest.mark.parametrize(
     ("name", "flags", "call", "where"),
     [
@@ -55,8 +49,8 @@ def undisturbed(data, tmp_path_factory):
         ("lora", "--gradient_checkpointing false", 2, "forward"),
     ],
 )
-def test_a_step_is_repeated_to_the_same_weights(name, flags, call, where, data, undisturbed, monkeypatch, capsys):
-    whole = undisturbed(name, flags)
+def test_a_step_is_repeated_to_the_same_weights(name, flags, call, where, data, reference, monkeypatch, capsys):
+    whole = reference(name, flags)
     fail_loss(monkeypatch, [call], where, name)
     out = train(name, data, "out", flags)
     assert_same_bits(out, whole)
@@ -88,7 +82,7 @@ def test_the_failed_try_is_freed_and_the_next_keeps_less(where, data, monkeypatc
 
 
 @pytest.mark.parametrize("where", ["loss", "optimizer"])
-def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where, data, undisturbed, monkeypatch):
+def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where, data, reference, monkeypatch):
     updates = []
 
     def fail_update(*_):
@@ -99,7 +93,7 @@ def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where
         fail_loss(patch, range(3, 99) if where == "loss" else [], "backward")
         with pytest.raises(TrainingError, match="step 3 ran out.*checkpoint-2 is saved.*--resolution.*--frozen_dtype"):
             train("lora", data, "out")
-    assert_same_bits(train("lora", data, "out", "--resume_from_checkpoint latest"), undisturbed("lora"))
+    assert_same_bits(train("lora", data, "out", "--resume_from_checkpoint latest"), reference("lora"))
 
 
 def test_another_error_is_not_taken_for_a_shortage(data, monkeypatch):

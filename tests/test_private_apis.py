@@ -6,13 +6,14 @@ import tomllib
 import pytest
 import torch
 import torch.nn.functional as F
+from accelerate import Accelerator
 from packaging.requirements import Requirement
 from packaging.version import Version
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 from train_utils.pocket.architecture import POCKET, build_unet
-from train_utils.private import peft_private, torch_private
+from train_utils.private import accelerate_private, peft_private, torch_private
 
 from .support import ROOT
 
@@ -102,6 +103,14 @@ def test_start_fsdp_lets_a_model_be_gathered_before_any_forward_pass(tmp_path):
         model(torch.ones(2))  # It would fail if the inner layer had taken itself for the root.
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_an_accelerator_in_a_fresh_state_neither_meets_nor_disturbs_an_earlier_one():
+    with accelerate_private.fresh_state():
+        earlier = Accelerator(mixed_precision="bf16", cpu=True)
+        with accelerate_private.fresh_state():
+            assert Accelerator(mixed_precision="no", cpu=True).mixed_precision == "no"
+        assert earlier.mixed_precision == "bf16"
 
 
 def test_switch_off_leaves_the_weights_trainable():

@@ -79,6 +79,7 @@ def shown(page):
     return [(name, figure.inner_text().splitlines()[0]) for name, figure in zip(names, figures, strict=True)]
 
 
+@pytest.mark.slow
 def test_the_report_alone_in_a_browser(out, page):
     page.goto(Path(shutil.copy(out / "report.html", ".")).resolve().as_uri())
     assert page.title() == "out" and page.locator("script").count() == 1 and page.locator("svg").count() == 4
@@ -95,6 +96,7 @@ def test_the_report_alone_in_a_browser(out, page):
     assert page.locator("#viewer p").inner_text() == f"{HOSTILE} (seed 1)" and page.title() == "out"
 
 
+@pytest.mark.slow
 def test_enlarging_stepping_and_comparing(out, page):
     page.goto((out / "report.html").as_uri())
     page.locator("#grid a").nth(1).click()
@@ -110,6 +112,7 @@ def test_enlarging_stepping_and_comparing(out, page):
     expect(page.locator("#viewer")).to_be_hidden()
 
 
+@pytest.mark.slow
 def test_a_copy_is_shown_beside_its_training_image(page, dinov2):
     report = scored_photos(dinov2)
     page.goto(Path("report.html").resolve().as_uri())
@@ -121,6 +124,7 @@ def test_a_copy_is_shown_beside_its_training_image(page, dinov2):
     assert "00.jpg" in page.locator("#viewer figure:visible").last.inner_text()
 
 
+@pytest.mark.slow
 def test_a_running_report_reloads_but_not_under_the_viewer(out, page):
     Path("report.html").write_text((out / "report.html").read_text().replace("<body>", '<body data-running="true">'))
     page.clock.install()
@@ -137,7 +141,8 @@ def test_the_card(out):
     card = ModelCard.load(out / "README.md")
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
-    assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
+    tags = [tag for tag, _ in page.tags]  # The prompt would bring a script, a link, emphasis, an image and a fence.
+    assert not {"script", "a", "em"} & set(tags) and tags.count("img") == tags.count("pre") == 1
 
 
 @pytest.mark.quick

@@ -9,8 +9,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -24,6 +22,7 @@ from train_utils.console import advice_for
 from train_utils.formats import checkpoint as checkpoint_files
 from train_utils.run import metrics as metrics_module
 
+from .preloaded import Process
 from .support import (
     LORA_FILE,
     ROOT,
@@ -44,9 +43,9 @@ from .support import (
 )
 
 EVERYTHING = (
-    "--gradient_accumulation_steps 2 --random_flip --proportion_empty_prompts 0.3 --use_ema --mixed_precision fp16 "
-    "--dataloader_num_workers 2"
+    "--gradient_accumulation_steps 2 --random_flip --proportion_empty_prompts 0.3 --use_ema --dataloader_num_workers 2"
 )
+HALF = "--mixed_precision fp16"
 RESUME = "--resume_from_checkpoint latest"
 
 
@@ -67,13 +66,13 @@ def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lo
 @pytest.mark.parametrize(
     ("name", "extra"),
     [
-        ("lora", f"{EVERYTHING} --train_text_encoder --lora_dropout 0.2 --new_tokens '<x>' --trigger_word '<x>'"),
+        ("lora", f"{EVERYTHING} {HALF} --train_text_encoder --lora_dropout 0.2 --new_tokens <x> --trigger_word <x>"),
         ("lora", "--optimizer prodigy --learning_rate 1 --random_crop --shuffle_caption --validation_split 0.2"),
         ("lora", "--adapter_type loha --lora_dropout 0.2"),
         ("dreambooth", f"{EVERYTHING} --use_dora PRIOR"),
         ("controlnet", EVERYTHING),
         ("t2i_adapter", EVERYTHING),
-        ("fine_tune", EVERYTHING),
+        ("fine_tune", f"{EVERYTHING} {HALF}"),
         ("instruct_pix2pix", f"{EVERYTHING} --conditioning_dropout_prob 0.1"),
         ("fine_tune", "--use_8bit_adam"),
         ("fine_tune", "--full_bf16 --mixed_precision bf16 --use_ema"),
@@ -83,13 +82,15 @@ def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lo
         ),
     ],
 )
-def test_three_times_three_steps_equal_nine(name, extra, data):
-    extra = extra.replace("PRIOR", prior(data))
-    whole = train(name, data, "whole", f"{extra} --max_train_steps 9")
-    for steps in (3, 6, 9):
-        parts = train(name, data, "parts", f"{extra} --max_train_steps {steps} --checkpointing_steps 50 {RESUME}")
+def test_three_times_two_steps_equal_six(name, extra, data):
+    extra = extra.replace("PRIOR", prior(data)) + " --checkpointing_steps 2"
+    whole = train(name, data, "whole", f"{extra} --max_train_steps 6")
+    shutil.copytree(whole / "checkpoint-2", "parts/checkpoint-2")
+    shutil.copy(whole / "metrics.jsonl", "parts")
+    for steps in (4, 6):
+        parts = train(name, data, "parts", f"{extra} --max_train_steps {steps} {RESUME}")
     assert_same_bits(whole, parts)
-    assert metrics(parts, "step") == list(range(1, 10))
+    assert metrics(parts, "step") == list(range(1, 7))
     for key in ("loss", "grad_norm", "lr", "loss_scale"):
         assert metrics(parts, key) == metrics(whole, key)
 
@@ -139,8 +140,8 @@ def test_changes_that_break_exactness_are_named(tmp_path, capsys):
 
 @pytest.mark.parametrize("damage", ["cut", "flip", "remove"])
 @pytest.mark.parametrize("file", ["state.json", "state-00000-000.safetensors"])
-def test_latest_passes_over_a_damaged_checkpoint(file, damage, data, capsys):
-    expected = weights(train("lora", data, "out", "--checkpointing_steps 1"))
+def test_latest_passes_over_a_damaged_checkpoint(file, damage, data, reference, capsys):
+    expected = weights(shutil.copytree(reference("lora", "--checkpointing_steps 1"), "out"))
     path = Path("out/checkpoint-3", file)
     content = path.read_bytes()
     flipped = (
@@ -227,12 +228,12 @@ def test_a_full_disk_gives_advice_and_keeps_the_last_checkpoint(data, monkeypatc
     assert checkpoints("out") == [1] and not list(Path("out").glob(".partial*"))
 
 
-def test_no_room_for_the_last_checkpoint_still_leaves_the_weights(data, monkeypatch, capsys):
+def test_no_room_for_the_last_checkpoint_still_leaves_the_weights(data, reference, monkeypatch, capsys):
     def write_tensors(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(checkpoint_files, "write_tensors", write_tensors)
-    assert_same_bits(train("lora", data, "out", "--checkpointing_steps 9"), train("lora", data, "plain"))
+    assert_same_bits(train("lora", data, "out", "--checkpointing_steps 9"), reference())
     assert "no room for the last checkpoint" in capsys.readouterr().err
 
 
@@ -265,8 +266,8 @@ def live_run(data):
 
     def start(out, extra=""):
         flags = flags_for("lora", data, shlex.quote(out), f"--max_train_steps 100000 {extra}")
-        command, log = [sys.executable, ROOT / "train_sdxl_lora.py", *flags], Path(out, "metrics.jsonl")
-        started.append(process := subprocess.Popen(command, stderr=subprocess.PIPE, text=True))
+        started.append(process := Process(ROOT / "train_sdxl_lora.py", *flags))
+        log = Path(out, "metrics.jsonl")
         while process.poll() is None and not (log.exists() and log.read_text()):
             time.sleep(0.05)
         return process
@@ -290,7 +291,6 @@ def test_a_live_run_keeps_others_out_of_its_folder_until_it_dies(data, live_run,
         train("lora", data, "out", "--dry_run")
     assert not loaded and started[0].poll() is None and "rank = 2" in Path("out/config.toml").read_text()
     started[0].kill()
-    started[0].wait()
     assert metrics(train("lora", data, "out", RESUME), "step") == [1, 2, 3]
 
 
@@ -299,8 +299,8 @@ def test_a_live_run_keeps_others_out_of_its_folder_until_it_dies(data, live_run,
 def test_a_signal_saves_and_prints_a_command_that_resumes(number, data, live_run):
     process = live_run("my out", "--hub_token hf_secret")
     process.send_signal(number)
-    printed, step = process.communicate(timeout=120)[1], metrics("my out")[-1]["step"]
-    assert (process.returncode, checkpoints("my out")) == (128 + number, [step])
+    printed, step = process.finish().stderr, metrics("my out")[-1]["step"]
+    assert (process.poll(), checkpoints("my out")) == (128 + number, [step])
     assert "Traceback" not in printed and "hf_secret" not in printed
     resume = shlex.split(printed.splitlines()[-1])
     assert resume[:2] == ["python", str(ROOT / "train_sdxl_lora.py")]
@@ -309,6 +309,7 @@ def test_a_signal_saves_and_prints_a_command_that_resumes(number, data, live_run
 
 
 @only_posix
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path, capsys):
     soak(tmp_path, kills=2, seed=0)
     assert "equal bit for bit" in capsys.readouterr().out
@@ -357,7 +358,7 @@ def test_the_fused_step_stops_without_saving(data, monkeypatch):
     assert checkpoints("out") == [1] and not Path("out/unet").exists()
 
 
-def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, monkeypatch, capsys):
+def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, reference, monkeypatch, capsys):
     from huggingface_hub import HfApi, RepoUrl
 
     from train_utils.evaluation import validation
@@ -371,7 +372,7 @@ def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, mon
         saved_by_then[step] = Path("out", LORA_FILE).exists()
         return fail() if step else real(folder, step, *others)
 
-    expected = train("lora", data, "expected")
+    expected = reference()
     monkeypatch.setattr(validation, "write_rows", write_rows)
     monkeypatch.setattr(metrics_module.TensorBoardTracker, "log", fail)
     monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
@@ -404,8 +405,8 @@ def test_held_out_loss_is_fixed_and_the_best_checkpoint_is_kept(data, monkeypatc
     assert json.loads((out / "best_checkpoint.json").read_text())["checkpoint"] == f"checkpoint-{best}"
 
 
-def test_the_average_follows_its_formula(data):
-    plain = train("lora", data, "plain", "--checkpointing_steps 1")
+def test_the_average_follows_its_formula(data, reference):
+    plain = reference("lora", "--checkpointing_steps 1")
     steps = [flat(weights(plain / f"checkpoint-{step}")) for step in (1, 2, 3)]
     expected = steps[0].lerp(steps[1], 1 - 2 / 11).lerp(steps[2], 1 - 0.2)
     torch.testing.assert_close(flat(weights(train("lora", data, "out", "--use_ema --ema_decay 0.2"))), expected)

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from PIL import Image, ImageOps
 from train_utils import TrainingError, lora_tool
 from train_utils.sample.__main__ import main
 
-from .support import SCRIPTS, command, pipeline, pixels, split, train, validation_image
+from .support import SCRIPTS, pipeline, pixels, python, split, train, validation_image
 from .test_snapshots import image_of
 
 LEARNS = "--learning_rate 1e-2 --validation_steps 2 --snapshot_steps 2"
@@ -29,9 +28,9 @@ def same(path, expected):
 
 
 @pytest.fixture(scope="module")
-def lora(data, tmp_path_factory):
+def lora(data, once):
     extra = f"{LEARNS} --train_text_encoder --lora_targets convolutions"
-    return train("lora", data, tmp_path_factory.mktemp("sample") / "toy", extra, validate=True)
+    return once("toy", lambda folder: train("lora", data, folder / "toy", extra, validate=True)) / "toy"
 
 
 @pytest.mark.parametrize(
@@ -193,6 +192,6 @@ def test_a_mistake_is_named(line, message, lora):
 
 def test_as_a_command(lora):
     path = lora / "snapshots" / "toy-000002.safetensors"
-    result = command(sys.executable, "-m", "train_utils.sample", path, "--device", "cpu")
+    result = python("-m", "train_utils.sample", path, "--device", "cpu")
     assert result.returncode == 0, result.stderr
     assert same("samples/toy-000002-p0-0.png", validation_image(lora, 2))

@@ -172,8 +172,8 @@ def test_a_scored_run(data, dinov2, capsys):
     assert_same_bits(plain, out)
     best = json.loads((out / "best.json").read_text())
     assert (best["step"], best["file"]) == (4, "snapshots/out-000004.safetensors") and (out / best["file"]).exists()
-    last_line = capsys.readouterr().out.splitlines()[-1]
-    assert best["file"] in last_line and best["reason"] in last_line and last_line in (out / "report.html").read_text()
+    verdict = capsys.readouterr().out.splitlines()[-2]
+    assert best["file"] in verdict and best["reason"] in verdict and verdict in (out / "report.html").read_text()
     rows = [row for row in metrics(out) if "likeness" in row]
     assert [row["step"] for row in rows] == [0, 2, 4] and rows[0]["drift"] == 0 < rows[2]["drift"]
     events = EventAccumulator(str(out / "logs" / "sdxl-training")).Reload()

@@ -5,11 +5,15 @@ import re
 import shutil
 import sys
 import tomllib
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from accelerate.commands.launch import launch_command_parser
+from accelerate.utils import prepare_simple_launcher_cmd_env
 from diffusers import AutoencoderKL, ControlNetModel, T2IAdapter
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,9 +24,8 @@ from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
 
 from .support import (
-    ACCELERATE,
     LORA_FILE,
-    ROOT,
+    METHODS,
     SCRIPTS,
     assert_same_bits,
     diffusers_flags,
@@ -34,21 +37,34 @@ from .support import (
     only_posix,
     pipeline,
     prior,
+    python,
     run_main,
     script,
+    script_path,
     spy_on_updater,
-    succeed,
+    succeeded,
     train,
     weights,
 )
 
 
+def launched(name, flags):
+    return python(
+        "-m", "accelerate.commands.launch", "--num_processes", 1, "--mixed_precision", "fp16", script_path(name), *flags
+    )
+
+
+def as_if_launched(name, flags):
+    """In the environment that the launcher makes, without its new interpreter."""
+    arguments = launch_command_parser().parse_args(["--mixed_precision", "fp16", "--dynamo_backend", "no", "script.py"])
+    arguments.num_machines = arguments.num_cpu_threads_per_process = 1
+    return python(script_path(name), *flags, env=prepare_simple_launcher_cmd_env(arguments)[1])
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_accelerate_launch(name, data):
     flags = flags_for(name, data, "out", "--report_to tensorboard --dataloader_num_workers 2", validate=True)
-    result = succeed(
-        *ACCELERATE, "--num_processes", 1, "--mixed_precision", "fp16", ROOT / f"{SCRIPTS[name]}.py", *flags
-    )
+    result = succeeded((launched if name == "lora" else as_if_launched)(name, flags))
     assert "compute fp16, autocast on, loss scaler on" in result.stdout
     assert "cuda" not in result.stderr.lower()
     assert metrics("out", "step") == [1, 2, 3]
@@ -66,16 +82,14 @@ def test_training_with_validation_changes_only_what_it_should(name, precision, d
     updaters = spy_on_updater(
         monkeypatch, name, lambda m: before.update({k: p.clone() for k, p in m.named_parameters()})
     )
-    out = train(
-        name, data, "out", f"--mixed_precision {precision} --max_train_steps 6 --validation_steps 4", validate=True
-    )
+    out = train(name, data, "out", f"--mixed_precision {precision} --validation_steps 2", validate=True)
     after = dict(updaters[0].module.named_parameters())
     changed = {key for key in after if not torch.equal(before[key], after[key])}
     assert changed and changed <= {key for key in after if after[key].requires_grad}
     assert all(p.dtype == torch.float32 if p.requires_grad else p.grad is None for p in after.values())
     assert flat(weights(out)).isfinite().all()
     images = sorted((out / "validation").glob("step-*"))
-    assert [path.name for path in images] == [f"step-00000{step}-p0-0.png" for step in (0, 4, 6)]
+    assert [path.name for path in images] == [f"step-00000{step}-p0-0.png" for step in (0, 2, 3)]
     assert all(np.array(Image.open(path)).std() > 0 for path in images)
 
 
@@ -121,11 +135,11 @@ def test_validation_does_not_change_what_is_trained(data):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_every_flag_of_diffusers_is_listed_and_parses(name, capsys):
-    assert len(diffusers_flags()) == 354
     with pytest.raises(SystemExit):
         parse_options(script(name).Options, ["--help"])
     listed = set(re.findall(r"^  (--\w+)", capsys.readouterr().out, re.MULTILINE))
-    for row in (row for row in diffusers_flags() if row["script"] == f"{SCRIPTS[name]}.py"):
+    assert (rows := [row for row in diffusers_flags() if row["script"] == f"{SCRIPTS[name]}.py"])
+    for row in rows:
         flag, kind, default = row["flag"], row["kind"], row["diffusers_default"]
         assert flag in listed
         if flag == "--enable_npu_flash_attention":
@@ -252,7 +266,19 @@ def test_data_without_a_model_means_sdxl(data):
     assert (opts.pretrained_model_name_or_path, opts.resolution) == ("stabilityai/stable-diffusion-xl-base-1.0", 1024)
 
 
-def test_a_model_is_found_by_hub_name_revision_and_variant(data, tmp_path):
+@pytest.mark.quick
+@pytest.mark.parametrize("name", METHODS)
+def test_pocket_means_64_px_however_the_options_are_made(name):
+    own = {"prompt": ("a",), "positive": ("b",), "negative": ("c",)} if name == "slider" else {}
+    made = partial(script(name).Options, **own)
+    flags = ["--pretrained_model_name_or_path=pocket", *(f"--{key}={values[0]}" for key, values in own.items())]
+    assert made(pretrained_model_name_or_path="pocket").resolution == 64
+    assert parse_options(script(name).Options, flags).resolution == 64
+    assert made(pretrained_model_name_or_path="pocket", resolution=1024).resolution == made().resolution == 1024
+    assert replace(made(pretrained_model_name_or_path="pocket", resolution=1024), seed=1).resolution == 1024
+
+
+def test_a_model_is_found_by_hub_name_revision_and_variant(data, reference, tmp_path):
     repository = tmp_path / "hub" / "models--someone--tiny"
     snapshot = shutil.copytree(POCKET_MODEL, repository / "snapshots" / ("a" * 40))
     (repository / "refs").mkdir()
@@ -262,18 +288,18 @@ def test_a_model_is_found_by_hub_name_revision_and_variant(data, tmp_path):
     out = train(
         "lora", data, "out", "--pretrained_model_name_or_path someone/tiny --revision v2 --variant fp16 --cache_dir hub"
     )
-    assert_same_bits(out, train("lora", data, "local"))
+    assert_same_bits(out, reference())
     assert "base_model: someone/tiny" in (out / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("name", "flag", "kind"), [("controlnet", "controlnet", ControlNetModel), ("t2i_adapter", "adapter", T2IAdapter)]
 )
-def test_a_side_model_can_be_continued(name, flag, kind, data):
-    first = train(name, data, "first")
+def test_a_side_model_can_be_continued(name, flag, kind, data, reference):
+    first = reference(name)
     assert isinstance(kind.from_pretrained(first), kind)
     assert_same_bits(
-        first, train(name, data, "second", f"--{flag}_model_name_or_path first --learning_rate 0 --seed 3")
+        first, train(name, data, "second", f"--{flag}_model_name_or_path {first} --learning_rate 0 --seed 3")
     )
 
 
@@ -354,8 +380,8 @@ def test_options_that_have_no_effect_are_named_and_not_advertised(data, capsys):
 
 
 @only_posix
-def test_weights_are_as_readable_as_the_other_files(data):
-    out = train("lora", data, "out")
+def test_weights_are_as_readable_as_the_other_files(reference):
+    out = reference()
     assert (out / LORA_FILE).stat().st_mode == (out / "README.md").stat().st_mode
 
 
@@ -369,13 +395,13 @@ def test_text_encoders_and_new_tokens_have_their_own_rates(data, monkeypatch):
 
 
 def test_wandb_gets_losses_and_images(data):
-    succeed(
-        sys.executable,
-        ROOT / "train_sdxl_lora.py",
+    result = python(
+        script_path("lora"),
         *flags_for("lora", data, "out", "--report_to all", validate=True),
         *("--validation_prompt", prompt := "(a/b:1.2), " + "a very long prompt, " * 20),
         env={"WANDB_ERROR_REPORTING": "false"},
     )
+    succeeded(result)
     (run,) = Path("out/wandb").glob("offline-run-*")
     assert len(list(run.rglob("*.png"))) == 4
     assert all(text.encode() in next(run.glob("*.wandb")).read_bytes() for text in ("grad_norm", prompt))

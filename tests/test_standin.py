@@ -11,7 +11,7 @@ from train_utils.precision.devices import resolve_device
 
 from .support import ROOT, need_standin, succeed
 
-pytestmark = pytest.mark.skipif(resolve_device().type != "cpu", reason="those tests run on the real GPU")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(resolve_device().type != "cpu", reason="those run on the real GPU")]
 ALSO_ON_CUDA = "(dropout_is or class_images) and fp16 and not without or original_error or validation_alone"
 
 

@@ -16,7 +16,19 @@ from train_utils.options import parse_options
 from train_utils.options.parser import select
 from train_utils.pocket.demos import demo
 
-from .support import ROOT, base_model, encoded, flags_for, metrics, run_main, script, split, train
+from .support import (
+    AS_A_REAL_MODEL,
+    ROOT,
+    base_model,
+    encoded,
+    flags_for,
+    load_data,
+    metrics,
+    run_main,
+    script,
+    split,
+    train,
+)
 from .test_runs import RESUME, checkpoints
 
 POCKET = "--pretrained_model_name_or_path pocket"
@@ -44,7 +56,7 @@ def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
     (folder / "3.txt").write_text("toy, " + "red " * 80)
     (folder / "notes.md").touch()
     with pytest.raises(SystemExit):
-        encoded(folder, "--dry_run")
+        encoded(folder, f"{AS_A_REAL_MODEL} --dry_run")
     facts = dict(re.findall(r"^  ([a-z -]+): (.*)", capsys.readouterr().out, re.MULTILINE))
     expected = {
         "captions": "9 from caption files",
@@ -138,4 +150,27 @@ def test_a_dry_run_on_the_pocket_model_says_what_differs_from_sdxl(data, capsys)
         run_main("lora", flags, demo("lora"))
     said = capsys.readouterr()
     assert stop.value.code == 0 and "--variant has no effect on the pocket model" in said.err
-    assert "pocket model's 64 px; add --resolution 1024" in said.out and "and 1 held out;" in said.out
+    assert "for the pocket model at 64 px" in said.out and "and 1 held out;" in said.out
+
+
+@pytest.mark.quick
+def test_a_dry_run_on_the_pocket_model_counts_no_tokens(capsys):
+    """SDXL reads each of these words as one token, and the pocket model spells them out."""
+    (folder := Path("set")).mkdir()
+    texture(0).save(folder / "a.png")
+    (folder / "a.txt").write_text("beautiful mountain landscape " * 5 + "zorb")
+    found = load_data(folder, "--dry_run")
+    found.base.add_tokens(["zorb"], "toy")
+    assert found.tokenizers.length((folder / "a.txt").read_text()) > 75
+    with pytest.raises(SystemExit):
+        found.encode()
+    said = capsys.readouterr()
+    assert "cut captions: not counted" in said.out and "tokens" not in said.err
+
+
+@pytest.mark.quick
+def test_the_pocket_model_without_data_is_the_demo():
+    named, unnamed = (
+        parse_options(script("lora").Options, split(flag), defaults=demo("lora")) for flag in (POCKET, "")
+    )
+    assert named == unnamed and (named.resolution, named.mixed_precision) == (64, None)

@@ -65,7 +65,7 @@ def test_the_simulation_refuses_what_windows_does(windows):
 
 
 @pytest.mark.parametrize("name", ["lora", "fine_tune"])
-def test_resuming_prunes_the_checkpoint_that_it_read(name, data, windows, capsys):
+def test_resuming_prunes_the_checkpoint_that_it_read(name, data, reference, windows, capsys):
     flags = (
         "--checkpointing_steps 1 --checkpoints_total_limit 1 --resume_from_checkpoint latest --report_to tensorboard"
     )
@@ -73,7 +73,7 @@ def test_resuming_prunes_the_checkpoint_that_it_read(name, data, windows, capsys
     out = train(name, data, "out", flags, validate=True)
     assert [path.name for path in out.glob("*checkpoint*")] == ["checkpoint-3"]
     assert not re.search("in use|failed", capsys.readouterr().err)
-    assert_same_bits(out, train(name, data, "whole"))
+    assert_same_bits(out, reference(name))
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="the simulation needs Linux")
@@ -125,6 +125,7 @@ def test_a_cp1252_console_gets_escapes_in_place_of_a_crash(tmp_path, monkeypatch
             parse_options(script(name).Options, ["--help"])
 
 
+@pytest.mark.slow
 def test_no_text_file_is_read_or_written_in_the_systems_code_page():
     """Python warns wherever that would happen."""
     flags = "--max_train_steps 2 --checkpointing_steps 1 --validation_inference_steps 1 --num_validation_images 1"
@@ -157,6 +158,7 @@ def commands(tmp_path, monkeypatch):
     return ran
 
 
+@pytest.mark.slow
 def test_too_old_a_python_is_named_and_a_broken_environment_is_replaced(commands, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"Python {platform.python_version()}; run"):
         patch.setattr(tasks, "OLDEST_PYTHON", (4, 0))
@@ -169,7 +171,7 @@ def test_too_old_a_python_is_named_and_a_broken_environment_is_replaced(commands
     assert tasks.venv_version() == sys.version_info[:2]
     assert commands == [
         "pip install -r requirements.txt",
-        "accelerate.commands.launch train_sdxl_lora.py --mixed_precision fp16 --device cpu",
+        "train_sdxl_lora --device cpu",
         "pip install -r requirements-dev.txt",
         "pytest -n 2 -m quick",
     ]
