@@ -80,7 +80,9 @@ def test_every_command_in_the_docs_parses(line, monkeypatch):
     if words[:2] == ["python", "-m"]:
         if words[2] == "docs.make_options":
             return
-        if words[2] == "train_utils.from_kohya":
+        if words[2] == "train_utils.testing":  # It takes a script and its flags.
+            words = words[3:]
+        elif words[2] == "train_utils.from_kohya":
             Path("kohya.toml").touch()
             Path("data.toml").write_text("[[datasets]]\n[[datasets.subsets]]\nimage_dir = 'a'")
             from_kohya(words[3:])

@@ -57,7 +57,7 @@ def launched(name, flags):
 def as_if_launched(name, flags):
     """In the environment that the launcher makes, without its new interpreter."""
     arguments = launch_command_parser().parse_args(["--mixed_precision", "fp16", "--dynamo_backend", "no", "script.py"])
-    arguments.num_machines = arguments.num_cpu_threads_per_process = 1
+    vars(arguments).update(num_machines=1, num_cpu_threads_per_process=1, use_cpu=False)
     return python(script_path(name), *flags, env=prepare_simple_launcher_cmd_env(arguments)[1])
 
 
@@ -178,6 +178,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
     [
         ("lora", "--lerning_rate 1", "did you mean --learning_rate"),
         ("lora", "--rank four", "--rank takes a whole number"),
+        ("lora", "--output_dir 'out\r'", "has a control character"),
         ("lora", "--rank 0", "--rank must be at least 1"),
         ("lora", "--learning_rate nan", "--learning_rate takes a number"),
         ("lora", "--mixed_precision fp8", "no, fp16, bf16"),

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import mmap
 import os
 import platform
 import re
@@ -24,8 +25,8 @@ rules = SimpleNamespace(apply=False, scanner_holds=0)
 
 
 def _open_paths():
-    process = psutil.Process()
-    return [entry.path for entry in (*process.open_files(), *process.memory_maps())]
+    mapped = re.findall(r" (/.*)", Path("/proc/self/maps").read_text())  # psutil also sums their pages, which is slow.
+    return {*mapped, *(entry.path for entry in psutil.Process().open_files())}
 
 
 def _enforce(event, arguments):
@@ -60,6 +61,11 @@ def test_the_simulation_refuses_what_windows_does(windows):
     Path("folder").mkdir()
     with Path("folder/file").open("w"), pytest.raises(PermissionError):
         Path("folder").rename("other")
+    Path("folder/file").write_text("content")
+    with Path("folder/file").open("r+b") as file:
+        mapping = mmap.mmap(file.fileno(), 0)
+    with mapping, pytest.raises(PermissionError):
+        Path("folder/file").unlink()
     with pytest.raises(OSError):
         Path("a?b").write_text("")
 

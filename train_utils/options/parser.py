@@ -112,24 +112,29 @@ def _read_flags(
     return flags
 
 
-def _check_backslashes(path: Path, key: str, value: Any) -> None:
-    """In double quotes, D:\\train\\new is valid TOML, with a tab and a line break."""
-    inner = value.items() if isinstance(value, dict) else [(key, v) for v in value] if isinstance(value, list) else ()
-    for name, each in inner:
-        _check_backslashes(path, name, each)
-    if isinstance(value, str) and key.endswith(PATH_KEYS) and re.search(r"[\x01-\x1f]", value):
-        raise TrainingError(f"{path}: {key} reads as {value!r}; put Windows paths in 'single quotes'")
+def _garbled_paths(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Those with a control character, and their options' names."""
+    if isinstance(value, dict):
+        for name, each in value.items():
+            yield from _garbled_paths(name, each)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _garbled_paths(key, each)
+    elif isinstance(value, str) and key.endswith(PATH_KEYS) and re.search(r"[\x01-\x1f]", value):
+        yield key, value
 
 
 def read_toml(path: Path, flag: str) -> dict[str, Any]:
     try:
-        _check_backslashes(path, "", table := tomllib.loads(read_text(path)))
-        return table
+        table = tomllib.loads(read_text(path))
     except OSError as error:
         raise TrainingError(f"{flag} {path}: {error.strerror}") from error
     except ValueError as error:
         hint = "; put Windows paths in 'single quotes'" if re.search(r"\\|hex value", str(error)) else ""
         raise TrainingError(f"{path} is not valid TOML: {error}{hint}") from error
+    for key, value in _garbled_paths("", table):  # In double quotes, D:\train\new has a tab and a line break.
+        raise TrainingError(f"{path}: {key} reads as {value!r}; put Windows paths in 'single quotes'")
+    return table
 
 
 def _converted(table: Mapping[str, Any], specs: Mapping[str, Spec], where: str, problems: list[str]) -> dict[str, Any]:
@@ -176,6 +181,8 @@ def parse_options(
     problems: list[str] = []
     specs, stored, table, argv = specs_of(cls), {}, {}, sys.argv[1:] if argv is None else argv
     typed = _read_flags(argv, specs, description, problems)
+    for name, value in _garbled_paths("", typed):  # The run's config.toml could not be read again.
+        problems.append(f"--{name} {value!r} has a control character, as a shell script with Windows' line ends leaves")
     config = typed.pop("config", None)
     flags = _converted(typed, specs, "", problems)
     if config is not None:
