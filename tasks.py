@@ -2,7 +2,7 @@
 
 python tasks.py demo     teach the built-in model a new subject, offline; further flags go to the script
 python tasks.py test     the tests
-python tasks.py slow     those that are slow by nature: learning, stand-in GPUs, DeepSpeed, installs, a browser
+python tasks.py slow     those that are slow by nature: learning, stand-in GPUs, sharding, installs, a browser
 python tasks.py quick    the part of `test` that takes about a minute
 python tasks.py lint     ruff and mypy
 python tasks.py setup    only the set-up

@@ -124,7 +124,8 @@ def assert_own_method_ran_as_in_one_process(data):
         torch.testing.assert_close(whole, alone, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_the_examples_and_preserve_class_equal_one_process(engine, data, reference):
     extras = dict.fromkeys(EXAMPLES, "") | {"dreambooth": "--preserve_class --class_prompt 'a toy'"}
     in_two_processes(engine, [job(name, data, f"two-{name}", extra, validate=True) for name, extra in extras.items()])
@@ -167,9 +168,8 @@ def in_one_process(reference):
     }
 
 
-@pytest.mark.parametrize(
-    "engine", ["fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero2", "zero3"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "zero2", "zero3"])
 def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data, in_one_process):
     extra, one = FINE_TUNE, in_one_process["fine_tune"]
     alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"

@@ -116,7 +116,6 @@ def layer_rows(opts):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", KOHYA["layers"], ids=range(len(KOHYA["layers"])))
 def test_each_layer_of_sdxl_has_kohyas_size_scale_and_rate(flags):
     """But for the first encoder's last layer, which kohya adapts though SDXL never reads it."""

@@ -118,7 +118,6 @@ def test_every_name_that_a_released_script_imports_is_there():
         assert getattr(__import__(module, fromlist=[name]), name) is not None
 
 
-@pytest.mark.slow
 def test_an_old_path_works_as_the_first_import_beside_a_stale_folder(tmp_path):
     shutil.copytree(ROOT / "train_utils", "train_utils", ignore=shutil.ignore_patterns("model"))
     (tmp_path / "train_utils" / "data" / "__pycache__").mkdir(parents=True, exist_ok=True)

@@ -131,7 +131,6 @@ def test_a_cp1252_console_gets_escapes_in_place_of_a_crash(tmp_path, monkeypatch
             parse_options(script(name).Options, ["--help"])
 
 
-@pytest.mark.slow
 def test_no_text_file_is_read_or_written_in_the_systems_code_page():
     """Python warns wherever that would happen."""
     flags = "--max_train_steps 2 --checkpointing_steps 1 --validation_inference_steps 1 --num_validation_images 1"
