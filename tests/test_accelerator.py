@@ -25,8 +25,8 @@ from .test_public_functions import ORIGINAL_ERROR, lora_pipeline, make_queries_f
 DEVICE = resolve_device().type
 MODES = {"fp32": "", "fp16": "--mixed_precision fp16", "fp16 without autocast": "--mixed_precision fp16 --no_autocast"}
 # With its usual epsilon, Adam turns the rounding of a tiny gradient into a full step in either direction.
-STEPS_FOLLOW_GRADIENTS = "--learning_rate 1e-4 --adam_epsilon 1e-4"
-CHANGE_TOLERANCE = {"no": 0.01, "fp16": 0.15, "bf16": 0.25}
+STEPS_FOLLOW_GRADIENTS = "--learning_rate 1e-3 --adam_epsilon 1e-2 --adam_weight_decay 0"
+CHANGE_TOLERANCE = {"no": 0.01, "fp16": 0.05, "bf16": 0.2}
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="no GPU here; see test_standin.py")
 only_mps = pytest.mark.skipif(DEVICE != "mps", reason="about Apple silicon")
@@ -157,12 +157,11 @@ def test_validation_alone_leaves_the_vae_in_fp32(tmp_path):
 
 
 def test_bf16(data, reference):
-    out = train(
-        "lora", data, "out", f"{STEPS_FOLLOW_GRADIENTS} --device {DEVICE} --mixed_precision bf16 --allow_mps_bf16"
-    )
-    on_cpu = reference("lora", STEPS_FOLLOW_GRADIENTS)
-    assert metrics(out, "loss") == pytest.approx(metrics(on_cpu, "loss"), rel=0.1)
-    assert_weights_changed_as_on_the_cpu(out, reference, "lora", STEPS_FOLLOW_GRADIENTS, "bf16")
+    # At batch 1, a sample of step 2 has a gradient that a change of one timestep moves by a third, also in float64.
+    flags = f"{STEPS_FOLLOW_GRADIENTS} --train_batch_size 2"
+    out = train("lora", data, "out", f"{flags} --device {DEVICE} --mixed_precision bf16 --allow_mps_bf16")
+    assert metrics(out, "loss") == pytest.approx(metrics(reference("lora", flags), "loss"), rel=0.1)
+    assert_weights_changed_as_on_the_cpu(out, reference, "lora", flags, "bf16")
 
 
 @only_mps

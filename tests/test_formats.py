@@ -12,7 +12,7 @@ import pytest
 import torch
 from diffusers.loaders import single_file_utils
 from diffusers.utils import convert_state_dict_to_diffusers
-from peft import LoraConfig, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -153,6 +153,13 @@ def test_a_lora_from_diffusers_own_script_can_be_continued_and_merged_at_half_st
     assert relative(latents_of(pipeline(source="half")), latents_of(pipe, cross_attention_kwargs={"scale": 0.5})) < 1e-4
     with pytest.raises(TrainingError, match="exists already"):
         lora_tool.main(["merge", "theirs", "half", "--base", "pocket"])
+
+
+def test_a_rank_stabilized_lora_keeps_its_scale():
+    pipe, config = pipeline(), LoraConfig(r=4, target_modules=["to_v"], use_rslora=True, init_lora_weights=False)
+    get_peft_model(pipe.unet, config).save_pretrained("theirs")
+    lora_tool.main(["merge", "theirs/adapter_model.safetensors", "merged", "--base", "pocket"])
+    assert relative(latents_of(pipeline(source="merged")), latents_of(pipe)) < 1e-4
 
 
 def test_converting_at_real_size_needs_no_base_and_a_foreign_tensor_is_named():

@@ -118,6 +118,19 @@ def test_unification_cures_the_original_error(checkpointing):
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(trainable(pipe), trainable(reference), strict=True))
 
 
+@pytest.mark.parametrize("odd_one", range(3), ids=["query", "key", "value"])
+def test_whichever_of_the_three_differs_all_get_the_values_dtype(odd_one):
+    class Attention(torch.nn.Module):
+        def forward(self, *parts):
+            return F.scaled_dot_product_attention(*parts)
+
+    parts = [torch.randn(1, 2, 5, 8).half() for _ in range(3)]
+    parts[odd_one] = parts[odd_one].float()
+    unify_attention_dtypes(module := Attention())
+    expected = F.scaled_dot_product_attention(*(part.to(parts[2].dtype) for part in parts))
+    torch.testing.assert_close(module(*parts), expected, atol=0, rtol=0)
+
+
 def test_unification_reaches_text_encoders_and_vaes_and_survives_a_copy():
     pipe = pipeline()
     encoder, vae = pipe.text_encoder_2.half(), torch.nn.Module.half(pipe.vae)

@@ -351,6 +351,21 @@ def test_an_fp16_overflow_lowers_the_scale_and_is_no_failure(data, monkeypatch, 
     assert "warning: step" not in capsys.readouterr().err
 
 
+def test_a_lowered_loss_scale_is_resumed(data, monkeypatch):
+    spoil_loss(monkeypatch, lambda call: call == 2, lambda losses: losses * 1e6)
+    for steps in (3, 4):
+        out = train("lora", data, "out", f"{HALF} --checkpointing_steps 3 --max_train_steps {steps} {RESUME}")
+    assert metrics(out, "loss_scale") == [65536, 65536, 32768, 32768]
+
+
+def test_bad_steps_in_a_row_are_counted_across_a_resume(data, monkeypatch):
+    spoil_loss(monkeypatch, lambda call: call > 1)
+    flags = "--max_train_steps 20 --checkpointing_steps 4"
+    for extra in ("", "--resume_from_checkpoint checkpoint-4"):
+        with pytest.raises(TrainingError, match="step 6: .* 5 in a row, so training stops with the weights of step 1"):
+            train("lora", data, "out", f"{flags} {extra}")
+
+
 def test_the_fused_step_stops_without_saving(data, monkeypatch):
     spoil_loss(monkeypatch, lambda call: call == 2, name="fine_tune")
     with pytest.raises(TrainingError, match="nothing more is saved"):

@@ -58,6 +58,13 @@ def test_diffusers_gives_each_validation_image_from_its_snapshot(data):
     assert abs(validation_image(out, 2) - validation_image(out, 3)).max() > 10
 
 
+def test_each_image_of_a_prompt_takes_the_next_seed(data):
+    out = train("lora", data, "out", "--seed 7 --num_validation_images 2 --max_train_steps 1", validate=True)
+    for number in (0, 1):
+        ours = pixels(out / "validation" / f"step-000000-p0-{number}.png")
+        assert abs(ours - image_of(pipeline(), seed=7 + number)).max() <= 1
+
+
 def test_a_whole_model_is_one_checkpoint_file_and_only_on_request(data):
     assert not (train("fine_tune", data, "plain", "--max_train_steps 1", validate=True) / "snapshots").exists()
     extra = "--snapshot_epochs 1 --train_batch_size 3 --validation_steps 2 --save_precision fp32"
