@@ -168,7 +168,7 @@ def slider(run: Demos) -> Figures:
     brightness = np.array([[ground_of(image).mean() for image in row] for row in rows.values()])
     places = list(map(shape_of, rows[0]))
     return {
-        "in order": mean((np.diff(brightness, axis=0) > 0).all(axis=0)),
+        "in order": mean(all(np.diff(of_one_image) > 0) for of_one_image in brightness.T),
         "brightness at -2": mean(brightness[0]),
         "brightness at 2": mean(brightness[-1]),
         "overlap": min(overlap(rows[-2], places), overlap(rows[2], places)),

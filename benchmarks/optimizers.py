@@ -4,7 +4,9 @@ It exits non-zero if one is accepted and then resumes differently, or learns not
 """
 
 import argparse
+import io
 import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +22,7 @@ from train_utils.optimization.engine import Engine
 from train_utils.optimization.state import TrainingState
 from train_utils.options import TrainOptions
 from train_utils.options.optimizer_classes import check_arguments, optimizer_class
+from train_utils.randomness import seeded_at
 
 EXACT, REFUSED = "resumes exactly", "is refused"
 HALFWAY = 7  # Past the first steps, in which several optimizers only warm up.
@@ -38,9 +41,9 @@ def small_state(name: str) -> TrainingState:
 
 def weights_after(state: TrainingState, steps: range) -> Tensor:
     for step in steps:
-        torch.manual_seed(step)
-        state.engine.module(torch.randn(8, 64)).square().mean().backward()
-        state.engine.update()
+        with seeded_at(step):  # As a run's update is.
+            state.engine.module(torch.randn(8, 64)).square().mean().backward()
+            state.engine.update()
         state.engine.end_step()
     return nn.utils.parameters_to_vector(state.engine.module.parameters()).detach()
 
@@ -70,7 +73,7 @@ def main() -> None:
         names = [f"pytorch_optimizer.{name}" for name in supported]
     by_verdict: dict[str, list[str]] = {}
     for name in names:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, redirect_stdout(io.StringIO()):
             by_verdict.setdefault(verdict(name, Path(folder)), []).append(name.rpartition(".")[2])
     for outcome, own in by_verdict.items():
         print(f"{outcome} ({len(own)}): {', '.join(own)}")

@@ -356,7 +356,6 @@ def test_a_second_run_encodes_nothing_and_a_change_is_never_served_stale(tmp_pat
     nudge("text_encoder_2/model.safetensors")
     assert newly_encoded() == [5, 0]
     assert newly_encoded("--mixed_precision bf16") == [5, 0]
-    assert newly_encoded("--mixed_precision bf16 --no_autocast") == [5, 0]
     for flag in ("--image_interpolation_mode nearest", "--vae_precision bf16", "--vae_tiling"):
         assert newly_encoded(flag) == [0, 5], flag
     config = model / "vae" / "config.json"

@@ -1,8 +1,12 @@
 """Optimizers by name."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks import optimizers as sweep
 from train_utils import TrainingError
@@ -53,6 +57,23 @@ def test_a_run_resumes_to_the_same_bits_whether_or_not_it_validates(name, data):
     whole = train("lora", data, "whole", f"{flags} --checkpointing_steps 2 --validation_steps 1", validate=True)
     assert_same_bits(whole, train("lora", data, "plain", flags))
     assert_same_bits(whole, train("lora", data, "resumed", f"{flags} --resume_from_checkpoint whole/checkpoint-2"))
+
+
+def test_an_update_draws_the_same_numbers_on_resuming_and_whatever_its_batches_drew(data):
+    """As Kron does. Each rank has other batches, and all must make one update."""
+
+    def draws(out, flags):
+        seen = []
+        with register_optimizer_step_pre_hook(
+            lambda *_: seen.append((random.random(), np.random.rand(), torch.rand(()).item()))
+        ):
+            train("lora", data, out, flags)
+        return seen
+
+    whole = draws("whole", "--checkpointing_steps 1")
+    assert len({number for step in whole for number in step}) == 9
+    other_batches = "--train_batch_size 2 --lora_dropout 0.1"
+    assert draws("resumed", f"--resume_from_checkpoint whole/checkpoint-1 {other_batches}") == whole[1:]
 
 
 def test_a_schedule_free_run_exports_the_averaged_weights(data, monkeypatch):

@@ -21,7 +21,7 @@ from ..memory.guard import MemoryGuard
 from ..models.kohya_adapters import NormLimit
 from ..precision.devices import release_memory
 from ..precision.modules import evaluation_mode
-from ..randomness import seed_at
+from ..randomness import seed_at, seeded_at
 from ..run import StepResult
 from .accumulation import Accumulation
 from .checks import check_nothing_is_left_out, refuse
@@ -240,10 +240,16 @@ class Updater:
         return StepResult(loss, rate, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
 
     def _update(self) -> None:
-        if not self.opts.full_bf16:
-            self.engine.update()
-            return
-        torch.manual_seed(seed_at(self.opts.seed, self.steps_done, "rounding"))  # The same on every rank.
+        """Rounding to bf16 and some optimizers are random. Every rank, and a resumed run, gets the same numbers."""
+        place = self.opts.seed, self.steps_done, "rounding"
+        torch.manual_seed(seed_at(*place))  # For the device's generator.
+        with seeded_at(*place):
+            if self.opts.full_bf16:
+                self._update_one_by_one()
+            else:
+                self.engine.update()
+
+    def _update_one_by_one(self) -> None:
         for group in self.optimizer.param_groups:
             for parameter in (p for p in group["params"] if p.grad is not None):
                 step_one(self.optimizer, group, parameter)
