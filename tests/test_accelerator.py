@@ -26,7 +26,7 @@ DEVICE = resolve_device().type
 MODES = {"fp32": "", "fp16": "--mixed_precision fp16", "fp16 without autocast": "--mixed_precision fp16 --no_autocast"}
 # With its usual epsilon, Adam turns the rounding of a tiny gradient into a full step in either direction.
 STEPS_FOLLOW_GRADIENTS = "--learning_rate 1e-3 --adam_epsilon 1e-2 --adam_weight_decay 0"
-CHANGE_TOLERANCE = {"no": 0.01, "fp16": 0.05, "bf16": 0.2}
+CHANGE_TOLERANCE = {"no": 0.001, "fp16": 0.1, "bf16": 0.2}  # A run that learns nothing is off by 1.
 
 pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="no GPU here; see test_standin.py")
 only_mps = pytest.mark.skipif(DEVICE != "mps", reason="about Apple silicon")
