@@ -7,13 +7,14 @@ It trains for a few steps on the pocket model, with the data of the script's dem
 
 import io
 import json
+import logging
 import os
 import runpy
 import sys
 import tempfile
 import traceback
-from collections.abc import Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -198,12 +199,24 @@ def _check_image(folder: Path) -> None:
             raise SmokeTestFailure("the validation image is blank; look at what the Denoiser's forward returns")
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """diffusers' progress bars and notices would bury the script's own warnings."""
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _check_export(folder: Path) -> None:
     card = folder / "README.md"
     if not card.exists():
         raise SmokeTestFailure("nothing was exported; look for export.save() after the loop")
     try:
-        exec(loading_code(card.read_text(encoding="utf-8")), {})
+        with _quietly():
+            exec(loading_code(card.read_text(encoding="utf-8")), {})
     except Exception as error:
         raise SmokeTestFailure(
             f"the model card's code cannot load the export ({type(error).__name__}: {summary(error)}); look at what "
