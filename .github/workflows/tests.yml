@@ -38,3 +38,4 @@ jobs:
         with: { python-version: "3.11" }
       - run: python tasks.py demo
       - run: python tasks.py test
+      - run: python tasks.py slow
