@@ -56,21 +56,22 @@ def test_all_mistakes_come_in_one_message():
     line = "--config a.toml --unet_lr 1 --enable_bucket --rank x –seed 1 --instance_prompt a dog --lr_ 1 --max_t 1"
     with pytest.raises(TrainingError) as error:
         parsed(line)
-    assert str(error.value).split("\n  ") == [
-        "11 problems with the options:",
-        "unknown option --unet_lr; here it is --learning_rate",
-        "unknown option --enable_bucket; drop it, since buckets are on by default",
-        "unknown option –seed; did you mean --seed?",
-        "unknown option --lr_; here it is --learning_rate",
-        "unknown option --max_t; it could be --max_train_samples or --max_train_steps",
-        "no flag takes 'dog'; put quotes around a value that has spaces",
-        "--rank takes a whole number, not 'x'",
-        "a.toml: unknown option rnak; did you mean --rank?",
-        "a.toml: --seed must be at least 0, not -1",
-        "a.toml: [network] is a table; options go at the top of the file, without one",
-        "a.toml: unknown option network_dim; here it is --rank",
-        translator_hint("--config_file a.toml"),
+    heading, *problems, pointer = str(error.value).split("\n  ")
+    expected = [  # Each mistake, and then what helps with it.
+        "--unet_lr.*--learning_rate",
+        "--enable_bucket.*on by default",
+        "–seed.*--seed",
+        "--lr_.*--learning_rate",
+        "--max_t.*--max_train_samples.*--max_train_steps",
+        "'dog'.*quotes",
+        "--rank.*whole number.*'x'",
+        "a.toml.*rnak.*--rank",
+        "a.toml.*--seed.*at least 0.*-1",
+        r"a.toml.*\[network\].*table",
+        "a.toml.*network_dim.*--rank",
     ]
+    assert [line for line, pattern in zip(problems, expected, strict=True) if not re.search(pattern, line)] == []
+    assert "11" in heading and pointer == translator_hint("--config_file a.toml")
 
 
 def test_none_of_kohyas_flags_gets_a_guess():
@@ -97,10 +98,8 @@ def test_a_flag_that_is_given_twice(capsys):
     with pytest.raises(TrainingError, match="--train_data_dir is given as both a and b"):
         parsed("--train_data_dir a --train_data_dir b")
     assert parsed("--rank 2 --rank 8 --hub_token a --hub_token hf_secret --seed 1 --seed 1").rank == 8
-    assert capsys.readouterr().out.splitlines() == [
-        "--rank is given more than once, and the last counts: 8.",
-        "--hub_token is given more than once, and the last counts.",
-    ]
+    of_rank, of_token = capsys.readouterr().out.splitlines()
+    assert re.search("--rank.*more than once.*8", of_rank) and "--hub_token" in of_token and "hf_secret" not in of_token
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What each script does when it is given neither a model nor data: a small lesson for the pocket model."""
+"""What each script does when it is given neither data nor a real model: a small lesson for the pocket model."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
