@@ -85,6 +85,7 @@ def test_only_the_run_and_the_commands_take_all_options():
         "sample.sampling",
         "from_kohya.translation",
         "doctor.training_step",
+        "testing",
     }
 
 

@@ -39,8 +39,21 @@ def test_a_copy_with_a_module_beside_it_passes_on_the_flags_of_a_real_run(data, 
     edits = [before(LOSS, "from my_loss import absolute; errors = absolute(prediction, target)")]
     real = f"--config {ROOT / 'configs/mac-16gb.toml'} --pretrained_model_name_or_path gone.safetensors --device cuda"
     real += " --resolution 1024 --max_train_steps 800 --output_dir out --push_to_hub --resume_from_checkpoint latest"
+    real += " --pretrained_vae_model_name_or_path someone/vae --init_lora gone.safetensors"
     smoke_test(edited("lora", edits), *real.split(), "--train_data_dir", data)
     assert "5 images (32x128: 1, 64x64: 3, 128x32: 1)" in capsys.readouterr().out
+
+
+def test_a_class_folder_is_left_alone(data):
+    Path("my_class").mkdir()
+    flags = "--with_prior_preservation --class_prompt toy --class_data_dir my_class"
+    smoke_test(script_path("dreambooth"), *flags.split(), "--train_data_dir", data)
+    assert not any(Path("my_class").iterdir())
+
+
+def test_an_overflow_in_fp16_is_not_blamed_on_the_learning_rate():
+    with pytest.raises(SmokeTestFailure, match="overflow in fp16"):
+        smoke_test(edited("lora", [before(LOSS, "errors = 1e6 * errors")]), *LIGHT, "--mixed_precision", "fp16")
 
 
 def test_state_that_is_handed_to_the_checkpoints_passes():
@@ -54,6 +67,10 @@ OWN_AVERAGE = [  # The checkpoints agree, and only the exports differ.
     before("    saved = export.save()", "up.data.copy_(total / data.total_steps)"),
 ]
 FAULTS = {
+    "its own options": (
+        [before("    run = Run(opts)", "opts = Options(pretrained_model_name_or_path='pocket', output_dir='out')")],
+        "sets its own model or output folder",
+    ),
     "a crash": ([before(LOSS, "1 / 0")], "stopped; look at the traceback of ZeroDivisionError"),
     "a refusal": ([(".mean(dim=(1, 2, 3))", "")], "stopped: the loss must have one value for each"),
     "a NaN loss": ([before(LOSS, "errors = (-errors).log()")], "the loss is not finite in step 1"),

@@ -30,8 +30,10 @@ from .evaluation.validation_images import image_path
 from .export.card import loading_code
 from .export.common import EXPORTS
 from .formats.checkpoint import Checkpoint
-from .options.trial import POCKET, POCKET_RESOLUTION
+from .options import TrainOptions
+from .options.trial import OTHER_WEIGHTS, POCKET, POCKET_RESOLUTION
 from .private import accelerate_private
+from .run import Run
 
 __all__ = ["SmokeTestFailure", "smoke_test"]
 
@@ -76,30 +78,54 @@ def smoke_test(script: str | os.PathLike[str], *flags: object) -> None:
         words += _as_flags({"encoding_cache_dir": Path(scratch, "cache")})
 
         try:
-            _run(path, [*words, *_as_flags({"output_dir": unbroken, "resume_from_checkpoint": ""})], "stopped")
+            _run(path, words, unbroken)
         except SmokeTestFailure:
             _check_losses(_logged_steps(unbroken))  # The cause says more than the stop that follows from it.
             raise
         _check_learning(unbroken)
-
-        # The demo has prompts of its own, and other data may have come without any.
-        prompt = {} if _last_image(unbroken).exists() else {"validation_prompt": "a red circle"}
-        resuming = {"output_dir": resumed, "resume_from_checkpoint": unbroken / f"checkpoint-{HALFWAY}"}
-        _run(path, [*words, *_as_flags(resuming | prompt)], "stopped when it was resumed, with validation")
-        _check_resuming(unbroken, resumed)
-        _check_image(resumed)
+        _check_image(unbroken)
         _check_export(unbroken)
+
+        _run(path, words, resumed, unbroken / f"checkpoint-{HALFWAY}")
+        _check_resuming(unbroken, resumed)
 
 
 def _as_flags(values: dict[str, Any]) -> list[str]:
     return [f"--{name}={value}" for name, value in values.items()]
 
 
-def _run(script: Path, flags: Sequence[str], failure: str) -> None:
+@contextmanager
+def _confined(output_dir: Path) -> Iterator[None]:
+    """Keeps a script from the user's own folders and from real models. Flags cannot, since scripts differ in theirs."""
+    check_options, start_run = TrainOptions.__post_init__, Run.__init__
+
+    def confine(opts: TrainOptions) -> None:
+        changes: dict[str, Any] = {name: None for name in OTHER_WEIGHTS if getattr(opts, name, None)}
+        if getattr(opts, "class_data_dir", None):  # Missing class images would be written there.
+            changes |= {"class_data_dir": str(output_dir.with_name("class")), "num_class_images": 2}
+        if not opts.validation_prompt:
+            changes["validation_prompt"] = ("a red circle",)
+        for name, value in changes.items():
+            object.__setattr__(opts, name, value)
+        check_options(opts)
+
+    def start_if_confined(run: Run, opts: TrainOptions) -> None:
+        if (opts.pretrained_model_name_or_path, opts.output_dir) != (POCKET, str(output_dir)):
+            raise TrainingError("it sets its own model or output folder; take the options from parse_options")
+        start_run(run, opts)
+
+    with patch.object(TrainOptions, "__post_init__", confine), patch.object(Run, "__init__", start_if_confined):
+        yield
+
+
+def _run(script: Path, flags: Sequence[str], output_dir: Path, checkpoint: Path | None = None) -> None:
     """As `python script flags` would, in the same working directory."""
+    folders = _as_flags({"output_dir": output_dir, "resume_from_checkpoint": checkpoint or ""})
+    stopped = f"{script.name} stopped{' on resuming' if checkpoint else ''}"
     with (
-        patch.object(sys, "argv", [str(script), *flags]),
+        patch.object(sys, "argv", [str(script), *flags, *folders]),
         patch.object(sys, "path", [str(script.resolve().parent), *sys.path]),
+        _confined(output_dir),
         accelerate_private.fresh_state(),
         torch.random.fork_rng(devices=[]),
     ):
@@ -110,10 +136,12 @@ def _run(script: Path, flags: Sequence[str], failure: str) -> None:
                 raise cause from None
             if stop.code:  # `clear_errors` exits in place of the error that it has shown.
                 reason = advice_for(cause) if cause else f"it exited with {stop.code!r}"
-                raise SmokeTestFailure(f"{script.name} {failure}: {reason}") from None
+                raise SmokeTestFailure(f"{stopped}: {reason}") from None
+        except TrainingError as error:
+            raise SmokeTestFailure(f"{stopped}: {error}") from None
         except Exception as error:
             reason = f"{type(error).__name__}: {summary(error)}"
-            raise SmokeTestFailure(f"{script.name} {failure}; look at the traceback of {reason}") from error
+            raise SmokeTestFailure(f"{stopped}; look at the traceback of {reason}") from error
 
 
 def _logged_steps(folder: Path) -> list[dict[str, Any]]:
@@ -159,11 +187,16 @@ def _check_learning(folder: Path) -> None:
         raise SmokeTestFailure(
             "every gradient is zero; look in compute_loss at whether the loss depends on the prediction"
         )
+    if all(row.get("skipped") for row in rows[HALFWAY:]):
+        raise SmokeTestFailure(
+            "the gradients overflow in fp16, so the steps were skipped. A large loss does that until the loss scale "
+            "has come down; test with --mixed_precision no to tell it from a gradient that is never finite"
+        )
     moved = _differences(_checkpoint_tensors(folder, HALFWAY), _checkpoint_tensors(folder, LAST_STEP))
     if not any(key.startswith("weight/") for key in moved):
         raise SmokeTestFailure(
             f"no weight moved from step {HALFWAY} to step {LAST_STEP}; look at the learning rate, which ended at "
-            f"{rows[-1].get('lr')}, at the optimizer, and at any steps that were skipped"
+            f"{rows[-1].get('lr')}, and at the optimizer"
         )
 
 

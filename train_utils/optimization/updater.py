@@ -168,7 +168,10 @@ class Updater:
     def backward(self, losses: Tensor, batch: Batch) -> None:
         """`losses` has one value for each sample, or is their mean."""
         if not losses.requires_grad:
-            raise refuse("the loss does not depend on any trainable parameter; are the adapters still disabled?")
+            raise refuse(
+                "the loss does not depend on any trainable parameter; is the prediction detached, or are the "
+                "adapters still disabled?"
+            )
         self.memory.count_passes(batch.latents)
         with self._catching_shortage(), self._stepping():
             self._accumulation.in_backward = losses

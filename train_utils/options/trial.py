@@ -16,8 +16,14 @@ AT_MOST = {
     "validation_inference_steps": 8,
 }
 SIZES = ("resolution", "resolution_height", "bucket_step", "min_bucket_reso", "max_bucket_reso")
+OTHER_WEIGHTS = (
+    "pretrained_vae_model_name_or_path",
+    "controlnet_model_name_or_path",
+    "adapter_model_name_or_path",
+    "init_lora",
+)
 ONLY_FOR_THE_REAL_MODEL = (
-    *("pretrained_vae_model_name_or_path", "controlnet_model_name_or_path", "adapter_model_name_or_path", "init_lora"),
+    *OTHER_WEIGHTS,
     *("revision", "variant", "model_config", "tokenizer_name", "vae_precision", "validation_size", *SIZES),
     *("num_train_epochs", "push_to_hub", "hub_model_id", "hub_private_repo"),
     *("resume_from_checkpoint", "overwrite_output_dir"),
