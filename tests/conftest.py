@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -16,6 +17,7 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
 for _name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
     del os.environ[_name]
 
+gc.set_threshold(100_000)  # Building a model makes many objects and little garbage.
 pytest.register_assert_rewrite("tests.support")
 
 
