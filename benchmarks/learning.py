@@ -1,6 +1,6 @@
 """What each demo teaches the pocket model, over several seeds, judged on 24 images from the stock diffusers pipeline.
 
-All lessons take about a quarter of an hour for each seed on two cores.
+All lessons take up to a quarter of an hour for each seed on one core.
 """
 
 import argparse
