@@ -36,7 +36,6 @@ class Options(ControlOptions):
 
     output_dir: str = "controlnet-model"
     learning_rate: float = 5e-6
-    num_train_epochs: int = 1
     tracker_project_name: str = "sd_xl_train_controlnet"
 
 

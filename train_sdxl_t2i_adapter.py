@@ -37,7 +37,6 @@ class Options(ControlOptions):
 
     output_dir: str = "t2iadapter-model"
     learning_rate: float = 5e-6
-    num_train_epochs: int = 1
     checkpoints_total_limit: int | None = 3
     tracker_project_name: str = "sd_xl_train_t2iadapter"
 

@@ -14,7 +14,7 @@ from train_utils import TrainingError
 from train_utils.batches.captions import caption_for_sample
 from train_utils.batches.order import Order
 from train_utils.dataset.find import regularization_repeats
-from train_utils.options.groups import CaptionOptions
+from train_utils.options.data import CaptionOptions
 
 from .support import assert_same_bits, encoded, load_data, metrics, run_main, train
 

@@ -8,7 +8,7 @@ from random import Random
 from PIL import Image
 
 from ..errors import TrainingError
-from ..options.groups import CropOptions
+from ..options.data import CropOptions
 
 Size = tuple[int, int]
 

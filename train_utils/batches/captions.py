@@ -3,7 +3,7 @@
 import re
 from random import Random
 
-from ..options.groups import CaptionOptions
+from ..options.data import CaptionOptions
 
 PLACEHOLDER = "[trigger]"  # ai-toolkit's.
 GENERATOR_SYNTAX = re.compile(r"<lora:[^<>]*>?|\([^()]+:\d\.\d+\)")  # A1111's and ComfyUI's LoRAs and weights.

@@ -15,7 +15,7 @@ from ..dataset.examples import Example, PairedImage
 from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
 from ..models.text import CHUNK, Text, chunks_for
-from ..options.groups import CaptionOptions, CropOptions
+from ..options.data import CaptionOptions, CropOptions
 from ..options.subsets import SubsetOptions
 from ..precision.devices import send
 from ..randomness import generator_at, random_at

@@ -13,7 +13,8 @@ from ..console import warn
 from ..errors import TrainingError
 from ..files import read_text
 from ..models.samplers import SAMPLERS, known_sampler
-from ..options.groups import CropOptions, StepOptions, ValidationOptions
+from ..options.data import CropOptions
+from ..options.groups import StepOptions, ValidationOptions
 from ..options.specs import specs_of
 
 Settings = dict[str, Any]  # By the keys of kohya's .toml and .json files.

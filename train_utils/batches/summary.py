@@ -25,7 +25,7 @@ NOT_PLAIN_TEXT = re.compile(
 ESCAPED = re.compile(r"\\[()]")
 CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
-TOO_MANY_PASSES, TOO_MANY_UNASKED_STEPS = 500, 20_000
+TOO_MANY_PASSES = 500
 
 
 def count_buckets(buckets: Sequence[Size]) -> str:
@@ -130,13 +130,12 @@ def check_new_tokens(captions: set[str], loader: Loader, tokenizers: Tokenizers)
             )
 
 
-def check_length(steps: int, epochs: int, passes: float, *, epochs_are_given: bool, has_new_input: bool) -> None:
+def check_length(steps: int, epochs: int, passes: float, *, has_new_input: bool) -> None:
     """For a length that follows from epochs and repeats. `passes` is how often the mean image is seen."""
-    length = f"{counted(epochs, 'epoch')}{' (the default)' * (not epochs_are_given)} of this dataset "
-    length += f"{'is' if epochs == 1 else 'are'} {counted(steps, 'step')}"
+    length = f"{counted(epochs, 'epoch')} of this dataset {'is' if epochs == 1 else 'are'} {counted(steps, 'step')}"
     if steps < (least := TOO_FEW_FOR_A_NEW_INPUT if has_new_input else TOO_FEW_STEPS):
         warn(f"{length}, too few to learn from; set --max_train_steps to {least:,} or more")
-    elif passes >= TOO_MANY_PASSES or (steps > TOO_MANY_UNASKED_STEPS and not epochs_are_given):
+    elif passes >= TOO_MANY_PASSES:
         warn(
             f"{length}, which with the repeats show each image {passes:,.0f} times. That is probably far too long; "
             "set --max_train_steps or --num_train_epochs"

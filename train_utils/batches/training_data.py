@@ -21,7 +21,8 @@ from ..models import BaseModel
 from ..models.cpu_time import state_cpu_time
 from ..options.effects import warn_of_no_effect
 from ..options.groups import StepOptions
-from ..options.parser import given_names, select
+from ..options.length import UsualLength
+from ..options.parser import select
 from ..options.subsets import largest_side
 from ..precision.devices import longest_reduction
 from .augmentation import check_keys
@@ -61,6 +62,7 @@ ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]],
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions(StepOptions):
     fused_backward: bool
+    usual_length: UsualLength
     num_validation_images: int
     validation_inference_steps: int
 
@@ -137,7 +139,7 @@ class TrainingData:
         self._hold_out(choose_held_out(self._subject, source))
         fill_columns(self.prompts, self.all_examples)
         self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
-        self.total_steps = opts.max_train_steps or opts.num_train_epochs * self.steps_per_epoch
+        self.total_steps = self._length()
         self._disk_opts = select(DiskOptions, options)
         self._check_flags(options, has_new_input=any("loss_mask" not in spec.forms for spec in paired))
         self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
@@ -159,14 +161,23 @@ class TrainingData:
             if not getattr(options, "with_prior_preservation", False):  # Class images are generated with these too.
                 flags += ["validation_inference_steps", "validation_guidance_scale"]
             warn_of_no_effect(options, flags, "without --validation_prompt")
-        if not self.opts.max_train_steps:
-            check_length(
-                self.total_steps,
-                self.opts.num_train_epochs,
-                self.total_steps * self.samples_per_step / len(self.examples) / (1 + bool(self.regularization)),
-                epochs_are_given="num_train_epochs" in given_names(options),
-                has_new_input=has_new_input,
-            )
+        if self.opts.num_train_epochs and not self.opts.max_train_steps:
+            check_length(self.total_steps, self.opts.num_train_epochs, self._passes(), has_new_input=has_new_input)
+
+    def _length(self) -> int:
+        opts = self.opts
+        if opts.max_train_steps:
+            return opts.max_train_steps
+        if opts.num_train_epochs:
+            return opts.num_train_epochs * self.steps_per_epoch
+        images = len(self.examples) * (2 if self.regularization else 1)  # Those take every other place.
+        steps = opts.usual_length.steps(images, self.samples_per_step)
+        say(f"No length is given, so the run takes {steps:,} steps; --max_train_steps sets another.")
+        return steps
+
+    def _passes(self) -> float:
+        """How often the mean image is seen."""
+        return self.total_steps * self.samples_per_step / len(self.examples) / (2 if self.regularization else 1)
 
     def _hold_out(self, held_out: list[Example]) -> None:
         ids = set(map(id, held_out))

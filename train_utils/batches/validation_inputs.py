@@ -20,7 +20,8 @@ from ..dataset.masks import check_validation_mask
 from ..errors import TrainingError
 from ..models.samplers import check_sampler
 from ..models.text import Tokenizers
-from ..options.groups import CropOptions, ScoreOptions, ValidationOptions
+from ..options.data import CropOptions
+from ..options.groups import ScoreOptions, ValidationOptions
 from ..options.pairs import width_and_height
 from ..options.trial import POCKET, POCKET_RESOLUTION
 from .augmentation import as_rgb, completed

@@ -14,7 +14,8 @@ from ..errors import TrainingError
 from ..files import remove
 from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
-from ..options.groups import CropOptions, LossOptions, ModelOptions, NoiseOptions
+from ..options.data import CropOptions
+from ..options.groups import LossOptions, ModelOptions, NoiseOptions
 from ..options.parser import as_stored, select, stored_values
 from ..options.specs import specs_of
 from ..run import Run

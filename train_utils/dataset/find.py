@@ -9,7 +9,8 @@ from .. import ranks
 from ..console import listed, warn
 from ..errors import TrainingError
 from ..files import lies_in
-from ..options.groups import CacheOptions, DatasetOptions
+from ..options.data import DatasetOptions
+from ..options.groups import CacheOptions
 from ..options.subsets import Subset, SubsetOptions
 from ..randomness import seed_at
 from .cache import Cache

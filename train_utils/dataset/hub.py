@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import TrainingError, summary
 from ..files import hash_values, stamp_of
-from ..options.groups import CacheOptions, DatasetOptions
+from ..options.data import DatasetOptions
+from ..options.groups import CacheOptions
 from .cache import Cache
 from .examples import Example, Found, Request, choose_column, clean_captions, composed
 from .folders import read_folder

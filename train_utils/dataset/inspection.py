@@ -12,7 +12,7 @@ from .. import ranks
 from ..console import progress, warn
 from ..errors import TrainingError
 from ..files import hash_values
-from ..options.groups import DatasetOptions
+from ..options.data import DatasetOptions
 from .cache import Cache
 from .decoding import content_hash, decode, read_bytes
 from .examples import Example, Found, ImageFile

@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from ..errors import TrainingError
-from . import groups
+from . import data, groups, length
 from .kohya_flags import translator_hint
 from .pairs import compiled, keyword_arguments, numbers_by_pattern, width_and_height
 from .specs import option, specs_of
@@ -26,10 +26,12 @@ class TrainOptions(
     groups.ObsoleteOptions, groups.HubOptions, groups.LoggingOptions, groups.SnapshotOptions, groups.OutputOptions,
     groups.ScoreOptions, groups.ValidationOptions, groups.SpeedOptions, groups.MemoryOptions, groups.DeviceOptions,
     groups.SchedulerOptions, groups.OptimizerOptions, groups.StepOptions, groups.LossOptions, groups.NoiseOptions,
-    groups.CaptionOptions, groups.CropOptions, SubsetOptions, groups.DatasetOptions, groups.CacheOptions,
+    data.CaptionOptions, data.CropOptions, SubsetOptions, data.DatasetOptions, groups.CacheOptions,
     groups.ModelOptions,
 ):  # fmt: skip
     """What every script takes."""
+
+    usual_length: ClassVar[length.UsualLength] = length.FOR_A_FINE_TUNE
 
     def __new__(cls, **values: object) -> Self:
         options = super().__new__(cls)
@@ -85,6 +87,8 @@ class TrainOptions(
 @dataclass(frozen=True, kw_only=True)
 class AdapterOptions(groups.LayerOptions, TrainOptions):
     """Adapter."""
+
+    usual_length = length.FOR_AN_ADAPTER
 
     rank: int = option(4, f"The adapter's rank: up to {MAX_RANK}, or any for LoKr.", at_least=1, below=2**31)
     lora_alpha: float | None = option(None, "The update is scaled by alpha / rank; by default alpha = rank.", above=0)
@@ -156,6 +160,8 @@ class AdapterOptions(groups.LayerOptions, TrainOptions):
 @dataclass(frozen=True, kw_only=True)
 class ControlOptions(TrainOptions):
     """Control images."""
+
+    usual_length = length.FOR_A_NEW_INPUT
 
     conditioning_image_column: str = option("conditioning_image", "The column of control images.", exact=False)
     conditioning_data_dir: str | None = option(None, "A folder of control images, matched by stem.", exact=False)

@@ -31,16 +31,19 @@ def option(
     obsolete: bool = False,
     instead_of: str | None = None,
     needs: str | None = None,
+    formerly: Any = None,
 ) -> Any:
     """Declare an option.
 
     `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
     config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
     `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
-    effect while that option is off, and a warning says so.
+    effect while that option is off, and a warning says so. `formerly`: what runs did before this option existed, if its
+    default does something else; a checkpoint or a run's config that lacks the option gets this value.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    rules = Rules(help, bounds, exact and stored and not obsolete, stored and not obsolete, obsolete, instead_of, needs)
+    stored = stored and not obsolete
+    rules = Rules(help, bounds, exact and stored, stored, obsolete, instead_of, needs, formerly)
     return dataclasses.field(default=default, metadata={"rules": rules})
 
 
@@ -53,6 +56,7 @@ class Rules:
     obsolete: bool = False
     instead_of: str | None = None
     needs: str | None = None
+    formerly: Any = None
 
 
 @dataclass(frozen=True)

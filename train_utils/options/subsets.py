@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, Self, TypeVar
 
 from ..errors import TrainingError
-from . import groups
+from . import data, groups
 from .specs import Spec, option, specs_of
 from .suggestions import hint_for
 
@@ -43,7 +43,7 @@ class _PairedFolders:
 
 @cache
 def subset_specs() -> dict[str, Spec]:
-    shared = (groups.DatasetOptions, groups.StepOptions, groups.CropOptions, groups.CaptionOptions)
+    shared = (data.DatasetOptions, groups.StepOptions, data.CropOptions, data.CaptionOptions)
     specs = {name: spec for group in shared for name, spec in specs_of(group).items()}
     return {name: specs[name] for name in OVERRIDABLE} | specs_of(SubsetOnlyOptions) | specs_of(_PairedFolders)
 

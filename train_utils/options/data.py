@@ -1,0 +1,102 @@
+"""The options about images and captions, which all scripts share. A class's first docstring line is its heading."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .specs import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetOptions:
+    """Dataset."""
+
+    train_data_dir: str | None = option(
+        None, "A folder of images: plain, with caption files, with a metadata file, or kohya's.", exact=False
+    )
+    dataset_name: str | None = option(None, "A Hub dataset or a local one.", exact=False)
+    dataset_config_name: str | None = option(None, "That dataset's configuration.", exact=False)
+    metadata_file: str | None = option(
+        None, "The table of file names and captions, if it is not found by itself.", exact=False
+    )
+    image_column: str = option("image", "The column of images.", exact=False)
+    caption_column: str | None = option(
+        None, "The column of captions; by default `text`, `caption` or `prompt`.", exact=False
+    )
+    instance_prompt: str | None = option(None, "The caption of every image that has none.", exact=False)
+    caption_lines: Literal["join", "first", "random"] | None = option(
+        None, "For caption files of several lines: join them, as by default, take the first, or one for each sample."
+    )
+    caption_extension: str | None = option(None, "Read only caption files that end so; by default .txt and .caption.")
+    masked_loss: bool = option(False, "Weight the loss by each image's `-masklabel.png` file or its alpha channel.")
+    mask_data_dir: str | None = option(None, "Weight the loss by these masks, matched by stem; white counts fully.")
+    max_train_samples: int | None = option(None, "Train on a seeded random subset of this size.", at_least=1)
+    skip_bad_images: bool = option(False, "Leave out and count the images that have problems.", exact=False)
+    dry_run: bool = option(False, "Show what would be trained, load no weights, and stop.", stored=False)
+    dataloader_num_workers: int = option(
+        2, "Threads that load ahead; 0 loads in the loop.", at_least=0, at_most=256, exact=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CropOptions:
+    """Buckets and crops."""
+
+    resolution: int = option(
+        1024, "Buckets have at most this many pixels, squared. The pocket model's is 64.", at_least=16, at_most=8192
+    )
+    resolution_height: int | None = option(
+        None, "For a size that is not square: the height, with --resolution as the width.", at_least=16, at_most=8192
+    )
+    bucket_step: int | None = option(None, "Bucket sides are multiples of this: 64, or 32 below 512 px.", at_least=8)
+    min_bucket_reso: int | None = option(None, "A bucket's shortest side; by default half the resolution.", at_least=8)
+    max_bucket_reso: int | None = option(
+        None, "A bucket's longest side; by default twice the resolution.", at_least=8, at_most=32_768
+    )
+    bucket_no_upscale: bool = option(False, "Never enlarge an image: each gets the largest bucket of its own shape.")
+    no_buckets: bool = option(False, "Crop every image to the one size.")
+    center_crop: bool = option(False, "Crop at the centre, not at one seeded place per image.")
+    random_crop: bool = option(
+        False, "A new crop for each sample. The VAE then runs at each step.", instead_of="center_crop"
+    )
+    random_flip: bool = option(False, "Mirror half of the samples.")
+    image_interpolation_mode: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = option(
+        "lanczos", "The filter for resizing."
+    )
+    crops_coords_top_left_h: int | None = option(
+        None, "Tell the model this top edge, not the true one.", at_least=0, at_most=65_536
+    )
+    crops_coords_top_left_w: int | None = option(
+        None, "Tell the model this left edge, not the true one.", at_least=0, at_most=65_536
+    )
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        """Width and height."""
+        return self.resolution, self.resolution_height or self.resolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaptionOptions:
+    """Captions."""
+
+    max_token_length: int = option(75, "Caption tokens read, rounded up to chunks of 75.", at_least=1, at_most=900)
+    trigger_word: str | None = option(
+        None, "Put this in place of `[trigger]`, or in front of every caption that lacks it."
+    )
+    shuffle_caption: bool = option(
+        False, "Shuffle comma-separated tags for each sample. The text encoders then run live."
+    )
+    caption_tag_dropout_rate: float = option(
+        0.0, "Leave out each tag with this chance. The text encoders then run live.", at_least=0, at_most=1
+    )
+    keep_tokens: int = option(0, "Leading tags that are never moved or left out, after the trigger word.", at_least=0)
+    keep_tokens_separator: str = option("|||", "In a caption, it keeps the tags before it, and those after a second.")
+    secondary_separator: str | None = option(None, "It joins tags that move together, and is trained as a comma.")
+    caption_wildcards: bool = option(False, "Read `{red|blue}` as either word. The text encoders then run live.")
+    caption_prefix: str | None = option(None, "Put this and a space in front of every caption.")
+    caption_suffix: str | None = option(None, "Put a space and this behind every caption.")
+    merge_token_chunks: bool = option(False, "Past 75 tokens, keep only one start and one end mark, as kohya does.")
+    tokenize_like_comfyui: bool = option(
+        False, "Read `!` as ComfyUI and kohya do. diffusers' second tokenizer takes it for padding."
+    )
+    proportion_empty_prompts: float = option(0.0, "The share of samples with an empty caption.", at_least=0, at_most=1)
