@@ -1,6 +1,6 @@
 """Does each optimizer class resume to the same bits? This tries all of pytorch_optimizer's, or those that are named.
 
-It exits non-zero if one is accepted and then resumes differently, or learns nothing.
+It exits non-zero if one resumes differently, learns nothing, or is refused without being known to be unusable.
 """
 
 import argparse
@@ -25,6 +25,11 @@ from train_utils.options.optimizer_classes import check_arguments, optimizer_cla
 from train_utils.randomness import seeded_at
 
 EXACT, REFUSED = "resumes exactly", "is refused"
+# They need a closure, second derivatives, the model, special groups or arguments, or keep objects as their state.
+UNUSABLE = """
+    lbfgs sparseadam adago adahessian adalomo adammini adamuon alig bsam conda demo distributedmuon lomo muonclip
+    normuon ranger21 scalableshampoo sophiah pytorch_optimizer.muon
+    """.split()  # noqa: SIM905
 HALFWAY = 7  # Past the first steps, in which several optimizers only warm up.
 
 
@@ -52,7 +57,8 @@ def verdict(name: str, folder: Path) -> str:
     try:
         unbroken = small_state(name)
     except TrainingError:
-        return REFUSED
+        is_expected = name.lower() in UNUSABLE or name.rpartition(".")[2].lower() in UNUSABLE
+        return REFUSED if is_expected else "is refused, though it should work"
     halfway = weights_after(unbroken, range(HALFWAY))
     values, tensors = unbroken.save()
     write_checkpoint(folder, {"step": HALFWAY, "updater": values}, tensors)

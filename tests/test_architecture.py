@@ -75,6 +75,12 @@ def test_each_private_api_has_a_test():
         assert [function for function in functions if f"{name}.{function}(" not in tests] == []
 
 
+def test_no_part_reaches_through_two_others():
+    parts = "run|updater|data|base|engine|loader|encodings|memory|budget|precision|metrics|state|opts|tokenizers"
+    chains = {f"{module}: {ast.unparse(node)}" for module, node in attributes() if not module.startswith("compat")}
+    assert [chain for chain in chains if re.search(rf"\b(({parts})\.){{3}}\w+$", chain)] == []
+
+
 def test_only_the_run_and_the_commands_take_all_options():
     takers = {module for module, tree in LIBRARY.items() if re.search(r"\b(Train|Adapter)Options\b", ast.unparse(tree))}
     assert takers - {"options.__init__", "options.scripts"} == {

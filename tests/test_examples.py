@@ -303,7 +303,7 @@ def test_preserve_class_starts_at_zero_with_live_text_encoders(flags, data):
 @pytest.mark.parametrize(("name", "flags"), [*((name, "") for name in EXAMPLES), ("dreambooth", PRESERVE)])
 def test_resuming_is_exact(name, flags, data):
     flags += " --max_train_steps 4 --checkpointing_steps 2 --train_batch_size 2 --validation_split 0.2"
-    whole = train(name, data, "whole", flags)
+    whole = train(name, data, "whole", flags, validate=True)
     resumed = train(name, data, "resumed", f"{flags} --resume_from_checkpoint whole/checkpoint-2")
     assert_same_bits(resumed, whole)
     assert metrics(resumed, "held_out_loss")[-1] == metrics(whole, "held_out_loss")[-1] > 0

@@ -141,8 +141,7 @@ def test_the_card(out):
     card = ModelCard.load(out / "README.md")
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
-    tags = [tag for tag, _ in page.tags]  # The prompt would bring a script, a link, emphasis, an image and a fence.
-    assert not {"script", "a", "em"} & set(tags) and tags.count("img") == tags.count("pre") == 1
+    assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
 
 
 @pytest.mark.quick

@@ -42,10 +42,11 @@ from .support import (
     weights,
 )
 
-EVERYTHING = (
-    "--gradient_accumulation_steps 2 --random_flip --proportion_empty_prompts 0.3 --use_ema --dataloader_num_workers 2"
-)
 HALF = "--mixed_precision fp16"
+EVERYTHING = (
+    f"{HALF} --gradient_accumulation_steps 2 --random_flip --proportion_empty_prompts 0.3 --use_ema "
+    "--dataloader_num_workers 2"
+)
 RESUME = "--resume_from_checkpoint latest"
 
 
@@ -66,13 +67,13 @@ def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lo
 @pytest.mark.parametrize(
     ("name", "extra"),
     [
-        ("lora", f"{EVERYTHING} {HALF} --train_text_encoder --lora_dropout 0.2 --new_tokens <x> --trigger_word <x>"),
+        ("lora", f"{EVERYTHING} --train_text_encoder --lora_dropout 0.2 --new_tokens <x> --trigger_word <x>"),
         ("lora", "--optimizer prodigy --learning_rate 1 --random_crop --shuffle_caption --validation_split 0.2"),
         ("lora", "--adapter_type loha --lora_dropout 0.2"),
         ("dreambooth", f"{EVERYTHING} --use_dora PRIOR"),
         ("controlnet", EVERYTHING),
         ("t2i_adapter", EVERYTHING),
-        ("fine_tune", f"{EVERYTHING} {HALF}"),
+        ("fine_tune", EVERYTHING),
         ("instruct_pix2pix", f"{EVERYTHING} --conditioning_dropout_prob 0.1"),
         ("fine_tune", "--use_8bit_adam"),
         ("fine_tune", "--full_bf16 --mixed_precision bf16 --use_ema"),
@@ -83,12 +84,10 @@ def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lo
     ],
 )
 def test_three_times_two_steps_equal_six(name, extra, data):
-    extra = extra.replace("PRIOR", prior(data)) + " --checkpointing_steps 2"
-    whole = train(name, data, "whole", f"{extra} --max_train_steps 6")
-    shutil.copytree(whole / "checkpoint-2", "parts/checkpoint-2")
-    shutil.copy(whole / "metrics.jsonl", "parts")
-    for steps in (4, 6):
-        parts = train(name, data, "parts", f"{extra} --max_train_steps {steps} {RESUME}")
+    extra = extra.replace("PRIOR", prior(data))
+    whole = train(name, data, "whole", f"{extra} --max_train_steps 6")  # It saves no checkpoint.
+    for steps in (2, 4, 6):
+        parts = train(name, data, "parts", f"{extra} --max_train_steps {steps} --checkpointing_steps 50 {RESUME}")
     assert_same_bits(whole, parts)
     assert metrics(parts, "step") == list(range(1, 7))
     for key in ("loss", "grad_norm", "lr", "loss_scale"):
