@@ -54,7 +54,7 @@ class Options(AdapterOptions):
         None, "The precision for generating them; by default that of training.", exact=False
     )
     do_edm_style_training: bool = option(False, "Measure the error of the denoised latents. On for EDM models.")
-    train_full_unet: bool = option(False, "Train all weights instead of an adapter. Use a rate near 5e-6.")
+    train_full_unet: bool = option(False, "Train all weights instead of an adapter, by default at 5e-6.")
     output_single_file: bool = option(False, "With --train_full_unet, also write one .safetensors file.", exact=False)
 
     output_dir: str = "lora-dreambooth-model"
@@ -64,6 +64,8 @@ class Options(AdapterOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.train_full_unet and self.learning_rate == Options.learning_rate:
+            self.default_to(learning_rate=5e-6)  # An adapter's rate would wreck the whole UNet.
         if self.instance_data_dir:
             refuse_if(self.train_data_dir not in (None, self.instance_data_dir), "give one data folder, not two")
             object.__setattr__(self, "train_data_dir", self.instance_data_dir)

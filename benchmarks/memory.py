@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from train_utils.options.recipes import recipe_names
 from train_utils.pocket.demos import scenes
 
 from .step import ROOT, SCRIPTS
@@ -37,7 +38,10 @@ class Case(NamedTuple):
         return f"{self.script} {flags}".strip() + (f" in {self.card} GB" if self.card else "")
 
 
+RECIPES = [name for name in recipe_names() if name not in ("gpu-8gb", "mac-16gb")]
 GRID = [
+    *(Case("lora", f"--config {name}", 12) for name in RECIPES),
+    *(Case("lora", f"--config {name} --config gpu-8gb", 8) for name in RECIPES),
     *(Case("lora", "--rank 16 --mixed_precision fp16", card) for card in (8, 12, 16)),
     Case("lora", "--rank 16 --frozen_dtype fp8 --max_memory 4.5GiB"),
     Case("lora", "--rank 16 --train_batch_size 2", 12),

@@ -164,7 +164,7 @@ def main(opts: Options) -> None:
         snapshots.save_if_due(step)
         validation.sample_if_due(step)
 
-    notes = f"A Concept Slider. Strengths above 0 go towards: {opts.positive[0]}. Below 0: {opts.negative[0]}."
+    notes = "A Concept Slider. Strengths above 0 go towards its concept, and those below 0 away from it."
     saved = export.save(notes, {"cross_attention_kwargs": {"scale": 1.0}})
     validation.finish(saved)
     run.finish(saved)

@@ -9,6 +9,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -364,3 +365,12 @@ def translated(flags, kohya_script="sdxl_train_network.py"):
     from_kohya([path, kohya_script, *split(flags)])
     name = re.match(r"# For (\w+)\.py", Path(path).read_text())[1]
     return parse_options(importlib.import_module(name).Options, ["--config", path])
+
+
+def make_tagged_dataset():
+    """`set/images` and `model` in the working directory, with captions that the releases read in another way."""
+    folder = make_dataset(Path("set", "images"))
+    for index in range(len(SIZES)):
+        (folder / f"p{index}.txt").write_text(r"saber \(fate\), wow!, " + "a red circle, " * 10 * index)
+    shutil.copytree(POCKET_MODEL, "model")
+    return folder

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import HfApi, RepoUrl, constants
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
@@ -149,12 +149,3 @@ def test_a_folder_where_only_some_parts_have_fp16_files(flag, data, reference):
 def test_the_hubs_reason_is_given(name, reason, hub, data):
     with pytest.raises(TrainingError, match=f"{re.escape(reason)}.*hf auth login"):
         train("lora", data, "out", f"{FROM_HUB} --pretrained_model_name_or_path {name}")
-
-
-def test_an_upload_can_be_private(data, monkeypatch):
-    asked = []
-    monkeypatch.setattr(HfApi, "create_repo", lambda _, name, private, **__: asked.append(private) or RepoUrl(name))
-    monkeypatch.setattr(HfApi, "upload_folder", lambda *_, **__: None)
-    for index, flag in enumerate(["", "--hub_private_repo"]):
-        train("lora", data, index, f"--push_to_hub --hub_model_id me/mine {flag}")
-    assert asked == [None, True]

@@ -3,8 +3,6 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
-from uuid import UUID
 
 import diffusers
 import numpy as np
@@ -20,11 +18,9 @@ from train_utils.batches.prompt_files import read_prompts
 from train_utils.batches.schedules import DueSteps
 from train_utils.batches.validation_inputs import Prompt, fill_columns
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.run.output_folder import snapshots_in
+from train_utils.run.output_folder import read_record
 
 from .support import load_data, pipeline, pixels, run_copy, train, validation_image, weights
-
-KOHYA = "pytorch_lora_weights_kohya.safetensors"
 
 
 def names_in(out):
@@ -40,7 +36,7 @@ def test_a_snapshot_is_what_a_run_of_that_length_exports(data):
     extra = "--use_ema --snapshot_steps 2 --output_name my.toy --save_precision fp16"
     long, short = (train("lora", data, f"out{n}", f"{extra} --max_train_steps {n}") for n in (5, 2))
     assert names_in(long) == [f"my.toy-00000{step}.safetensors" for step in (2, 4, 5)]
-    snapshot, final = load_file(path := long / "snapshots" / names_in(long)[0]), load_file(short / KOHYA)
+    snapshot, final = load_file(path := long / "snapshots" / names_in(long)[0]), load_file(short / "my.toy.safetensors")
     assert snapshot.keys() == final.keys() and all(torch.equal(snapshot[key], final[key]) for key in final)
     assert {tensor.dtype for tensor in snapshot.values() if tensor.ndim} == {torch.float16}
     assert {tensor.dtype for tensor in weights(long).values()} == {torch.float16}
@@ -96,18 +92,15 @@ def test_the_disk_is_checked_before_training_and_at_each_snapshot(data, monkeypa
     assert "the snapshot of step 3 is not written" in capsys.readouterr().err
 
 
-def test_no_run_loses_or_adopts_the_snapshots_of_another(data, monkeypatch):
-    all_digits = SimpleNamespace(uuid4=lambda: UUID("45637900" * 4))  # One random name in 17 looks like a step.
-    monkeypatch.setattr("train_utils.run.output_folder.uuid", all_digits)
+def test_no_run_loses_or_adopts_the_snapshots_of_another(data):
     out = train("lora", data, "out", "--snapshot_steps 1 --checkpointing_steps 1")
     third = (out / "snapshots" / "out-000003.safetensors").read_bytes()
     train("lora", data, "out", "--resume_from_checkpoint checkpoint-1 --snapshot_steps 2 --max_train_steps 2")
-    *own, aside = names_in(out)
-    assert own == ["out-000001.safetensors", "out-000002.safetensors"]
-    assert (out / "snapshots" / aside / "out-000003.safetensors").read_bytes() == third
-    assert list(snapshots_in(out)) == [1, 2]
+    assert names_in(out) == ["out-000001.safetensors", "out-000002.safetensors"]
+    assert list(read_record(out).snapshots()) == [1, 2]
     train("lora", data, "out", "--overwrite_output_dir --snapshot_steps 9 --output_name new")
-    assert names_in(out) == ["new-000003.safetensors", aside]
+    assert names_in(out) == ["new-000003.safetensors"]
+    assert [path.read_bytes() for path in out.glob("superseded-*/snapshots/out-000003.safetensors")] == [third]
 
 
 @pytest.mark.parametrize("extra", ["--resume_from_checkpoint checkpoint-1", "--overwrite_output_dir"])

@@ -175,4 +175,6 @@ def clear_errors() -> Iterator[None]:
             outcome = rescuer.rescue(error)
             if (advice := advice_for(error)) is None:
                 raise
-            _exit_with(error, f"error: {advice}\n{outcome}".strip())
+            was_asked_for = getattr(error, "exit_code", 1) > 128  # By a signal.
+            message = advice[:1].upper() + advice[1:] if was_asked_for else f"error: {advice}"
+            _exit_with(error, f"{message}\n{outcome}".strip())

@@ -71,6 +71,14 @@ def remove(path: Path, tries: int | None = None) -> None:
         _patiently(lambda: path.unlink(missing_ok=True))
 
 
+def link_or_copy(path: Path, target: Path) -> None:
+    """A second name for a large file, which takes no room where the file system has hard links."""
+    try:
+        os.link(path, target)
+    except OSError:
+        shutil.copyfile(path, target)
+
+
 def is_reserved_on_windows(name: str) -> bool:
     return re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE) is not None
 

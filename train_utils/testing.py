@@ -14,7 +14,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, closing, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -51,6 +51,7 @@ ALWAYS = {  # Whatever the flags or a config say, since those may be meant for a
     "device": "cpu",
     "max_train_steps": LAST_STEP,
     "checkpointing_steps": HALFWAY,
+    "checkpointing_minutes": 0,
     "checkpoints_total_limit": LAST_STEP,
     "report_to": "none",
     "push_to_hub": False,
@@ -248,7 +249,7 @@ def _check_export(folder: Path) -> None:
     if not card.exists():
         raise SmokeTestFailure("nothing was exported; look for export.save() after the loop")
     try:
-        with _quietly():
+        with _quietly(), chdir(folder.parent):  # The card names the folder without its path.
             exec(loading_code(card.read_text(encoding="utf-8")), {})
     except Exception as error:
         raise SmokeTestFailure(

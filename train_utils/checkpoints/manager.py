@@ -1,6 +1,7 @@
 """Saving checkpoints when they are due, and resuming."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,30 +11,35 @@ from typing import Any
 from .. import ranks
 from ..batches import TrainingData
 from ..console import DISK_ADVICE, advice_for, say, warn
-from ..errors import TrainingError
+from ..errors import TrainingError, summary
 from ..files import remove
 from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
-from ..options.data import CropOptions
+from ..options import AdapterOptions, ControlOptions
+from ..options.data import CaptionOptions, CropOptions
 from ..options.groups import LossOptions, ModelOptions, NoiseOptions
 from ..options.parser import as_stored, select, stored_values
+from ..options.resuming import with_former_values
 from ..options.specs import specs_of
 from ..run import Run
-from ..run.output_folder import mark_best, prune
+from ..run.checkpoint_folders import mark_best, prune
 from .rescue import Rescue
 from .script_state import pack_state, restore_state
 
 IMAGES_AND_CAPTIONS = ("the set of images", "the images' content", "the captions")
 HELD_OUT_LOSS_OPTIONS = {
-    *(name for group in (ModelOptions, CropOptions, NoiseOptions, LossOptions) for name in specs_of(group)),
-    *("seed", "masked_loss", "mask_data_dir", "trigger_word", "max_token_length", "use_ema"),
-    *("subsets", "caption_prefix", "caption_suffix", "merge_token_chunks"),
+    *(name for group in (ModelOptions, CropOptions, CaptionOptions) for name in specs_of(group)),
+    *(name for group in (NoiseOptions, LossOptions) for name in specs_of(group)),
+    *("seed", "masked_loss", "mask_data_dir", "use_ema", "subsets"),
 }
+LIBRARY_OPTIONS = specs_of(AdapterOptions).keys() | specs_of(ControlOptions).keys()
+MOST_TIME_FOR_SAVING = 0.05  # A whole model's checkpoints take minutes, so the clock asks for them less often.
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointOptions:
     checkpointing_steps: int
+    checkpointing_minutes: float
     checkpoints_total_limit: int | None
     lr_scheduler: str
     lr_warmup_ratio: float | None
@@ -63,6 +69,8 @@ class Checkpoints:
         self.spared: list[int] = run.resumed.state.get("spared", []) if run.resumed else []
         self._last_call: tuple[int, int | None] | None = None  # Its step, and the scheduler's steps by then.
         self._last_saved: int | None = None
+        self._saved_at: float | None = None  # By the clock; at first, when the first step ended.
+        self._seconds_to_save = 0.0
         self._contents(run.first_step)  # What cannot be saved is refused now, not hours later.
         run.save_before_stopping = Rescue(run, updater, self._write, also_write)
 
@@ -97,7 +105,9 @@ class Checkpoints:
     def _changed_options(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """With their old values. An option that did not exist then had its default's effect."""
         now = self.run.resolved_options
-        before = {name: as_stored(spec.default) for name, spec in specs_of(type(now)).items()} | state["options"]
+        specs = specs_of(type(now))
+        before = {name: as_stored(spec.default) for name, spec in specs.items()}
+        before |= with_former_values(state["options"], specs)
         return {name: before[name] for name, value in stored_values(now).items() if before[name] != value}
 
     def _keep_split(self, before: Mapping[str, Any]) -> None:
@@ -110,13 +120,19 @@ class Checkpoints:
             is_same_data = held_out["hash"] == self.data.held_out_record()["hash"]
         else:  # An earlier release did not record them.
             is_same_data = all(before["inputs"].get(name) == self.inputs[name] for name in IMAGES_AND_CAPTIONS)
-        if self.best and (changed & HELD_OUT_LOSS_OPTIONS or not is_same_data):
+        if self.best and (any(map(self._bears_on_loss, changed)) or not is_same_data):
             step = self.best["step"]
             warn(
                 "the held-out images or their loss have changed, so earlier held-out losses do not compare; "
                 f"checkpoint-{step}, the best by those, is never pruned"
             )
             self.best, self.spared = None, [*self.spared, step]
+
+    def _bears_on_loss(self, option: str) -> bool:
+        """Any of a script's own options may, if it changes the weights."""
+        if option in LIBRARY_OPTIONS:
+            return option in HELD_OUT_LOSS_OPTIONS
+        return specs_of(type(self.run.opts))[option].rules.exact
 
     def _changes_since(self, resumed: Checkpoint) -> list[str]:
         specs, inputs = specs_of(type(self.run.opts)), resumed.state["inputs"]
@@ -142,29 +158,56 @@ class Checkpoints:
         }
         return state, tensors
 
-    def _write(self, step: int, also_write: Callable[[Path], object] | None) -> None:
-        scratch = scratch_folder(self.run.output_dir)
+    def _write(self, step: int, also_write: Callable[[Path], object] | None, *, is_timed: bool = False) -> None:
+        run = self.run
+        scratch = scratch_folder(run.output_dir)
         self.updater.check_weights()
         try:
             if also_write:
                 also_write(scratch)
-            write_checkpoint(self.run.output_dir, *self._contents(step))
+            state, tensors = self._contents(step)
+            if ranks.is_main():
+                run.files.make_room(f"checkpoint-{step}")
+            write_checkpoint(run.output_dir, {**state, "is_timed": is_timed}, tensors)
         finally:
             if ranks.is_main():
                 remove(scratch)
 
     def save(self, step: int) -> None:
+        self._save(step, is_timed=False)
+
+    def _save(self, step: int, *, is_timed: bool) -> None:
         run = self.run
         run.open_output()
         if step == self._last_saved:
             return
-        self._write(step, self.also_write)
+        started = time.monotonic()
+        self._write(step, self.also_write, is_timed=is_timed)
         self._last_saved = step
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - started
         with ranks.together():
             if ranks.is_main():
-                mark_best(run.output_dir, self.best)
+                mark_best(run.files, self.best)
                 spared = [*self.spared, self.best["step"]] if self.best else self.spared
                 prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, spared)
+
+    def _save_if_it_is_time(self, step: int) -> None:
+        """Against a notebook's stop button or a lost machine, which give no time to save."""
+        if self._saved_at is None:
+            self._saved_at = time.monotonic()
+        interval = max(60 * self.opts.checkpointing_minutes, self._seconds_to_save / MOST_TIME_FOR_SAVING)
+        if not ranks.gather(time.monotonic() - self._saved_at >= interval)[0]:  # The ranks' clocks differ.
+            return
+        try:
+            self._save(step, is_timed=True)
+        except (TrainingError, OSError) as error:
+            if advice_for(error) != DISK_ADVICE:
+                raise
+            self._saved_at = time.monotonic()
+            warn(
+                f"the disk has no room for a checkpoint between the scheduled ones; training goes on ({summary(error)})"
+            )
 
     def _check_order(self, step: int) -> None:
         self.updater.check_is_after(step, "checkpoints.save_if_due")
@@ -178,7 +221,7 @@ class Checkpoints:
         self._last_call = step, self.training.scheduler_steps
 
     def save_if_due(self, step: int, held_out_loss: float | None = None) -> None:
-        """Save on schedule, at the end, at a new lowest held-out loss, and before stopping on a signal."""
+        """Save on schedule, every few minutes, at the end, at a new lowest held-out loss, and on a signal."""
         self._check_order(step)
         is_best = held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf)
         if is_best:
@@ -188,6 +231,8 @@ class Checkpoints:
         try:
             if is_stopping or (every and (step % every == 0 or is_last or is_best)):
                 self.save(step)
+            elif every and self.opts.checkpointing_minutes:
+                self._save_if_it_is_time(step)
         except (TrainingError, OSError) as error:
             if is_stopping or not is_last or advice_for(error) != DISK_ADVICE:
                 raise

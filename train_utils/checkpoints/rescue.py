@@ -8,11 +8,12 @@ from pathlib import Path
 from filelock import FileLock
 
 from .. import ranks
+from ..console import shell_command
 from ..errors import Aborted, Diverged, summary
-from ..files import atomic
+from ..models.peft_adapters import KOHYA_FILE
 from ..optimization import Updater
 from ..run import Run
-from ..run.output_folder import checkpoints_in
+from ..run.checkpoint_folders import checkpoints_in
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Rescue:
                 remark = self._save(step)
         newest = max(checkpoints_in(folder), default=None)
         if newest == step:
-            return f"checkpoint-{step} is saved. {remark}".strip()
+            return " ".join(filter(None, [f"checkpoint-{step} is saved.", remark, _how_to_use(folder, step)]))
         last = f"The newest checkpoint is checkpoint-{newest}." if newest else f"{folder} holds no checkpoint."
         return f"Step {step} is not in a checkpoint. {remark} {last}".replace("  ", " ")
 
@@ -62,10 +63,19 @@ class Rescue:
                 failure = f"Saving one failed ({summary(error)})."
         if self.also_write and ranks.count() == 1:
             with suppress(Exception):
-                with atomic(folder := self.run.output_dir / f"weights-{step}") as scratch:
-                    self.also_write(scratch)
-                return f"{failure} Its weights alone, which are smaller, are in {folder}."
+                name = f"weights-{step}"
+                with self.run.files.writing("snapshot", step) as scratch:
+                    self.also_write(scratch / name)
+                return f"{failure} Its weights alone, which are smaller, are in {self.run.output_dir / name}."
         return failure
+
+
+def _how_to_use(folder: Path, step: int) -> str:
+    file = folder / f"checkpoint-{step}" / KOHYA_FILE
+    if not file.exists():
+        return ""
+    sample = shell_command(["python", "-m", "train_utils.sample", str(folder), "--prompt", "YOUR PROMPT"])
+    return f"It holds the LoRA so far, ready for ComfyUI: {file}. To see its images: `{sample}`."
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ..console import counted
 from ..files import write_text
-from ..run.output_folder import CHOICE_FILE
+from ..run.record import CHOICE_FILE
 from .comparison import Column
 from .scores import LEAST_FOR_A_COPY, References, Scores
 
@@ -21,9 +22,16 @@ class Choice:
     is_recommended: bool  # Otherwise it is the last, for want of evidence.
     reason: str
 
+    def sentence(self, file: str | None) -> str:
+        """With the weights called `file`."""
+        if self.is_recommended:
+            return f"Recommended: {file} ({self.column.label}). {self.reason}"
+        return (
+            f"{self.reason} Until you have compared the images yourself, take the last: {file} ({self.column.label})."
+        )
+
     def __str__(self) -> str:
-        verdict = "Recommended" if self.is_recommended else "No recommendation over the last"
-        return f"{verdict}: {self.column.file} ({self.column.label}). {self.reason}"
+        return self.sentence(self.column.file)
 
     def write(self, folder: Path) -> None:
         column = self.column
@@ -66,14 +74,20 @@ def choose(scores: Mapping[Column, Scores], references: References) -> Choice | 
     last, top = candidates[-1], max(reversed(candidates), key=lambda column: merits[column].mean().item())
     base, of_last = next((column for column in scores if column.is_base), None), _describe(scores[last], references)
     if (count := len(merits[last])) < FEWEST_IMAGES:
-        return Choice(last, False, f"It takes {FEWEST_IMAGES} images to tell a score from noise, and each has {count}.")
-    if base and not beats(merits[top], merits[base]):
-        likeness = f"{scores[base].likeness.mean():.2f} to {scores[last].likeness.mean():.2f}"
-        return Choice(
-            last, False, f"None scores above the {base.label} beyond the noise: likeness went from {likeness}."
+        reason = (
+            f"The scores cannot choose from {counted(count, 'image')} for each set of weights; it takes "
+            f"{FEWEST_IMAGES}, so ask for more images or prompts."
         )
+        return Choice(last, False, reason)
+    if base and not beats(merits[top], merits[base]):
+        before, after = scores[base].likeness.mean(), scores[last].likeness.mean()
+        reason = (
+            f"The images are not clearly more like yours than those of the {base.label}: likeness went from "
+            f"{before:.2f} to {after:.2f}. If they do not show your subject, train for longer or at a higher rate."
+        )
+        return Choice(last, False, reason)
     if beats(merits[top], merits[last]):
         return Choice(top, True, f"It has {_describe(scores[top], references)}; the last has {of_last}.")
     if top == last and any(beats(merits[last], merits[column]) for column in candidates[:-1]):
         return Choice(last, True, f"The last scores highest: {of_last}.")
-    return Choice(last, False, f"The scores set none above the last beyond their noise; it has {of_last}.")
+    return Choice(last, False, f"The scores are too close to name a best one; the last has {of_last}.")

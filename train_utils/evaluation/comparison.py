@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..run.record import SNAPSHOTS
+
 BASE_LABEL = "base model"
 
 
@@ -16,3 +18,11 @@ class Column:
     file: str | None = None  # Its weights, if they were kept.
     strength: float | None = None  # If it was chosen.
     is_base: bool = False
+
+    @property
+    def file_name(self) -> str | None:
+        """For a page that may be shared: without the path to the run or to the folder of weights."""
+        if self.file is None:
+            return None
+        path = Path(self.file)
+        return f"{SNAPSHOTS}/{path.name}" if path.parent.name == SNAPSHOTS else path.name

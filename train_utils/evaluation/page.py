@@ -1,24 +1,30 @@
-"""report.html: one offline page, on which to compare weights and choose."""
+"""report.html: one offline page, on which to compare weights and choose.
+
+People pass it on, so it holds only generated images. It links to the user's photos and captions, in `private/`.
+"""
 
 import base64
 import hashlib
+import io
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..batches.contact_sheet import data_url, page_template
 from ..batches.validation_inputs import Prompt
 from ..files import write_text
+from ..run.record import REPORT_FILE
 from .charts import chart
 from .choice import Choice, choose
 from .comparison import Column
 from .scorer import Scorer
 from .scores import References, Scores
 
+PRIVATE = "private"
 THUMBNAIL, LARGE, MOST_COPIES = 256, 768, 8
 VARIETY = {"variety": "all", "variety_of_seeds": "between seeds", "variety_of_prompts": "between prompts"}
 SCORES = ("likeness", "copying", *VARIETY, "drift")
@@ -45,6 +51,18 @@ def _score_charts(scores: Mapping[Column, Scores], references: References, choic
     return charts
 
 
+def _as_jpeg(image: Image.Image, side: int) -> bytes:
+    buffer, side = io.BytesIO(), min(side, max(image.size))
+    ImageOps.contain(image.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
+    return buffer.getvalue()
+
+
+def _link_to_private(destination: Path, name: str, content: bytes) -> str:
+    (destination / PRIVATE).mkdir(parents=True, exist_ok=True)
+    (destination / PRIVATE / name).write_bytes(content)
+    return f"{PRIVATE}/{name}"
+
+
 class Page:
     """Thumbnails are in the page, so it works alone. Beside the images, it enlarges them from their files."""
 
@@ -57,22 +75,23 @@ class Page:
         self.choice: Choice | None = None
 
     def judge(self, columns: Sequence[Column]) -> None:
-        """Score them, and write best.json."""
+        """Set `scores` and `choice`."""
         if self.scorer:
             self.scores = self.scorer.score(columns)
             self.choice = choose(self.scores, self.scorer.references)
-            if self.choice:
-                self.choice.write(self.folder)
 
     def _make_thumbnail(self, path: Path, written_at: int) -> dict[str, Any]:
         with Image.open(path) as image:
             link = quote(path.relative_to(self.folder).as_posix())
             return {"url": data_url(image, min(THUMBNAIL, max(image.size))), "link": link, "size": image.size}
 
-    def _make_training_image(self, number: int) -> dict[str, str]:
+    def _make_training_image(self, number: int) -> bytes:
         assert self.scorer
-        image = self.scorer.image_of(example := self.scorer.examples[number])
-        return {"name": example.name, "url": data_url(image, min(LARGE, max(image.size)))}
+        return _as_jpeg(self.scorer.image_of(self.scorer.examples[number]), LARGE)
+
+    def _original(self, destination: Path, number: int) -> dict[str, str]:
+        url = _link_to_private(destination, f"training-{number + 1}.jpg", self._training_image(number))
+        return {"name": f"training image {number + 1}", "url": url}
 
     def _cell(self, column: Column, index: int, number: int) -> dict[str, Any] | None:
         if not (path := column.images[index][number]).exists():
@@ -81,16 +100,17 @@ class Page:
         if self.scorer and (scores := self.scores.get(column)) and not self.prompts[index].is_class:
             likeness, cosine = scores.likeness[index, number].item(), scores.copying[index, number].item()
             nearest = int(scores.nearest[index, number])
-            cell["note"] = f"likeness {likeness:.2f}, nearest {self.scorer.examples[nearest].name} at {cosine:.2f}"
+            cell["note"] = f"likeness {likeness:.2f}, nearest to training image {nearest + 1} at {cosine:.2f}"
             if cosine >= self.scorer.references.close:
                 cell |= {"copies": nearest, "cosine": cosine}
         return cell
 
-    def _rows(self, columns: Sequence[Column]) -> list[dict[str, Any]]:
+    def _rows(self, columns: Sequence[Column], destination: Path) -> list[dict[str, Any]]:
         return [
             {
                 "prompt": prompt,
-                "given": prompt.given and data_url(prompt.given, THUMBNAIL),
+                "given": prompt.given
+                and _link_to_private(destination, f"given-p{index}.jpg", _as_jpeg(prompt.given, THUMBNAIL)),
                 "seeds": {
                     prompt.seed + number: [self._cell(column, index, number) for column in columns]
                     for number in range(len(columns[0].images[index]))
@@ -99,9 +119,9 @@ class Page:
             for index, prompt in enumerate(self.prompts if columns else ())
         ]
 
-    def write(self, columns: Sequence[Column], run: Mapping[str, Any] | None = None) -> None:
-        """`run` is what only a training run has to tell."""
-        rows = self._rows(columns)
+    def write(self, destination: Path, columns: Sequence[Column], run: Mapping[str, Any] | None = None) -> None:
+        """Into `destination`, which is the page's folder or will move there. `run` is what only a run has to tell."""
+        rows = self._rows(columns, destination)
         closest: dict[int, dict[str, Any]] = {}  # By training image.
         copies = [c for row in rows for cells in row["seeds"].values() for c in cells if c and c["copies"] is not None]
         for cell in sorted(copies, key=lambda cell: -cell["cosine"]):
@@ -117,8 +137,9 @@ class Page:
             and self.scores
             and _score_charts(self.scores, self.scorer.references, self.choice),
             copies=[
-                (cell, number, self._training_image(number)) for number, cell in list(closest.items())[:MOST_COPIES]
+                (cell, number, self._original(destination, number))
+                for number, cell in list(closest.items())[:MOST_COPIES]
             ],
             run=run,
         )
-        write_text(self.folder / "report.html", text)
+        write_text(destination / REPORT_FILE, text)

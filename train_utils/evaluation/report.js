@@ -28,7 +28,7 @@ function show() {
   trainingPane.hidden = !original || pinned !== null;
   if (original) {
     trainingPane.querySelector("img").src = original.src;
-    trainingPane.querySelector("figcaption").textContent = `training image\n${original.alt}`;
+    trainingPane.querySelector("figcaption").textContent = original.alt;
   }
 }
 

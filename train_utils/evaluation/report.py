@@ -3,19 +3,21 @@
 import time
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .. import ranks
 from ..batches import TrainingData
-from ..batches.contact_sheet import data_url, sample_thumbnail
+from ..batches.contact_sheet import data_url, page_template, sample_thumbnail
 from ..batches.loader import Sample
 from ..batches.summary import describe
 from ..console import warn
 from ..errors import summary
-from ..run.metrics import Metrics
+from ..files import write_text
+from ..run import Run, Saved
 from .charts import chart
 from .comparison import Column
-from .page import SCORES, THUMBNAIL, Page
+from .page import PRIVATE, SCORES, THUMBNAIL, Page
 
 REFRESH_SECONDS = 60
 CURVES = {
@@ -29,8 +31,8 @@ OWN_LIKENESS = "training_likeness"
 
 
 class Report:
-    def __init__(self, page: Page, metrics: Metrics, data: TrainingData) -> None:
-        self.page, self.metrics, self.data = page, metrics, data
+    def __init__(self, page: Page, run: Run, data: TrainingData) -> None:
+        self.page, self.run, self.metrics, self.data = page, run, run.metrics, data
         self.examples = {example.name: example for example in (*data.held_out, *data.examples)}
         self.written_at = time.monotonic()
         self.thumbnail = cache(self._thumbnail)
@@ -74,14 +76,38 @@ class Report:
             "total": self.data.total_steps,
             "lowest": lowest and {"step": lowest[0], "loss": lowest[1]},
             "charts": [chart(CURVES.get(key, key), {"": points}) for key, points in series.items() if points],
-            "hardest": self._hardest(),
-            "dataset": describe(self.data.summary),
+            "counts": self._counts(),
         }
 
-    def write(self, columns: Sequence[Column], step: int, plan: Mapping[str, object], usage: str = "") -> None:
+    def _counts(self) -> dict[str, int]:
+        """The summary's numbers, without the names and values that it lists."""
+        facts = self.data.summary.items()
+        sizes = {name: len(value) if isinstance(value, list) else value for name, value in facts}
+        return {name: size for name, size in sizes.items() if isinstance(size, int)}
+
+    def _dataset_page(self, usage: str) -> str:
+        nearest = {int(number) for scores in self.page.scores.values() for number in scores.nearest.flatten()}
+        examples = self.page.scorer.examples if self.page.scorer else []
+        return page_template(Path(__file__).with_name("dataset.html.jinja")).render(
+            hardest=self._hardest(),
+            dataset=describe(self.data.summary),
+            references={number + 1: examples[number].name for number in sorted(nearest)},
+            usage=usage,
+        )
+
+    def write(self, columns: Sequence[Column], step: int, plan: Mapping[str, object], saved: Saved | None) -> None:
         self.written_at = time.monotonic()
-        if ranks.is_main():
-            try:
-                self.page.write(columns, self._facts() | {"step": step, "plan": plan, "usage": usage})
-            except Exception as error:  # Whatever went wrong, it must not cost the weights.
-                warn(f"report.html was not refreshed ({summary(error)})")
+        if not ranks.is_main():
+            return
+        try:
+            facts = self._facts() | {
+                "step": step,
+                "plan": plan,
+                "settings": self.run.settings.at(step, waits_for_hash=False) if self.run.settings else [],
+                "usage": saved.shared_usage if saved else "",
+            }
+            with self.run.files.writing("summary") as scratch:
+                self.page.write(scratch, columns, facts)
+                write_text(scratch / PRIVATE / "dataset.html", self._dataset_page(saved.usage if saved else ""))
+        except Exception as error:  # Whatever went wrong, it must not cost the weights.
+            warn(f"report.html was not refreshed ({summary(error)})")

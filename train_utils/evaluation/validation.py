@@ -1,7 +1,7 @@
 """Whether training works: held-out loss, validation images and the report, each when it is due."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from .. import ranks
 from ..batches import Batch, TrainingData
 from ..batches.schedules import ValidationPlan
 from ..batches.validation_inputs import Prompt
-from ..console import advice_for, say, warn
+from ..console import advice_for, listed, say, shell_command, warn
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
 from ..models.text import Text
@@ -55,11 +55,26 @@ class Validation:
         self.run, self.updater, self.data, self.loss, self.precision = run, updater, data, loss, run.precision
         self.base, self.text_encoders, self.image_guidance = base, text_encoders, image_guidance or {}
         self.images_per_prompt = select(ValidationOptions, run.opts).num_validation_images
-        self.interval = select(ValidationPlan, run.opts).validation_interval(data.steps_per_epoch)
-        self.scorer = Scorer(run.embedder, data.examples, data.prompts, data.cache) if run.embedder else None
-        self.page = Page(run.output_dir, data.prompts, self.scorer)
-        self.report = Report(self.page, run.metrics, data)
         self._has_opened = False
+
+    # What follows from the data is made on first use: resuming may still change which images are held out.
+
+    @cached_property
+    def interval(self) -> int:
+        return select(ValidationPlan, self.run.opts).validation_interval(self.data.steps_per_epoch)
+
+    @cached_property
+    def scorer(self) -> Scorer | None:
+        embedder, data = self.run.embedder, self.data
+        return Scorer(embedder, data.examples, data.prompts, data.cache) if embedder else None
+
+    @cached_property
+    def page(self) -> Page:
+        return Page(self.run.output_dir, self.data.prompts, self.scorer)
+
+    @cached_property
+    def report(self) -> Report:
+        return Report(self.page, self.run, self.data)
 
     def _check_order(self, step: int, caller: str) -> None:
         self.updater.check_is_after(step, caller)
@@ -74,7 +89,7 @@ class Validation:
             self._has_opened = True
             with ranks.together():
                 if ranks.is_main() and self.data.prompts:
-                    set_aside_other_prompts(self.run.output_dir, self.data.prompts)
+                    set_aside_other_prompts(self.run.files, self.data.prompts)
 
     def sample_baseline(self) -> None:
         """The untrained model's images, before the loop. A resumed run has them already."""
@@ -107,29 +122,48 @@ class Validation:
         self._open()
         if is_first_call and self.scorer and self.run.first_step:
             self._judge_earlier_images()
-        is_due = step % self.interval == 0 and step != self.data.total_steps and not self.run.is_stopping(step)
+        is_stopping = self.run.is_stopping(step)
+        is_due = step % self.interval == 0 and step != self.data.total_steps and not is_stopping
         if is_due:
             self._sample_guarded(step)
-        if is_due or is_first_call or self.report.is_stale():
+        if is_due or is_stopping or is_first_call or self.report.is_stale():
             self._write_report()
 
     def finish(self, saved: Saved | None = None) -> None:
         """The last images, and the report with the code that loads `saved`."""
         self._open()
         self._sample_guarded(self.updater.steps_done)
-        self._write_report(saved.usage if saved else "")
-        self.run.verdict = str(self.page.choice or "")
+        self._write_report(saved)
+        if self.page.choice:
+            self.run.verdict = " ".join(filter(None, [str(self.page.choice), self._left_out_of_the_choice()]))
 
-    def _write_report(self, usage: str = "") -> None:
+    def _write_report(self, saved: Saved | None = None) -> None:
         updater = self.updater
         plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.memory.speedups}
-        self.report.write(self._columns(), updater.steps_done, plan, usage)
+        self.report.write(self._columns(), updater.steps_done, plan, saved)
+
+    def _judge(self, step: int) -> None:
+        self.page.judge(self._columns())
+        if self.page.choice:
+            with self.run.files.writing("choice", step) as scratch:
+                self.page.choice.write(scratch)
+
+    def _left_out_of_the_choice(self) -> str:
+        """Snapshots are compared on the same prompts and seeds, which a resumed run may have changed."""
+        scored = {column.step for column in self.page.scores}
+        if not (steps := [str(step) for step in self.run.files.snapshots() if step not in scored]):
+            return ""
+        words = ["python", "-m", "train_utils.sample", str(self.run.output_dir), "--snapshots", "all", "--score"]
+        return (
+            f"The snapshots of steps {listed(steps)} were not compared, since they lack images of the present "
+            f"prompts. This compares them all: {shell_command(words)}"
+        )
 
     def _judge_earlier_images(self) -> None:
         """After resuming, so that best.json and the report need not wait for the next validation."""
         try:
             if ranks.is_main():
-                self.page.judge(self._columns())
+                self._judge(self.run.first_step)
         except Exception as error:  # Whatever went wrong, it must not cost the weights.
             warn(f"the earlier sample images cannot be scored ({advice_for(error) or summary(error)})")
 
@@ -171,17 +205,18 @@ class Validation:
     def _keep(self, images: list[list[Image.Image]], step: int) -> None:
         prompts, run = self.data.prompts, self.run
         describe = partial(parameters, self.base, image_guidance=self.image_guidance, more={"Training step": step})
-        write_rows(run.output_dir, step, images, lambda index, number: describe(prompts[index], number))
+        with run.files.writing("image", step) as scratch:
+            write_rows(scratch, step, images, lambda index, number: describe(prompts[index], number))
         texts = [prompt.text for prompt in prompts]
         run.metrics.tell_trackers(partial(send_to_tracker, prompts=texts, images=images, step=step))
         if step:
-            write_before_after(run.output_dir, prompts, images, self.data.resolution)
+            write_before_after(run.files, prompts, images, self.data.resolution)
         if self.scorer:
-            self.page.judge(self._columns())
+            self._judge(step)
             scores = next(own for column, own in self.page.scores.items() if column.step == step)
             run.metrics.add(step, scores.means() | {OWN_LIKENESS: self.scorer.references.likeness})
             say(f"Step {step}: {scores}")
 
     def _columns(self) -> list[Column]:
         start = select(StartOptions, self.run.opts)
-        return columns_in(self.run.output_dir, len(self.data.prompts), self.images_per_prompt, start)
+        return columns_in(self.run.files, len(self.data.prompts), self.images_per_prompt, start)

@@ -11,10 +11,13 @@ from PIL import Image, ImageOps
 from ..batches.disk_space import ABSENT
 from ..batches.validation_inputs import Prompt, ValidationInput
 from ..errors import TrainingError
-from ..files import hash_values, read_text, write_png, write_text
-from ..run.output_folder import set_aside, snapshots_in, validation_steps_in
+from ..files import hash_values, read_text, write_png
+from ..run.record import Record, RunFiles
 from .comparison import BASE_LABEL, Column
+from .page import PRIVATE
 from .validation_images import image_path
+
+PROMPTS_FILE = "validation/prompts.json"
 
 
 def _record(prompt: Prompt) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def _read_records(index: Path) -> list[dict[str, Any]]:
 
 def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
     """Those of a run's validation, without the class prompt, the given images and repeats under other columns."""
-    records = _read_records(output_dir / "validation" / "prompts.json")
+    records = _read_records(output_dir / PROMPTS_FILE)
     return [
         ValidationInput(
             own["prompt"],
@@ -49,15 +52,16 @@ def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
     ]
 
 
-def set_aside_other_prompts(output_dir: Path, prompts: Sequence[Prompt]) -> None:
+def set_aside_other_prompts(files: RunFiles, prompts: Sequence[Prompt]) -> None:
     """Images are named by their prompt's number, which a resumed run may have given to another prompt."""
-    folder, now = output_dir / "validation", list(map(_record, prompts))
-    before = _read_records(index := folder / "prompts.json")
+    now = list(map(_record, prompts))
+    images = [entry.path for entry in files.files("image")]
+    before = _read_records(files.folder / PROMPTS_FILE) if images else []
     # An earlier release recorded fewer settings.
     changed = [number for number, old in enumerate(before) if number >= len(now) or now[number] | old != now[number]]
-    paths = [path for number in changed for path in validation_steps_in(output_dir) if f"-p{number}-" in path.name]
-    set_aside(paths, folder, "The validation prompts have changed; the earlier ones' images")
-    write_text(index, json.dumps(now, indent=1) + "\n")
+    outdated = [name for number in changed for name in images if f"-p{number}-" in name]
+    files.set_aside(outdated, "The validation prompts have changed; the earlier ones' images are")
+    files.write_text(PROMPTS_FILE, json.dumps(now, indent=1) + "\n")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +80,11 @@ class StartOptions:
         return BASE_LABEL if is_base else "starting weights"
 
 
-def columns_in(output_dir: Path, prompts: int, images_per_prompt: int, start: StartOptions) -> list[Column]:
+def columns_in(record: Record, prompts: int, images_per_prompt: int, start: StartOptions) -> list[Column]:
     """One for each step that has sample images."""
-    steps = sorted(set(validation_steps_in(output_dir).values()))
-    files = {step: path.relative_to(output_dir).as_posix() for step, path in snapshots_in(output_dir).items()}
+    output_dir = record.folder
+    steps = sorted({entry.step for entry in record.files("image")})
+    files = {step: path.relative_to(output_dir).as_posix() for step, path in record.snapshots().items()}
     return [
         Column(
             label=f"step {step}" if step else start.label,
@@ -95,16 +100,7 @@ def columns_in(output_dir: Path, prompts: int, images_per_prompt: int, start: St
     ]
 
 
-def write_before_after(
-    output_dir: Path, prompts: Sequence[Prompt], after: list[list[Image.Image]], resolution: int
-) -> None:
-    """One column for each image. From the top: the given image if any, step 0, and now."""
-    columns = []
-    for index, (prompt, row) in enumerate(zip(prompts, after, strict=True)):
-        for number, image in enumerate(row):
-            path = image_path(output_dir, 0, index, number)
-            before = Image.open(path).convert("RGB") if path.exists() else None
-            columns.append((prompt.given, before, image))
+def _sheet(columns: Sequence[Sequence[Image.Image | None]], resolution: int) -> Image.Image:
     rows = [row for row in zip(*columns, strict=True) if any(row)]
     side, gap = min(384, max(128, resolution)), 4
     sheet = Image.new("RGB", (len(columns) * (side + gap) + gap, len(rows) * (side + gap) + gap), (200,) * 3)
@@ -112,4 +108,22 @@ def write_before_after(
         for x, cell in enumerate(cells):
             if cell:  # A prompt that was added on resuming has no image from step 0.
                 sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * (side + gap), gap + y * (side + gap)))
-    write_png(output_dir / "validation" / "before_after.png", sheet)
+    return sheet
+
+
+def write_before_after(
+    files: RunFiles, prompts: Sequence[Prompt], after: list[list[Image.Image]], resolution: int
+) -> None:
+    """One column for each image: step 0 above, and now below. A private copy has the given images on top."""
+    recorded = {files.folder / entry.path for entry in files.files("image")}
+    columns = []
+    for index, (prompt, row) in enumerate(zip(prompts, after, strict=True)):
+        for number, image in enumerate(row):
+            path = image_path(files.folder, 0, index, number)
+            before = Image.open(path).convert("RGB") if path in recorded else None
+            columns.append((prompt.given, before, image))
+    with files.writing("summary") as scratch:
+        # The card shows this one, and a given image may be the user's photo.
+        write_png(scratch / "validation" / "before_after.png", _sheet([column[1:] for column in columns], resolution))
+        if any(prompt.given for prompt in prompts):
+            write_png(scratch / PRIVATE / "given_before_after.png", _sheet(columns, resolution))

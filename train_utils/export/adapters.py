@@ -25,12 +25,13 @@ from ..models.adapter_weights import (
     trained_adapters,
 )
 from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER, embedding_files
+from ..models.pretrained import read_config
 from ..optimization import Updater
 from ..run import Run
-from .card import Usage
 from .common import Export, components
 from .structure import first_difference
-from .whole_models import rounded, weights_of
+from .usage import Usage
+from .whole_models import rounded, weights_of, write_config
 
 
 def _title_of(config: Any) -> str:
@@ -49,6 +50,7 @@ def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
     tensors = peft.get_peft_model_state_dict(owner, state, adapter_name, save_embedding_layers=False)
     with atomic(folder) as scratch:
         model.peft_config[adapter_name].save_pretrained(scratch)
+        write_config(scratch / "adapter_config.json", read_config(scratch / "adapter_config.json"))
         write_tensors(scratch / "adapter_model.safetensors", {prefix + key: t.clone() for key, t in tensors.items()})
 
 
@@ -111,14 +113,18 @@ class LoraExport(Export):
         return self.text_encoders.new_embeddings() if self.text_encoders else {}
 
     def _kohya_metadata(self) -> dict[str, str]:
-        tags = Counter(tag for caption in self.data.captions() for tag in tags_of(caption))
-        return {
-            **self._model_spec(),
-            "ss_output_name": self.name,
-            "ss_steps": str(self.updater.steps_done),
-            "ss_num_train_images": str(len(self.data.examples) * self.data.has_images),
-            "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(1000))}),
-        }
+        """A1111 and Civitai suggest the words of `ss_tag_frequency`, which by default are only the trigger."""
+        header, trigger = self._header(), self.data.trigger
+        if rate := header.get("ss_learning_rate"):
+            header["ss_unet_lr"] = rate
+        if self.opts.publish_tags:
+            tags = Counter(tag for caption in self.data.captions() for tag in tags_of(caption))
+            header["ss_tag_frequency"] = json.dumps({"dataset": dict(tags.most_common(1000))})
+        elif trigger and not self.opts.no_metadata:
+            header["ss_tag_frequency"] = json.dumps({"dataset": {trigger: len(self.data.examples)}})
+        for key in ("ss_network_dim", "ss_network_alpha"):  # The writer reads them from the tensors themselves.
+            header.pop(key, None)
+        return header
 
     def _layers(self, part: str, name: str) -> dict[str, AdapterLayer]:
         layers = collect_layers(self.parts[part], name)

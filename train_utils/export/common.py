@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,9 +11,10 @@ from torch import nn
 
 from .. import ranks
 from ..batches import TrainingData
-from ..console import say, warn
+from ..console import listed, say, warn
 from ..errors import TrainingError, summary
-from ..files import write_tensors
+from ..files import link_or_copy, rename, write_tensors
+from ..formats.header import OWN_MARK
 from ..models import BaseModel, TextEncoders
 from ..models.peft_adapters import ADAPTED_COMPONENTS, KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ..optimization import Updater
@@ -19,9 +22,12 @@ from ..options.groups import SnapshotOptions
 from ..options.parser import select
 from ..precision.manager import DTYPES
 from ..run import Run, Saved
-from .card import Usage, write_card
-from .guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE, programs_for
+from ..run.record import CARD_FILE
+from ..run.settings import Setting
+from .card import card_text
+from .guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE, comfyui_file, programs_for
 from .structure import weight_count
+from .usage import Usage
 from .whole_models import weights_of
 
 EXPORTS = (LORA_FILE, KOHYA_FILE, f"{PEFT_FOLDER}/*", "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE, EXTRA_FILE)
@@ -91,16 +97,24 @@ class Export(ABC):
     def snapshot_bytes(self) -> int:
         return (self.dtype or torch.float32).itemsize * weight_count(self._covered())
 
-    def _model_spec(self) -> dict[str, str]:
-        (width, height), trigger = self.data.image_size, self.data.trigger
-        return {
-            "modelspec.title": self.name,
+    def _settings(self) -> list[Setting]:
+        assert self.run.settings, "prepare sets them"
+        return self.run.settings.at(self.updater.steps_done)
+
+    def _header(self) -> dict[str, str]:
+        """It goes wherever the file goes, so it holds no caption, file name or path."""
+        config, (width, height) = self.base.scheduler_config, self.data.image_size
+        predicts_v = config["prediction_type"] == "v_prediction"
+        for_loading = {
             "modelspec.resolution": f"{width}x{height}",
-            "modelspec.prediction_type": "v"
-            if self.base.scheduler_config["prediction_type"] == "v_prediction"
-            else "epsilon",
-            **({"modelspec.trigger_phrase": trigger} if trigger else {}),
+            "modelspec.prediction_type": "v" if predicts_v else "epsilon",
+            "ss_v_parameterization": str(predicts_v),
+            "ss_zero_terminal_snr": str(bool(config.get("rescale_betas_zero_snr"))),
         }
+        if self.opts.no_metadata:
+            return for_loading
+        names = {"modelspec.title": self.name, "ss_output_name": self.name, **OWN_MARK}
+        return for_loading | names | {setting.key: setting.value for setting in self._settings()}
 
     def _write_extra(self, folder: Path) -> None:
         """With the buffers of the script's own modules, such as BatchNorm's statistics."""
@@ -112,20 +126,53 @@ class Export(ABC):
 
     def write(self, folder: Path) -> list[str]:
         """The weights as they are now, averaged if there is an EMA. Returns the files' names."""
-        return self._write_with(self._write, folder)
+        return self._on_first_rank(self._write_all, nullcontext(Path(folder)))
 
-    def write_snapshot(self, folder: Path) -> list[str]:
-        return self._write_with(self._write_snapshot, folder)
+    def write_snapshot(self, destination: AbstractContextManager[Path], name: str) -> None:
+        """As the file `name`.safetensors where one file will do, else as the folder `name`."""
 
-    def _write_with(self, write: Callable[[Path], list[str]], folder: Path) -> list[str]:
+        def write(folder: Path) -> list[str]:
+            inner = folder / name
+            files = self._with_extra(self._write_snapshot(inner), inner)
+            if len(files) == 1 and "/" not in files[0]:
+                rename(inner / files[0], folder / f"{name}.safetensors")
+                inner.rmdir()
+            return files
+
+        self._on_first_rank(write, destination)
+
+    def _with_extra(self, files: list[str], folder: Path) -> list[str]:
+        if not self.extra:
+            return files
+        self._write_extra(folder)
+        return [*files, EXTRA_FILE]
+
+    def _on_first_rank(
+        self, write: Callable[[Path], list[str]], destination: AbstractContextManager[Path]
+    ) -> list[str]:
+        """`destination` yields the folder. All ranks take part, since the weights may be sharded."""
         files = []
         with self.updater.evaluating(), ranks.together():
             if ranks.is_main():
-                files = write(Path(folder))
-                if self.extra:
-                    self._write_extra(Path(folder))
-                    files.append(EXTRA_FILE)
+                with destination as folder:
+                    files = write(folder)
         return ranks.gather(files)[0]
+
+    def _write_all(self, folder: Path) -> list[str]:
+        return self._with_extra(self._write(folder), folder)
+
+    def _write_final(self, folder: Path) -> list[str]:
+        """With --output_name, the file for ComfyUI takes that name, so that two results can lie in its folder."""
+        files = self._write_all(folder)
+        usual = comfyui_file(self.title, files)
+        if not (self.opts.output_name and usual):
+            return files
+        named = f"{self.opts.output_name}.safetensors"
+        if usual == MODEL_FILE:  # diffusers needs that name too.
+            link_or_copy(folder / usual, folder / named)
+            return [*files, named]
+        rename(folder / usual, folder / named)
+        return [named if name == usual else name for name in files]
 
     def save(self, notes: str = "", arguments: Mapping[str, object] | None = None) -> Saved:
         """The weights and the model card, in the output folder.
@@ -137,28 +184,52 @@ class Export(ABC):
             return self._save(notes, arguments or {})
 
     def _save(self, notes: str, arguments: Mapping[str, object]) -> Saved:
-        run, data, folder = self.run, self.data, self.run.output_dir
+        run, folder, step = self.run, self.run.output_dir, self.updater.steps_done
         self.updater.check_weights()
-        files = self.write(folder)
-        prompt = data.prompts[0].text if data.prompts else next(data.captions())
-        extra_parts = [
-            part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())
-        ]
-        usage = self._usage(Usage(self.base, folder, run.hub_repository or str(folder), prompt, extra_parts, arguments))
+        files = self._on_first_rank(self._write_final, run.files.writing("result", step))
+
+        parts = [part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())]
+        usage = Usage(self.base, folder, self._example_prompt(), parts, arguments)
+        repository = run.upload.repository if run.upload else None
+        shared_usage = self._usage(replace(usage, is_shared=True, repository=repository))
         with ranks.together():
             if ranks.is_main():
-                for_card = Saved(files, usage, self._guide(files, Path("THIS_FOLDER")))
-                try:
-                    steps = self.updater.steps_done
-                    write_card(
-                        folder, self.base, data, for_card, title=self.title, tag=self.tag, steps=steps, notes=notes
-                    )
-                except OSError as error:
-                    warn(f"the weights are saved, but README.md is not ({summary(error)})")
-                present = (path.relative_to(folder) for name in EXPORTS for path in folder.glob(name))
-                if stale := sorted({path.as_posix() for path in present} - set(files)):
-                    warn(f"{folder} also holds earlier weights, which are not this result: {', '.join(stale)}")
-        return Saved(files, usage, self._guide(files, folder))
+                self._set_aside_earlier_results(files)
+                self._write_card(Saved(files, shared_usage, self._guide(files, Path("THIS_FOLDER"))), notes)
+        return Saved(files, self._usage(usage), self._guide(files, folder), shared_usage)
+
+    def _example_prompt(self) -> str:
+        """One that the user has written to be shown, and never a caption."""
+        if self.data.prompts:
+            return self.data.prompts[0].text
+        return self.data.trigger or "a photo"
+
+    def _set_aside_earlier_results(self, files: list[str]) -> None:
+        """A run that was extended may have other files than before, such as under another --output_name."""
+        results = (entry.path for entry in self.run.files.files("result"))
+        stale = [path for path in results if not any(Path(path).is_relative_to(name) for name in files)]
+        self.run.files.set_aside(stale, f"The earlier weights that are not part of this result ({listed(stale)}) are")
+
+    def _write_card(self, saved: Saved, notes: str) -> None:
+        step = self.updater.steps_done
+        text = card_text(
+            self.base,
+            self.data,
+            saved,
+            self._settings(),
+            name=self.name,
+            title=self.title,
+            tag=self.tag,
+            steps=step,
+            notes=notes,
+        )
+        try:
+            self.run.files.write_text(CARD_FILE, text, "card", step)
+        except OSError as error:
+            warn(f"the weights are saved, but README.md is not ({summary(error)})")
 
     def _guide(self, files: list[str], folder: Path) -> list[str]:
-        return programs_for(self.title, files, folder) + [f"Warning: {caveat}." for caveat in self.caveats]
+        named = f"{self.opts.output_name}.safetensors"
+        for_comfyui = named if self.opts.output_name and named in files else comfyui_file(self.title, files)
+        lines = programs_for(self.title, files, folder, for_comfyui)
+        return lines + [f"Warning: {caveat}." for caveat in self.caveats]

@@ -1,5 +1,6 @@
 """Which of a run's files is for which program."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,38 +13,51 @@ EXTRA_FILE = "extra_weights.safetensors"
 LYCORIS = ("LoHa", "LoKr")
 
 
+def as_code(text: str) -> str:
+    """In Markdown, whatever backticks it has. A name is the user's text."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
 def _lora_tool(*words: str | Path) -> str:
     return f"`{shell_command(['python', '-m', 'train_utils.lora_tool', *map(str, words)])}`"
 
 
-def _for_adapter(title: str, files: Sequence[str], folder: Path) -> list[str]:
-    if KOHYA_FILE in files:
-        lines = [f"For ComfyUI, A1111 and Forge: `{KOHYA_FILE}`, in their LoRA folder."]
+def comfyui_file(title: str, files: Sequence[str]) -> str | None:
+    """The usual name of the one file that ComfyUI loads, if the result has one."""
+    names = (KOHYA_FILE, SINGLE_FILE) if title == "module" else (KOHYA_FILE, SINGLE_FILE, MODEL_FILE)
+    return next((name for name in names if name in files), None)
+
+
+def _for_adapter(title: str, folder: Path, for_comfyui: str | None) -> list[str]:
+    programs = "ComfyUI and Forge" if title == "DoRA" else "ComfyUI, A1111 and Forge"
+    if for_comfyui:
+        lines = [f"For {programs}: {as_code(for_comfyui)}, in their LoRA folder."]
     else:
         convert = _lora_tool("convert", folder, folder / KOHYA_FILE, "--to", "kohya")
-        lines = [f"For ComfyUI, A1111 and Forge, convert it first: {convert}"]
+        lines = [f"For {programs}, convert it first: {convert}"]
     if title == "DoRA":
         lines.append(
-            "Warning: ComfyUI 0.3.64 normalizes a DoRA differently, and shows another result than was trained. For the "
-            f"trained one, load the checkpoint that this makes: {_lora_tool('merge', folder, 'merged.safetensors')}"
+            "A1111 applies a DoRA in another way than ComfyUI and Forge. For A1111, load the checkpoint that this "
+            f"makes: {_lora_tool('merge', folder, 'merged.safetensors')}"
         )
     how = "by the code in `README.md`" if title in LYCORIS else "by `load_lora_weights`"
     return [*lines, f"For diffusers only: `{LORA_FILE}`, {how}. ComfyUI would ignore it without an error."]
 
 
-def _for_weights(title: str, files: Sequence[str], folder: Path) -> list[str]:
+def _for_weights(title: str, files: Sequence[str], folder: Path, for_comfyui: str | None) -> list[str]:
     if LORA_FILE in files:
-        return _for_adapter(title, files, folder)
+        return _for_adapter(title, folder, for_comfyui)
     if any(name.startswith(PEFT_FOLDER) for name in files):
         return [f"LoRA files cannot hold this adapter, so `{PEFT_FOLDER}/` has it in peft's format; see `README.md`."]
     if title == "module":
         return [f"`{MODEL_FILE}` holds the module's `state_dict`."]
     if "config.json" not in files and "model_index.json" not in files:
         return []
-    if MODEL_FILE in files:
-        comfyui = f"For ComfyUI: `{MODEL_FILE}`, in `models/controlnet`."
-    elif SINGLE_FILE in files:
-        comfyui = f"For ComfyUI, A1111 and Forge: `{SINGLE_FILE}`, in their checkpoint folder."
+    if for_comfyui and MODEL_FILE in files:
+        comfyui = f"For ComfyUI: {as_code(for_comfyui)}, in `models/controlnet`."
+    elif for_comfyui:
+        comfyui = f"For ComfyUI, A1111 and Forge: {as_code(for_comfyui)}, in their checkpoint folder."
     else:
         comfyui = (
             f"For ComfyUI: `unet/{MODEL_FILE}`, in `models/diffusion_models`. It holds only the UNet and no "
@@ -52,9 +66,9 @@ def _for_weights(title: str, files: Sequence[str], folder: Path) -> list[str]:
     return [comfyui, "For diffusers: the whole folder, by the code in `README.md`."]
 
 
-def programs_for(title: str, files: Sequence[str], folder: Path) -> list[str]:
+def programs_for(title: str, files: Sequence[str], folder: Path, for_comfyui: str | None) -> list[str]:
     """Lines that read as well in a terminal as in Markdown. `title` is the kind of result."""
-    lines = _for_weights(title, files, folder)
+    lines = _for_weights(title, files, folder, for_comfyui)
     if any(name.startswith("embeddings/") for name in files):
         lines.append(
             "`embeddings/` has the textual inversion; in ComfyUI's embeddings folder, one is `embedding:NAME`."

@@ -14,10 +14,10 @@ from ..models.adapter_weights import adapter_layers
 from ..models.pretrained import COMPONENTS
 from ..optimization import Updater
 from ..run import Run
-from .card import SIDE_MODELS, Usage
 from .common import Export, components
 from .guide import MODEL_FILE, SINGLE_FILE
 from .structure import as_configured, first_difference
+from .usage import SIDE_MODELS, Usage
 from .whole_models import rounded, weights_of, write_model, write_pipeline, write_single_file
 
 
@@ -57,7 +57,7 @@ class ModelExport(_WholeExport):
 
     def _write(self, folder: Path) -> list[str]:
         if isinstance(model := self.parts["model"], ModelMixin):
-            return write_model(folder, model, self.dtype)
+            return write_model(folder, model, self.dtype, self._header())
         write_tensors(folder / MODEL_FILE, rounded(weights_of(model), self.dtype, "the module"))
         return [MODEL_FILE]
 
@@ -90,7 +90,7 @@ class PipelineExport(_WholeExport):
         return files + self._write_snapshot(folder) if self.single_file else files
 
     def _write_snapshot(self, folder: Path) -> list[str]:
-        write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._model_spec(), self.dtype)
+        write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._header(), self.dtype)
         return [SINGLE_FILE]
 
     def snapshot_bytes(self) -> int:

@@ -5,9 +5,8 @@ from ..batches.disk_space import as_size, free_bytes
 from ..batches.schedules import SnapshotPlan
 from ..console import advice_for, counted, warn
 from ..errors import TrainingError, summary
-from ..files import PARTIAL, remove, rename
 from ..options.parser import select
-from ..run.output_folder import SNAPSHOTS
+from ..run.record import SNAPSHOTS
 from .common import Export
 from .structure import weight_count
 
@@ -57,15 +56,5 @@ class Snapshots:
         if self.size > self._free_bytes():
             raise TrainingError("the disk's last room is kept for the final weights")
         self.updater.check_weights()
-        name, scratch = f"{self.export.name.lstrip('.')}-{step:06d}", self.folder / f"{PARTIAL}snapshot"
-        try:
-            files = self.export.write_snapshot(scratch)
-            with ranks.together():
-                if ranks.is_main() and len(files) == 1 and (scratch / files[0]).is_file() and "/" not in files[0]:
-                    rename(scratch / files[0], self.folder / f"{name}.safetensors")
-                elif ranks.is_main():
-                    remove(self.folder / name)
-                    rename(scratch, self.folder / name)
-        finally:
-            if ranks.is_main():
-                remove(scratch)
+        name = f"{self.export.name.lstrip('.')}-{step:06d}"
+        self.export.write_snapshot(self.run.files.writing("snapshot", step, inside=SNAPSHOTS), name)

@@ -1,6 +1,7 @@
 """Writing whole models: in diffusers' folders, or as one file."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from ..errors import TrainingError
 from ..files import atomic, write_tensors, write_text
 from ..formats import single_file
 from ..formats.adapter_files import model_spec
-from ..models.pretrained import COMPONENTS, BaseModel
+from ..models.pretrained import COMPONENTS, BaseModel, read_config
 from ..private import torch_private
+
+PATH_KEY = re.compile(r".*name_or_path|.*_file")
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -30,7 +33,15 @@ def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str)
     return stored
 
 
-def write_model(folder: Path, model: Any, dtype: torch.dtype | None = None) -> list[str]:
+def write_config(path: Path, config: Mapping[str, Any]) -> None:
+    """Without the keys in which diffusers, transformers and peft note where on this machine a model came from."""
+    shared = {key: value for key, value in config.items() if not PATH_KEY.fullmatch(key)}
+    write_text(path, json.dumps(shared, indent=2) + "\n")
+
+
+def write_model(
+    folder: Path, model: Any, dtype: torch.dtype | None = None, metadata: Mapping[str, str] | None = None
+) -> list[str]:
     """What `save_pretrained` writes, each file whole or not at all."""
     is_clip = not hasattr(model, "to_json_string")
     name = "model.safetensors" if is_clip else "diffusion_pytorch_model.safetensors"
@@ -39,9 +50,8 @@ def write_model(folder: Path, model: Any, dtype: torch.dtype | None = None) -> l
     if is_clip:  # Every version of transformers reads the names with `text_model.`.
         weights = {key if key.startswith("text_") else f"text_model.{key}": value for key, value in weights.items()}
         config["dtype"] = "float32"
-    config.pop("_name_or_path", None)
-    write_tensors(folder / name, weights)
-    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    write_tensors(folder / name, weights, metadata)
+    write_config(folder / "config.json", config)
     return ["config.json", name]
 
 
@@ -65,7 +75,8 @@ def write_pipeline(
     for name, tokenizer in tokenizers.items():
         with atomic(folder / name) as scratch:
             tokenizer.save_pretrained(scratch)
-    write_text(folder / "scheduler" / "scheduler_config.json", json.dumps(base.scheduler_config, indent=2) + "\n")
+            write_config(scratch / "tokenizer_config.json", read_config(scratch / "tokenizer_config.json"))
+    write_config(folder / "scheduler" / "scheduler_config.json", base.scheduler_config)
     parts = [*COMPONENTS, *tokenizers, "scheduler"]
     index = {
         "_class_name": pipeline_class,

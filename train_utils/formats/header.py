@@ -8,6 +8,8 @@ from . import quantized
 from .single_file import open_tensors
 
 UNET = "model.diffusion_model."
+# Our files have some of kohya's `ss_` keys, but not all that its recipe would need.
+OWN_MARK = {"ss_training_comment": "Trained with sdxl-training-scripts"}
 OTHER_KINDS = (  # By a part of some tensor's name; the first match counts.
     (("lora_", ".lora.", "hada_w", "lokr_w"), "a LoRA; give it as --init_lora, with its base model here"),
     (("control_model.", "controlnet_", "input_hint_block"), "a ControlNet"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainingError
-from ..formats.header import Header
+from ..formats.header import OWN_MARK, Header
 from ..options.kohya_flags import FLAGS
 from .settings import Report
 
@@ -50,6 +50,10 @@ def _folders(recorded: Mapping[str, str]) -> str:
 def settings_in_header(path: Path, report: Report) -> dict[str, Any]:
     header = Header(path)
     recorded = {key.removeprefix("ss_"): value for key, value in header.metadata.items() if key.startswith("ss_")}
+    if OWN_MARK.items() <= header.metadata.items():
+        raise TrainingError(
+            f"{path} was trained with these scripts, not kohya's; pass its run's config.toml to --config"
+        )
     if "learning_rate" not in recorded:
         raise TrainingError(f"{path} does not record how kohya trained it: its header has no ss_learning_rate")
     if not (version := recorded.get("base_model_version", "Stable Diffusion 1 or 2")).startswith("sdxl"):

@@ -45,13 +45,14 @@ def output_options(flags: Settings) -> Config:
     folder, name = flags.text("output_dir"), flags.text("output_name")
     name = PureWindowsPath(name).name if name else "last" if folder else None
     repository, precision = flags.text("huggingface_repo_id"), flags.text("save_precision")
-    is_private = repository and flags.text("huggingface_repo_visibility") != "public"
+    is_public = repository and flags.text("huggingface_repo_visibility") == "public"
     return {
         "output_dir": "/".join(filter(None, [(folder or "").rstrip("/\\") or folder, name])) or None,
         "checkpointing_steps": flags.number("save_every_n_steps", int) or None,
         **_snapshots(flags),
         "save_precision": "fp32" if precision == "float" else precision,
+        "no_metadata": flags.switch("no_metadata") or None,
         "report_to": flags.text("log_with"),
         "tracker_project_name": flags.text("log_tracker_name"),
-        **({"push_to_hub": True, "hub_model_id": repository, "hub_private_repo": is_private} if repository else {}),
+        **({"push_to_hub": True, "hub_model_id": repository, "hub_public_repo": is_public} if repository else {}),
     }

@@ -15,7 +15,7 @@ NO_EFFECT = {
     "wandb_api_key",
     "only the final weights are uploaded": "huggingface_repo_type huggingface_path_in_repo async_upload "
     "save_state_to_huggingface",
-    "the file's header": "no_metadata training_comment metadata_title metadata_author metadata_description "
+    "the file's header": "training_comment metadata_title metadata_author metadata_description "
     "metadata_license metadata_tags metadata_usage_hint metadata_thumbnail metadata_merged_from "
     "metadata_trigger_phrase metadata_preprocessor metadata_is_negative_embedding",
     "every snapshot is kept; --checkpoints_total_limit is for checkpoints": "save_last_n_epochs "

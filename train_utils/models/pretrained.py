@@ -1,6 +1,8 @@
 """The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
 
+import hashlib
 import json
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -216,6 +218,20 @@ class BaseModel:
         hashes = [remembered_hash(path, notes) for path in self.fetch(component)]
         # A cache may hold encodings that were made from this same file without its scales.
         return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
+
+    @property
+    def name(self) -> str:
+        """For whatever may be shared: the name on the Hub, or that of the file or folder without its path."""
+        path = self.repository.local_path
+        return self.repository.name if path is None or self.is_pocket else Path(os.path.abspath(path)).name
+
+    def sha256(self) -> str:
+        """Of the single file, by which Civitai knows a model; else of the UNet's files."""
+        digest = hashlib.sha256()
+        for path in self.fetch("unet"):
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()
 
     def skeleton(self, component: str) -> Any:
         """A new copy of the component, without weights."""

@@ -5,13 +5,25 @@ from diffusers.optimization import get_scheduler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from ..console import warn
+from ..console import say, warn
 from ..options.groups import SchedulerOptions
+from ..options.length import usual_warmup
+
+
+def _warmup_steps(opts: SchedulerOptions, total_steps: int) -> int:
+    if opts.lr_warmup_ratio is not None:
+        return int(opts.lr_warmup_ratio * total_steps)
+    if opts.lr_warmup_steps is not None:
+        return opts.lr_warmup_steps
+    warmup = usual_warmup(total_steps)
+    if opts.lr_scheduler != "constant":
+        say(f"No warm-up is given, so it takes {warmup} of the {total_steps:,} steps; --lr_warmup_steps sets another.")
+    return warmup
 
 
 def make_lr_scheduler(optimizer: Optimizer, opts: SchedulerOptions, total_steps: int) -> LambdaLR:
     """diffusers' curve of that name, over optimizer steps."""
-    warmup = opts.lr_warmup_steps if opts.lr_warmup_ratio is None else int(opts.lr_warmup_ratio * total_steps)
+    warmup = _warmup_steps(opts, total_steps)
     if opts.lr_scheduler != "constant" and warmup >= total_steps:
         warn(f"all {total_steps} steps are warm-up; lower --lr_warmup_steps, which is {warmup}")
     period = opts.lr_period or max(total_steps - warmup, 1)

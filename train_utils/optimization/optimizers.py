@@ -17,9 +17,8 @@ from ..errors import TrainingError, summary
 from ..formats.nested_state import pack
 from ..models import TextEncoders
 from ..models.layer_patterns import pattern_name
-from ..options.effects import finds_one_rate
 from ..options.groups import OPTIMIZERS_WITH_FLAGS, OptimizerOptions
-from ..options.optimizer_classes import optimizer_class
+from ..options.optimizer_classes import finds_one_rate, optimizer_class
 from ..options.pairs import keyword_arguments, numbers_by_pattern
 from ..options.parser import select
 from ..precision.devices import has_fused_optimizer

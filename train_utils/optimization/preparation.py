@@ -14,6 +14,7 @@ from ..memory.guard import MemoryGuard
 from ..options.groups import SpeedOptions
 from ..options.parser import select
 from ..run import Run
+from ..run.settings import Settings
 from ..speed.speedups import Speedups
 from .checks import check_optimizer, check_scheduler, refuse
 from .ema import EMA
@@ -77,7 +78,9 @@ def prepare(
         memory.make_plan(None)
     memory.start(speedups)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {type(optimizer).__name__}")
+    run.settings = settings = Settings(run.opts, precision.mixed_precision, data, model, optimizer)
+    rate = "" if settings.learning_rate is None else f" at a rate of {settings.learning_rate:g}"
+    say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {settings.optimizer_name}{rate}")
 
     engine = engine_class(run.accelerator, precision, model, optimizer, opts.max_grad_norm)
     if ema:

@@ -5,22 +5,14 @@ from typing import Any
 
 from ..console import say, warn
 from .groups import OPTIMIZERS_WITH_FLAGS, LayerOptions
+from .optimizer_classes import finds_one_rate
 from .pairs import keyword_arguments
 from .parser import given_names
 from .specs import specs_of
 
 
-def finds_one_rate(optimizer: str) -> bool:
-    return optimizer.rpartition(".")[2].lower().startswith(("prodigy", "dadapt"))
-
-
 def _anywhere(opts: Any, name: str) -> bool:
     return bool(getattr(opts, name)) or any(subset.get(name) for subset in opts.subsets)
-
-
-def _class_is_the_subject(opts: Any) -> bool:
-    is_kept = getattr(opts, "with_prior_preservation", False) or getattr(opts, "preserve_class", False)
-    return is_kept and getattr(opts, "class_prompt", "") == opts.instance_prompt
 
 
 # Options, when they do nothing, and how to say so. A plain "only with that switch" is `option(needs=...)`.
@@ -163,5 +155,3 @@ def check_effects(opts: Any) -> None:
     for names, is_idle, reason in WITHOUT_EFFECT:
         if given.intersection(names.split()) and is_idle(opts):
             warn_of_no_effect(opts, names.split(), reason)
-    if _class_is_the_subject(opts):
-        warn("--class_prompt is the same as --instance_prompt, so preserving the class undoes learning the subject")

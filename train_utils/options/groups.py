@@ -107,14 +107,14 @@ class StepOptions:
 class OptimizerOptions:
     """Optimizer."""
 
-    learning_rate: float = option(1e-4, "The peak learning rate.", at_least=0)
+    learning_rate: float = option(1e-4, "The peak learning rate. For Prodigy and D-Adaptation it is 1.", at_least=0)
     scale_lr: bool = option(False, "Multiply the rates by the images in an optimizer step.")
     lr_pattern: tuple[str, ...] = option(
         (), "`PATTERN=FACTOR` multiplies the rate of the weights whose names match, as in `up_blocks.0=0.5`."
     )
     optimizer: str = option(
         "adamw",
-        "adamw, adamw8bit, adafactor, prodigy (with a rate near 1), or any class of torch, bitsandbytes or "
+        "adamw, adamw8bit, adafactor, prodigy, or any class of torch, bitsandbytes or "
         "pytorch_optimizer, such as Lion, CAME or ScheduleFreeAdamW.",
     )
     optimizer_args: tuple[str, ...] = option((), "Its arguments, such as `weight_decay=0.1 betas=0.9,0.99`.")
@@ -139,8 +139,12 @@ class SchedulerOptions:
     lr_scheduler: Literal[
         "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
     ] = option("constant", "The shape of the learning-rate curve.")
-    lr_warmup_steps: int = option(
-        500, "Optimizer steps of warm-up. The constant schedule has none.", at_least=0, at_most=MAX_STEPS
+    lr_warmup_steps: int | None = option(
+        None,
+        "Optimizer steps of warm-up; by default a tenth of the run, up to 500. The constant schedule has none.",
+        at_least=0,
+        at_most=MAX_STEPS,
+        formerly=500,
     )
     lr_warmup_ratio: float | None = option(
         None, "Warm-up as a share of the run.", at_least=0, below=1, instead_of="lr_warmup_steps"
@@ -251,7 +255,15 @@ class SnapshotOptions:
     snapshot_epochs: int | None = option(
         None, "The same, every this many epochs.", at_least=1, exact=False, instead_of="snapshot_steps"
     )
-    output_name: str | None = option(None, "The snapshots' name; by default the output folder's.", exact=False)
+    output_name: str | None = option(
+        None,
+        "Names the final file for ComfyUI, NAME.safetensors, and the snapshots, which else take the folder's name.",
+        exact=False,
+    )
+    no_metadata: bool = option(False, "Record in the weights' header only what loading needs.", exact=False)
+    publish_tags: bool = option(
+        False, "Record every tag of the captions in a LoRA's header, as kohya does. Anyone can read them.", exact=False
+    )
     save_precision: Literal["fp32", "fp16", "bf16"] | None = option(
         None, "For snapshots and the final weights; by default as trained, and fp16 in a whole checkpoint.", exact=False
     )
@@ -263,13 +275,22 @@ class OutputOptions:
 
     output_dir: str = option("sdxl-output", "Where weights, checkpoints, images and logs go.", exact=False)
     overwrite_output_dir: bool = option(
-        False, "Delete another run's checkpoints and snapshots there, and write over its files.", stored=False
+        False, "Delete what an earlier run wrote there. Other files in the way are set aside.", stored=False
     )
     checkpointing_steps: int = option(
         500, "Save a checkpoint every this many steps and at the end; 0 saves none.", at_least=0, exact=False
     )
+    checkpointing_minutes: float = option(
+        5.0,
+        "Between those, also save one this often, which the next replaces; 0 saves none.",
+        at_least=0,
+        exact=False,
+        needs="checkpointing_steps",
+    )
     checkpoints_total_limit: int | None = option(None, "Keep this many, besides the best.", at_least=1, exact=False)
-    resume_from_checkpoint: str | None = option(None, "A checkpoint folder, or `latest`.", stored=False)
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint folder, or `latest`. Options that are not given are taken from it.", stored=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -290,7 +311,16 @@ class HubOptions:
     hub_model_id: str | None = option(
         None, "The repository; by default the output folder's name.", exact=False, needs="push_to_hub"
     )
-    hub_private_repo: bool = option(False, "Create that repository as private.", exact=False, needs="push_to_hub")
+    hub_private_repo: bool = option(False, "Upload in private, as by default.", exact=False, needs="push_to_hub")
+    hub_public_repo: bool = option(
+        False, "Upload where anyone can download it.", exact=False, needs="push_to_hub", instead_of="hub_private_repo"
+    )
+    overwrite_hub_repo: bool = option(
+        False,
+        "Replace the card and weights in a repository that this run did not fill.",
+        stored=False,
+        needs="push_to_hub",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,11 @@ MODULES = {
 }
 
 
+def finds_one_rate(optimizer: str) -> bool:
+    """Whether it finds the step size itself, so that its learning rate is only a factor near 1."""
+    return optimizer.rpartition(".")[2].lower().startswith(("prodigy", "dadapt"))
+
+
 def _packages_for(name: str) -> Iterator[str]:
     if own := {"adafactor": "transformers", "prodigy": "prodigyopt"}.get(name):
         yield own

@@ -1,4 +1,4 @@
-"""From a dataclass to argparse and TOML. Precedence: default, `--config` file, flag."""
+"""From a dataclass to argparse and TOML. Precedence: default, resumed checkpoint, each `--config`, flag."""
 
 import argparse
 import dataclasses
@@ -11,13 +11,16 @@ from typing import Any, NoReturn, TypeVar
 
 import tomli_w
 
-from ..console import say
+from ..console import listed, say
 from ..errors import TrainingError
-from ..files import check_path, read_text
+from ..files import read_text
 from . import trial
 from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
-from .specs import Spec, specs_of
+from .merging import merge
+from .recipes import find_config, is_recipe, recipe_names
+from .resuming import find_earlier_run, with_former_values
+from .specs import UNSET, Spec, specs_of
 from .suggestions import hint_for
 
 Options = TypeVar("Options")
@@ -46,24 +49,29 @@ class _Parser(argparse.ArgumentParser):
 def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argparse.ArgumentParser:
     parser = _Parser(
         description=description,
-        usage="%(prog)s [--config FILE.toml] [options]",
+        usage="%(prog)s [--config RECIPE_OR_FILE] [options]",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "--config", action="append", metavar="FILE.toml", help="Read options from this file; flags override it."
+        "--config",
+        action="append",
+        metavar="RECIPE_OR_FILE",
+        help=f"Read options from a TOML file, or from a recipe: {', '.join(recipe_names())}. Several merge in order, "
+        "and flags override them.",
     )
     titles = dict.fromkeys([name for name in MOST_NEEDED if name in specs][:20], "What most runs need")
     titles |= {name: spec.group for name, spec in specs.items() if name not in titles}
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
     for spec in map(specs.__getitem__, titles):
-        shape: dict[str, Any] = {"action": "append", "metavar": "|".join(spec.choices) or spec.kind.__name__.upper()}
+        metavar = "|".join(map(str, spec.choices)) or spec.kind.__name__.upper()
+        shape: dict[str, Any] = {"action": "append", "metavar": metavar}
         if spec.kind is bool:
             shape |= {"nargs": "?", "const": True, "metavar": "false"}
         elif spec.many:
             shape |= {"nargs": "+", "action": "extend"}
-        shows_default = not (spec.default is None or spec.default is False or spec.default == ())
+        shows_default = not (spec.default is None or spec.default is False or spec.default in ((), []))
         help = f"{spec.rules.help} Default: {spec.default}." if shows_default else spec.rules.help
         groups[titles[spec.name]].add_argument(f"--{spec.name}", help=help.replace("%", "%%"), **shape)
     return parser
@@ -100,7 +108,7 @@ def _read_flags(
         problems.append(f"no flag takes {' '.join(strays)!r}; put quotes around a value that has spaces")
     flags = {}
     for name, values in vars(namespace).items():
-        if name in specs and specs[name].many:
+        if name == "config" or specs[name].many:
             flags[name] = values
             continue
         flags[name], distinct = values[-1], list(dict.fromkeys(values))
@@ -164,10 +172,69 @@ def _check_run_has_not_moved(path: Path, stored: Mapping[str, Any], flags: Mappi
             )
 
 
-def _overridden(lower: Mapping[str, Any], upper: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
-    pairs = [(name, spec.rules.instead_of) for name, spec in specs.items() if spec.rules.instead_of]
-    outdated = {other for pair in pairs for name, other in (pair, pair[::-1]) if upper.get(name)}
-    return {**{name: value for name, value in lower.items() if name not in outdated}, **upper}
+@dataclasses.dataclass
+class _Configs:
+    """The `--config` files, merged in order."""
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    chosen: set[str] = dataclasses.field(default_factory=set)  # Somebody has set these on purpose.
+    from_recipes: set[str] = dataclasses.field(default_factory=set)
+
+    def add(self, path: Path, values: dict[str, Any], specs: Mapping[str, Spec]) -> None:
+        chosen = set(values)
+        if values.keys() >= ONLY_A_RUN_WRITES:  # A run's own config.toml also lists what nobody chose.
+            chosen = {name for name in values if values[name] not in (specs[name].default, specs[name].rules.formerly)}
+            chosen -= {specs[name].rules.instead_of for name in values if values[name]}
+            values = with_former_values(values, specs)
+        self.values = merge(self.values, values, specs, say)
+        self.chosen = (self.chosen - values.keys()) | chosen
+        self.from_recipes -= values.keys()
+        if is_recipe(path):
+            self.from_recipes |= values.keys()
+
+
+def _read_command(
+    argv: Sequence[str], specs: Mapping[str, Spec], description: str | None
+) -> tuple[dict[str, Any], _Configs]:
+    """The flags and the configs. One error names all their problems."""
+    problems: list[str] = []
+    typed = _read_flags(argv, specs, description, problems)
+    for name, value in _garbled_paths("", typed):  # The run's config.toml could not be read again.
+        problems.append(f"--{name} {value!r} has a control character, as a shell script with Windows' line ends leaves")
+    names = typed.pop("config", [])
+    flags = _converted(typed, specs, "", problems)
+
+    configs, pointer = _Configs(), ""
+    for name in names:
+        try:
+            path = find_config(name)
+            table = read_toml(path, "--config")
+            values = _converted(table, specs, f"{path}: ", problems)
+            pointer = pointer or pointer_to_translator([], name, table, specs)
+            _check_run_has_not_moved(path, values, flags)
+            configs.add(path, values, specs)
+        except TrainingError as error:
+            problems.append(str(error))
+    if problems:
+        heading = f"{len(problems)} problems with the options:" if len(problems) > 1 else ""
+        pointer = pointer or pointer_to_translator(argv, None, {}, specs)
+        raise TrainingError("\n  ".join([heading, *problems, pointer]).strip(), exit_code=2)
+    return flags, configs
+
+
+def _over_checkpoint(
+    given: Mapping[str, Any], from_recipes: set[str], specs: Mapping[str, Spec], default_output_dir: str
+) -> dict[str, Any]:
+    """`given`, over the options of the checkpoint that it resumes, if there is one."""
+    earlier = find_earlier_run(given, specs, default_output_dir)
+    if earlier is None:
+        return dict(given)
+    # A recipe may change between releases as defaults do, so it too leaves what a run trains alone.
+    kept = {name for name in from_recipes & earlier.options.keys() & given.keys() if specs[name].rules.exact}
+    say(f"Options that are not given are taken from {earlier.checkpoint}.")
+    if differing := sorted(name for name in kept if as_stored(given[name]) != earlier.options[name]):
+        say(f"So are these, in place of the recipe's values, unless a flag gives them: {listed(differing)}.")
+    return merge(earlier.options, {name: given[name] for name in given.keys() - kept}, specs, say)
 
 
 def parse_options(
@@ -178,34 +245,23 @@ def parse_options(
     defaults: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
 ) -> Options:
     """Read `cls` from the command line. `defaults` sees what the user gave and may fill in more, as the demos do."""
-    problems: list[str] = []
-    specs, stored, table, argv = specs_of(cls), {}, {}, sys.argv[1:] if argv is None else argv
-    typed = _read_flags(argv, specs, description, problems)
-    for name, value in _garbled_paths("", typed):  # The run's config.toml could not be read again.
-        problems.append(f"--{name} {value!r} has a control character, as a shell script with Windows' line ends leaves")
-    config = typed.pop("config", None)
-    flags = _converted(typed, specs, "", problems)
-    if config is not None:
-        try:
-            table = read_toml(path := check_path("--config", config), "--config")
-            stored = _converted(table, specs, f"{path}: ", problems)
-            _check_run_has_not_moved(path, stored, flags)
-        except TrainingError as error:
-            problems.append(str(error))
-    if problems:
-        heading = f"{len(problems)} problems with the options:" * (len(problems) > 1)
-        pointer = pointer_to_translator(argv, config, table, specs)
-        raise TrainingError("\n  ".join([heading, *problems, pointer]).strip(), exit_code=2)
-
-    is_resolved = stored.keys() >= ONLY_A_RUN_WRITES  # A run's own config.toml also lists what nobody chose.
-    chosen = {name for name, value in stored.items() if not is_resolved or value != specs[name].default}
-    chosen -= {other for name in stored if stored.get(other := specs[name].rules.instead_of or "") == stored[name]}
-    if config is not None and trial.is_trial(stored, flags):
+    specs = specs_of(cls)
+    flags, configs = _read_command(sys.argv[1:] if argv is None else argv, specs, description)
+    stored = configs.values
+    if stored and trial.is_trial(stored, flags):
         stored = trial.shrunk(stored, flags, {name: spec.default for name, spec in specs.items()})
-    given = _overridden(stored, flags, specs)
-    opts = cls(**_overridden(defaults(given) if defaults else {}, given, specs))
+    given = merge(stored, flags, specs, say)
+
+    from_recipes = configs.from_recipes - flags.keys()
+    values = _over_checkpoint(given, from_recipes, specs, getattr(cls, "output_dir", ""))
+    if defaults and (filled := defaults(values)):
+        if values == given and "output_dir" in filled:  # A demo has its own folder, which may hold the checkpoint.
+            values = _over_checkpoint(given, from_recipes, specs, filled["output_dir"])
+        values = merge(filled, values, specs)
+
+    opts = cls(**values)
     if hasattr(opts, "__dict__"):
-        vars(opts)[GIVEN] = frozenset(given.keys() & {*chosen, *flags})
+        vars(opts)[GIVEN] = frozenset(given.keys() & {*configs.chosen, *flags})
     return opts
 
 
@@ -224,9 +280,12 @@ def select(kind: type[Options], opts: object) -> Options:
 
 
 def as_stored(value: Any) -> Any:
-    return (
-        list(map(as_stored, value)) if isinstance(value, tuple) else dict(value) if isinstance(value, dict) else value
-    )
+    """In the types of JSON and TOML."""
+    if isinstance(value, tuple | list):
+        return list(map(as_stored, value))
+    if isinstance(value, dict):
+        return dict(value)
+    return str(value) if isinstance(value, Path) else value
 
 
 def stored_values(opts: Any) -> dict[str, Any]:
@@ -236,4 +295,10 @@ def stored_values(opts: Any) -> dict[str, Any]:
 
 
 def to_toml(opts: Any) -> str:
-    return tomli_w.dumps({name: value for name, value in stored_values(opts).items() if value is not None})
+    specs, table = specs_of(type(opts)), {}
+    for name, value in stored_values(opts).items():
+        if value is not None:
+            table[name] = value
+        elif specs[name].default is not None and specs[name].can_be_unset:
+            table[name] = UNSET
+    return tomli_w.dumps(table)

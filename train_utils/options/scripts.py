@@ -7,12 +7,16 @@ from typing import ClassVar, Literal, Self
 from ..errors import TrainingError
 from . import data, groups, length
 from .kohya_flags import translator_hint
+from .merging import merge
+from .optimizer_classes import finds_one_rate
 from .pairs import compiled, keyword_arguments, numbers_by_pattern, width_and_height
+from .resuming import find_earlier_run
 from .specs import option, specs_of
 from .subsets import SubsetOptions
 from .trial import POCKET, POCKET_RESOLUTION
 
 MAX_RANK = 4096
+NAMES_OF_OTHER_FILES = ("pytorch_lora_weights", "diffusion_pytorch_model", "extra_weights")
 LIMITS = {"num_class_images": 100_000, "sample_batch_size": 1024}  # Here, so that copied scripts get them too.
 
 
@@ -35,12 +39,31 @@ class TrainOptions(
 
     def __new__(cls, **values: object) -> Self:
         options = super().__new__(cls)
-        vars(options)["_resolution_is_given"] = "resolution" in values  # Later, 1024 may be given or the default.
+        vars(options)["_passed"] = frozenset(values)  # Afterwards, a default looks like the same value given.
         return options
 
+    def default_to(self, **values: object) -> None:
+        """In `__post_init__`, for defaults that follow from other options. A value that was given or resumed stays."""
+        for name, value in values.items():
+            if name not in vars(self)["_passed"]:
+                object.__setattr__(self, name, value)
+
+    def _take_from_checkpoint(self) -> None:
+        """As `parse_options` does, for options that are built in Python."""
+        specs, passed = specs_of(type(self)), {name: getattr(self, name) for name in vars(self)["_passed"]}
+        if earlier := find_earlier_run(passed, specs, self.output_dir):
+            values = merge(earlier.options, passed, specs)
+            self.default_to(**values)
+            vars(self)["_passed"] = frozenset(values)
+
     def __post_init__(self) -> None:
-        if self.pretrained_model_name_or_path == POCKET and not vars(self)["_resolution_is_given"]:
-            object.__setattr__(self, "resolution", POCKET_RESOLUTION)
+        self._take_from_checkpoint()
+        if self.pretrained_model_name_or_path == POCKET:
+            self.default_to(resolution=POCKET_RESOLUTION)
+        if self.fused_backward:  # It cannot clip.
+            self.default_to(max_grad_norm=0.0)
+        if finds_one_rate(str(self.optimizer)):
+            self.default_to(learning_rate=1.0)
         for name, spec in specs_of(type(self)).items():  # Options built in Python are checked as flags are.
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, spec.convert(getattr(self, name)))
@@ -72,6 +95,16 @@ class TrainOptions(
             self.output_name is not None and not re.fullmatch(r'[^\s.][^<>:"/\\|?*\x00-\x1f]*', self.output_name),
             f"--output_name {self.output_name!r} must be a plain file name that any system allows, such as my-dog",
         )
+        if self.output_name:
+            object.__setattr__(self, "output_name", self.output_name.removesuffix(".safetensors"))
+        refuse_if(
+            str(self.output_name).lower() in NAMES_OF_OTHER_FILES,
+            f"--output_name {self.output_name} is the name of another of the run's files; choose your own",
+        )
+        refuse_if(
+            self.hub_private_repo and self.hub_public_repo, "choose one of --hub_private_repo and --hub_public_repo"
+        )
+        refuse_if(self.no_metadata and self.publish_tags, "choose one of --no_metadata and --publish_tags")
         refuse_if(len((self.output_name or "").encode()) > 200, "--output_name is too long for a file name")
         width_and_height("--validation_size", self.validation_size)
         refuse_if(

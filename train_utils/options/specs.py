@@ -6,12 +6,15 @@ import math
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from ..errors import TrainingError
 
+UNSET = "none"  # For an option that may be None, which neither a flag nor TOML can spell.
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 TYPE_HINTS = {  # Where kohya's flag of that name takes more.
     "resolution": "; --resolution_height gives a second side",
     "lr_warmup_steps": "; --lr_warmup_ratio takes a share of the run",
@@ -38,12 +41,14 @@ def option(
     `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
     config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
     `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
-    effect while that option is off, and a warning says so. `formerly`: what runs did before this option existed, if its
-    default does something else; a checkpoint or a run's config that lacks the option gets this value.
+    effect while that option is off, and a warning says so. `formerly`: its earlier default, or what runs did
+    before it existed; a checkpoint or a run's config that lacks the option gets this value.
     """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     stored = stored and not obsolete
     rules = Rules(help, bounds, exact and stored, stored, obsolete, instead_of, needs, formerly)
+    if isinstance(default, list):  # A dataclass shares no mutable default.
+        return dataclasses.field(default_factory=default.copy, metadata={"rules": rules})
     return dataclasses.field(default=default, metadata={"rules": rules})
 
 
@@ -65,19 +70,50 @@ class Spec:
     group: str
     default: Any
     kind: type
-    many: bool
-    choices: tuple[str, ...]
+    container: type | None  # tuple or list, for an option that takes several values.
+    choices: tuple[Any, ...]
+    is_optional: bool
     rules: Rules
+
+    @property
+    def many(self) -> bool:
+        return self.container is not None
+
+    @property
+    def can_be_unset(self) -> bool:
+        """Free text cannot, since the word may be meant."""
+        is_free_text = self.kind is str and not self.choices
+        return self.is_optional and not is_free_text and UNSET not in self.choices
 
     def convert(self, value: Any) -> Any:
         """Check a flag's text or a TOML value, and return it in the declared type."""
-        if self.many:
-            return tuple(map(self._convert_one, value if isinstance(value, list | tuple) else [value]))
-        return self._convert_one(value)
+        if self.can_be_unset and isinstance(value, str) and value.lower() == UNSET:
+            return None
+        if self.container is None:
+            return self._convert_one(value)
+        values = value if isinstance(value, list | tuple) else [value]
+        return self.container(map(self._convert_one, values))
 
     def _convert_one(self, given: Any) -> Any:
         if hasattr(self.kind, "parse"):
             return self.kind.parse(given)
+        value = self._in_its_type(given)
+        if isinstance(given, str) and re.search("[\0\ud800-\udfff]", given):
+            raise TrainingError(
+                f"--{self.name} {given!r} is not UTF-8 text; if it is a path, rename the file or folder"
+            )
+        if self.choices:
+            value = next((choice for choice in self.choices if str(choice).lower() == str(value).lower()), None)
+            if value is None:
+                raise TrainingError(f"--{self.name} takes one of {', '.join(map(str, self.choices))}, not {given!r}")
+        for relation, bound in self.rules.bounds.items():
+            if bound is not None and not _holds(value, relation, bound):
+                raise TrainingError(f"--{self.name} must be {relation} {bound:,}, not {given}")
+        return value
+
+    def _in_its_type(self, given: Any) -> Any:
+        if self.kind is Path and isinstance(given, str | Path):
+            return Path(given)
         value = given
         if isinstance(given, str) and self.kind is bool:
             value = {"true": True, "1": True, "false": False, "0": False}.get(given.lower())
@@ -86,21 +122,14 @@ class Spec:
                 value = self.kind(given)
             except (ValueError, OverflowError):
                 value = None
-        if type(value) is not self.kind or (isinstance(value, float) and not math.isfinite(value)):
-            wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind, "text")
-            raise TrainingError(f"--{self.name} takes {wanted}, not {given!r}{TYPE_HINTS.get(self.name, '')}")
-        if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        if type(value) is self.kind and not (isinstance(value, float) and not math.isfinite(value)):
+            return value
+        if self.kind not in KINDS:
             raise TrainingError(
-                f"--{self.name} {given!r} is not UTF-8 text; if it is a path, rename the file or folder"
+                f"--{self.name} is declared as {self.kind}, which no flag can give. Declare it as bool, int, float, "
+                "str, Path or a Literal, or as a list or tuple of one of them"
             )
-        if self.choices:
-            value = next((choice for choice in self.choices if choice.lower() == str(given).lower()), None)
-            if value is None:
-                raise TrainingError(f"--{self.name} takes one of {', '.join(self.choices)}, not {given!r}")
-        for relation, bound in self.rules.bounds.items():
-            if bound is not None and not _holds(value, relation, bound):
-                raise TrainingError(f"--{self.name} must be {relation} {bound:,}, not {given}")
-        return value
+        raise TrainingError(f"--{self.name} takes {KINDS[self.kind]}, not {given!r}{TYPE_HINTS.get(self.name, '')}")
 
 
 def _holds(value: Any, relation: str, bound: float) -> bool:
@@ -124,13 +153,29 @@ def specs_of(cls: Any) -> dict[str, Spec]:
             )
         declared = [owner.__dataclass_fields__[field.name].metadata for owner in owners]
         rules = next((metadata["rules"] for metadata in reversed(declared) if metadata), Rules())
-        hint = hints[field.name]
-        if typing.get_origin(hint) in (typing.Union, types.UnionType):
-            hint = typing.get_args(hint)[0]
-        if many := typing.get_origin(hint) is tuple:
-            hint = typing.get_args(hint)[0]
-        choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
         title = owners[0].__doc__.splitlines()[0].rstrip(".")
         group = "Accepted for diffusers' sake, and ignored" if rules.obsolete else title
-        specs[field.name] = Spec(field.name, group, field.default, str if choices else hint, many, choices, rules)
+        specs[field.name] = _spec_of(field, hints[field.name], group, rules)
     return specs
+
+
+def _spec_of(field: dataclasses.Field[Any], hint: Any, group: str, rules: Rules) -> Spec:
+    """Unwraps the annotation from the outside: `| None`, then a list or tuple, then a Literal."""
+    alternatives = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+    hint = next(each for each in alternatives if each is not types.NoneType)
+
+    container = {tuple: tuple, list: list, Sequence: tuple}.get(typing.get_origin(hint))
+    if container:
+        hint = typing.get_args(hint)[0]
+
+    choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
+    return Spec(
+        name=field.name,
+        group=group,
+        default=field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+        kind=type(choices[0]) if choices else hint,
+        container=container,
+        choices=choices,
+        is_optional=types.NoneType in alternatives,
+        rules=rules,
+    )

@@ -25,8 +25,8 @@ OTHER_WEIGHTS = (
 ONLY_FOR_THE_REAL_MODEL = (
     *OTHER_WEIGHTS,
     *("revision", "variant", "model_config", "tokenizer_name", "vae_precision", "validation_size", *SIZES),
-    *("num_train_epochs", "push_to_hub", "hub_model_id", "hub_private_repo"),
-    *("resume_from_checkpoint", "overwrite_output_dir"),
+    *("num_train_epochs", "push_to_hub", "hub_model_id", "hub_private_repo", "hub_public_repo"),
+    *("resume_from_checkpoint", "overwrite_output_dir", "overwrite_hub_repo"),
 )
 
 

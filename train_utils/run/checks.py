@@ -6,16 +6,17 @@ from pathlib import Path
 import torch
 
 from .. import ranks
-from ..console import say, warn
+from ..console import say
 from ..errors import TrainingError, require
 from ..files import check_name, check_path, lies_in
-from ..options import TrainOptions
-from ..options.effects import check_effects, finds_one_rate, warn_of_no_effect
-from ..options.optimizer_classes import check_arguments, optimizer_class
+from ..options import TrainOptions, refuse_if
+from ..options.effects import check_effects, warn_of_no_effect
+from ..options.optimizer_classes import check_arguments, finds_one_rate, optimizer_class
 from ..options.pairs import keyword_arguments
 from ..precision import devices
 from ..precision.manager import AutocastManager
 
+LEAST_FACTOR = 0.01  # For Prodigy's rate. Recipes go down to 0.1; a rate for Adam is far below.
 PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
 
 
@@ -28,9 +29,25 @@ def _check_optimizer(opts: TrainOptions, device: torch.device) -> None:
         raise TrainingError(
             f"8-bit Adam does not run on {device.type}, nor do its kin; use --optimizer adafactor or adamw"
         )
-    check_arguments(kind := optimizer_class(opts.optimizer), keyword_arguments("optimizer_args", opts.optimizer_args))
-    if finds_one_rate(opts.optimizer) and opts.learning_rate < 0.1:
-        warn(f"{kind.__name__} finds the step size itself and wants --learning_rate near 1")
+    check_arguments(optimizer_class(opts.optimizer), keyword_arguments("optimizer_args", opts.optimizer_args))
+
+
+def check_new_run(opts: TrainOptions) -> None:
+    """Options under which a run cannot learn what is meant. One that is resumed goes on as it began."""
+    if finds_one_rate(opts.optimizer):
+        refuse_if(
+            opts.learning_rate < LEAST_FACTOR,
+            f"{opts.optimizer} finds the step size itself, and a rate of {opts.learning_rate:g} would keep it from "
+            "growing; leave out --learning_rate, which is then 1",
+        )
+        refuse_if(opts.scale_lr, f"{opts.optimizer} finds the step size itself; drop --scale_lr")
+    keeps_class = getattr(opts, "with_prior_preservation", False) or getattr(opts, "preserve_class", False)
+    class_words = str(getattr(opts, "class_prompt", "")).lower().split()
+    refuse_if(
+        keeps_class and class_words == (opts.instance_prompt or "").lower().split(),
+        "--class_prompt is the same as --instance_prompt, so preserving the class would undo learning the subject; "
+        "leave the subject's own word out of it, as in `a dog` beside `a sks dog`",
+    )
 
 
 def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
@@ -74,8 +91,15 @@ def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None
 
 
 def check_paths(opts: TrainOptions) -> None:
-    for name in ("output_dir", "logging_dir", "tracker_project_name", "encoding_cache_dir", "class_data_dir"):
-        check_name(f"--{name}", getattr(opts, name, None) or "")
+    for name in (
+        "output_dir",
+        "logging_dir",
+        "tracker_project_name",
+        "encoding_cache_dir",
+        "class_data_dir",
+        "output_name",
+    ):
+        check_name(f"--{name}", str(getattr(opts, name, None) or ""))
     for name, value in (pair for values in (vars(opts), *opts.subsets) for pair in values.items()):
         if value and isinstance(value, str) and name.endswith(PATH_OPTIONS):
             check_path(f"--{name}", value)
@@ -88,8 +112,3 @@ def check_output_dir(opts: TrainOptions, folder: Path) -> None:
         path = Path(value).expanduser() if value and name.endswith(("_name_or_path", "init_lora")) else None
         if path and path.exists() and lies_in(path, folder):
             raise TrainingError(f"--{name} {value} lies in --output_dir and could be overwritten; choose another")
-    own_files = [name for name in ("README.md", "config.toml") if (folder / name).exists()]
-    if own_files and not ((folder / "metrics.jsonl").exists() or opts.overwrite_output_dir or opts.dry_run):
-        raise TrainingError(
-            f"{folder / own_files[0]} would be replaced; choose another --output_dir or pass --overwrite_output_dir"
-        )

@@ -1,16 +1,17 @@
-"""`--push_to_hub`: the weights and the card, and nothing else."""
+"""`--push_to_hub`: the weights and the card, in private unless asked, and never over another's unless asked."""
 
+import glob
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from .. import ranks
-from ..console import say
+from ..console import listed, say
 from ..errors import TrainingError, summary
 from ..options.groups import HubOptions
+from .record import CARD_FILE, RunFiles
 
-CARD_FILES = ("README.md", "validation/before_after.png")
+CARD_FILES = (CARD_FILE, "validation/before_after.png")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,23 +19,58 @@ class UploadOptions(HubOptions):
     hub_token: str | None
 
 
-def create_repository(opts: UploadOptions, folder: Path) -> str | None:
-    """Before the first step, so that a missing token is found before the night's work."""
-    if not ranks.is_main():
-        return None
-    name = opts.hub_model_id or folder.resolve().name
-    try:
-        return (
-            HfApi(token=opts.hub_token).create_repo(name, private=opts.hub_private_repo or None, exist_ok=True).repo_id
-        )
-    except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
-        raise TrainingError(f"--push_to_hub cannot create {name}; try `hf auth login` ({summary(error)})") from error
+class Upload:
+    """Create it before the first step, so that a missing token or a wrong name is found before the night's work."""
 
+    def __init__(self, opts: UploadOptions, default_name: str, run_id: str) -> None:
+        self.opts, self.api = opts, HfApi(token=opts.hub_token)
+        self.commit_title = f"Upload the result of run {run_id[:12]}"  # By it, a resumed run knows its own upload.
+        name = opts.hub_model_id or default_name
+        try:
+            self.repository: str = self.api.create_repo(name, private=not opts.hub_public_repo, exist_ok=True).repo_id
+            self._check_repository()
+        except TrainingError:
+            raise
+        except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
+            raise TrainingError(
+                f"--push_to_hub cannot create {name}; try `hf auth login` ({summary(error)})"
+            ) from error
 
-def upload(opts: UploadOptions, repository: str, folder: Path, weights: list[str]) -> None:
-    patterns = [f"{name}/*" if (folder / name).is_dir() else name for name in (*weights, *CARD_FILES)]
-    try:
-        HfApi(token=opts.hub_token).upload_folder(repo_id=repository, folder_path=folder, allow_patterns=patterns)
-    except Exception as error:
-        raise TrainingError(f"the upload failed, but the weights are safe in {folder} ({summary(error)})") from error
-    say(f"Uploaded to {repository}")
+    def _check_repository(self) -> None:
+        """Creating one that exists changes neither its visibility nor its files."""
+        info = self.api.model_info(self.repository)
+        self.is_private = bool(info.private)
+        if not (self.is_private or self.opts.hub_public_repo):
+            raise TrainingError(
+                f"{self.repository} exists and is public; choose another --hub_model_id, or pass --hub_public_repo"
+            )
+        names = [file.rfilename for file in info.siblings or () if file.rfilename != ".gitattributes"]
+        if names and not self.opts.overwrite_hub_repo and not self._holds_own_upload():
+            raise TrainingError(
+                f"{self.repository} already holds {listed(names, 3)}; choose another --hub_model_id, or pass "
+                "--overwrite_hub_repo to replace its card and weights"
+            )
+
+    def _holds_own_upload(self) -> bool:
+        return self.api.list_repo_commits(self.repository)[0].title == self.commit_title
+
+    def send(self, files: RunFiles, weights: Sequence[str]) -> None:
+        """`weights` are files or folders. Of an export's folder, only what the run wrote there is sent."""
+        results = [entry.path for entry in files.files("result")]
+        patterns = [glob.escape(name) for name in CARD_FILES if files.owns(name)]
+        for name in weights:
+            recorded = [glob.escape(path) for path in results if path.startswith(f"{name}/")]
+            patterns += recorded or [glob.escape(name), f"{glob.escape(name)}/*"]
+        try:
+            self._check_repository()  # Hours have passed.
+            self.api.upload_folder(
+                repo_id=self.repository,
+                folder_path=files.folder,
+                allow_patterns=patterns,
+                commit_message=self.commit_title,
+            )
+        except Exception as error:
+            raise TrainingError(
+                f"the upload failed, but the weights are safe in {files.folder} ({summary(error)})"
+            ) from error
+        say(f"Uploaded to {self.repository}, which is {'private' if self.is_private else 'public'}.")

@@ -4,7 +4,6 @@ import dataclasses
 import signal
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,6 @@ from accelerate import Accelerator
 from .. import ranks
 from ..console import counted, progress, rescuer, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
-from ..files import lies_in, write_text
 from ..memory.budget import MemoryBudget
 from ..models.image_embedder import ImageEmbedder
 from ..options import TrainOptions
@@ -26,13 +24,16 @@ from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
-from . import hub
-from .checks import check_options, check_output_dir, check_paths, check_snapshots_are_written
+from .checkpoint_folders import checkpoints_in
+from .checks import check_new_run, check_options, check_output_dir, check_paths, check_snapshots_are_written
+from .hub import Upload, UploadOptions
 from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
-from .output_folder import SNAPSHOTS, checkpoints_in, claim_output_dir, find_resume_point, snapshots_in
+from .output_folder import Claim, choose_run_id, holds_a_trial
+from .record import CHOICE_FILE, CONFIG_FILE, METRICS_FILE, REPORT_FILE, SNAPSHOTS, RunFiles
+from .resume_point import find_resume_point
+from .settings import Settings
 from .signals import StopRequest
-from .trial_files import files_of_a_trial, move_aside
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Saved:
     files: list[str]  # Relative to the output folder.
     usage: str  # Python that loads them.
     guide: list[str]  # Which file is for which program.
+    shared_usage: str = ""  # `usage` without this machine's paths.
 
 
 class Run:
@@ -82,17 +84,28 @@ class Run:
         with ranks.together():
             if ranks.is_main() and self._lock.exists() and not opts.dry_run:
                 self._lock.acquire()  # Before the slow stages, and before trusting a checkpoint to stay.
-        self._trial = files_of_a_trial(self.output_dir, opts.pretrained_model_name_or_path, is_dry_run=opts.dry_run)
-        self.resumed = find_resume_point(
-            select(OutputOptions, opts), self.output_dir, self._trial, is_dry_run=opts.dry_run
-        )
+        has_trial = not opts.dry_run and holds_a_trial(self.output_dir, opts.pretrained_model_name_or_path)
+        self.resumed = find_resume_point(select(OutputOptions, opts), self.output_dir, has_trial=has_trial)
+        if self.resumed is None:
+            check_new_run(opts)
         self.must_resume = self.resumed is not None  # Until `Checkpoints.resume` has restored it.
         self.first_step = self.steps_done = self.resumed.step if self.resumed else 0
-        self.id: str = self.resumed.state["run_id"] if self.resumed else ranks.gather(uuid.uuid4().hex)[0]
+        self.id: str = ranks.gather(choose_run_id(self.output_dir, self.resumed))[0]
+        self._claim = Claim(
+            folder=self.output_dir,
+            run_id=self.id,
+            resumed=self.resumed,
+            overwrite=opts.overwrite_output_dir,
+            replaces_trial=has_trial,
+        )
+        if not opts.dry_run:
+            self._claim.check()
+        self.files = RunFiles(self.output_dir, self.id)  # `open_output` fills it with what the run wrote before.
+        self.settings: Settings | None = None  # `prepare` sets them.
         self.metrics = Metrics(select(LoggingOptions, opts), self.output_dir, self.device, self.first_step)
         self._tracker = AcceleratorTracker(self.metrics)
         self.accelerator.trackers.append(self._tracker)
-        self.hub_repository: str | None = None
+        self.upload: Upload | None = None
         self.exported_step: int | None = None
         self.has_snapshots = False  # The script writes them.
         self.verdict = ""  # Which of them to take, for the last lines.
@@ -105,8 +118,11 @@ class Run:
 
     @property
     def resolved_options(self) -> TrainOptions:
+        """With what the launcher, the data and the model have settled, so that another run can repeat this one."""
         name = self.precision.mixed_precision
-        return dataclasses.replace(self.opts, mixed_precision="no" if name == "fp32" else name)  # type: ignore[arg-type]
+        values = self.settings.taken() if self.settings else {}
+        values["mixed_precision"] = "no" if name == "fp32" else name
+        return dataclasses.replace(self.opts, **values)
 
     def open_output(self) -> None:
         """Claim the output folder and start the trackers, once. Whatever writes there calls it first, on every rank."""
@@ -119,15 +135,26 @@ class Run:
                 "--resume_from_checkpoint needs a call of checkpoints.resume() before the loop", on_every_rank=True
             )
         with ranks.together():
-            if self.opts.push_to_hub:
-                self.hub_repository = hub.create_repository(select(hub.UploadOptions, self.opts), self.output_dir)
             if ranks.is_main():
-                self._lock.acquire()
-                move_aside([path for path in self._trial if not (self.resumed and lies_in(self.resumed.folder, path))])
-                claim_output_dir(self.output_dir, self.resumed, overwrite=self.opts.overwrite_output_dir)
-                self.metrics.open(stored_values(self.resolved_options))
-                write_text(self.output_dir / "config.toml", to_toml(self.resolved_options))
+                self._claim_output()
         self._is_open = True
+
+    def _claim_output(self) -> None:
+        if self.opts.push_to_hub:
+            self.upload = Upload(select(UploadOptions, self.opts), self.output_dir.resolve().name, self.id)
+        self._lock.acquire()
+        self.files = self._claim.take()
+        if self.files.files("choice") and not self.opts.score:
+            self.files.set_aside(
+                [CHOICE_FILE], f"The steps to come are not scored, so {CHOICE_FILE} is out of date and"
+            )
+        self.files.write_text(CONFIG_FILE, to_toml(self.resolved_options))
+
+        self.files.make_room(METRICS_FILE)
+        self.files.add_logs([self.metrics.path])
+        earlier_events = self.metrics.event_files()
+        self.metrics.open(stored_values(self.resolved_options))
+        self.files.add_logs(self.metrics.event_files() - earlier_events)
 
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
@@ -163,7 +190,11 @@ class Run:
                     self._stop_on_signal(number)
 
     def _stop_on_signal(self, number: int) -> NoReturn:
-        self.stop(f"stopped by {signal.Signals(number).name}", exit_code=128 + number, on_every_rank=True)
+        self.stop(
+            f"stopped by {'Ctrl-C' if number == signal.SIGINT else signal.Signals(number).name}",
+            exit_code=128 + number,
+            on_every_rank=True,
+        )
 
     def stop(self, problem: str, advice: str = "", **details: Any) -> NoReturn:
         """Save what can be saved, and raise an error that says what is on disk. `details` are the error's."""
@@ -184,7 +215,7 @@ class Run:
     def _how_to_resume(self) -> str:
         if ranks.count() > 1:
             return "Continue by adding --resume_from_checkpoint latest to your command."
-        words = ["--config", str(self.output_dir / "config.toml"), "--resume_from_checkpoint", "latest"]
+        words = ["--config", str(self.output_dir / CONFIG_FILE), "--resume_from_checkpoint", "latest"]
         return f"Continue with:\n  {shell_command(['python', sys.argv[0], *words])}"
 
     def log(self, step: int, result: StepResult | None = None, **values: Any) -> None:
@@ -202,17 +233,17 @@ class Run:
         say(f"Done: {self.output_dir} holds {', '.join(saved.files) if saved else 'no exported weights'}")
         for line in saved.guide if saved else ():
             say(f"  {line}")
-        if snapshots := snapshots_in(self.output_dir):
+        if snapshots := self.files.snapshots():
             say(f"{self.output_dir / SNAPSHOTS} holds {counted(len(snapshots), 'snapshot')}.")
         if self.verdict:
             say(self.verdict)
-        if (report := self.output_dir / "report.html").exists():
-            say(f"To see how it went, open {report.resolve()}")
+        if self.files.owns(REPORT_FILE):
+            say(f"To see how it went, open {(self.output_dir / REPORT_FILE).resolve()}")
         with ranks.together():
-            if self.hub_repository and not saved:
+            if self.upload and not saved:
                 raise TrainingError("--push_to_hub has nothing to upload: pass the export's result to run.finish")
-            if self.hub_repository and saved:
-                hub.upload(select(hub.UploadOptions, self.opts), self.hub_repository, self.output_dir, saved.files)
+            if self.upload and saved:
+                self.upload.send(self.files, saved.files)
         self._is_finished = True
         rescuer.forget()
         self._lock.release()

@@ -105,6 +105,13 @@ class Metrics:
         for step, values in early:
             self.add(step, values)
 
+    def event_files(self) -> set[Path]:
+        """TensorBoard's, if they lie in the output folder."""
+        logs = Path(self.opts.logging_dir, self.opts.tracker_project_name).expanduser()
+        if logs.is_absolute() or ".." in logs.parts:
+            return set()
+        return set((self.folder / logs).glob("events.out.tfevents.*"))
+
     def _write_from(self, index: int, path: Path) -> None:
         if not path.exists():  # Also if it was moved away during the run.
             path.touch()

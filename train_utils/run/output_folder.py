@@ -1,223 +1,192 @@
-"""The output folder: what a run may read there, replace or delete."""
+"""Claiming an output folder: what is in a run's way is refused, set aside or, on request, deleted."""
 
-import json
-import re
+import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from .. import ranks
-from ..console import say, warn
+from ..console import listed, say
 from ..errors import TrainingError
-from ..files import PARTIAL, remove, rename, write_text
-from ..formats.checkpoint import STATE_FILE, Checkpoint, DamagedCheckpoint
-from ..options.groups import OutputOptions
+from ..files import PARTIAL, remove
+from ..formats.checkpoint import STATE_FILE, Checkpoint
+from ..options.trial import POCKET
+from .checkpoint_folders import can_be_deleted, checkpoints_in, is_in_our_format, mark_best, state_of
+from .record import (
+    BEST_FILE,
+    CARD_FILE,
+    CHOICE_FILE,
+    CONFIG_FILE,
+    METRICS_FILE,
+    RECORD_FILE,
+    REPORT_FILE,
+    SNAPSHOTS,
+    Entry,
+    Record,
+    RunFiles,
+    move,
+    new_aside_folder,
+    read_entries,
+    write_entries,
+)
+from .resume_point import ways_on
+from .unrecorded_folders import config_in, infer_entries
 
-BEST_FILE = "best_checkpoint.json"
-SNAPSHOTS, CHOICE_FILE = "snapshots", "best.json"
-SIDE_MODEL_FLAGS = {
-    b'"ControlNetModel"': "--controlnet_model_name_or_path",
-    b'"T2IAdapter"': "--adapter_model_name_or_path",
-}
-
-
-def checkpoints_in(output_dir: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    matches = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("checkpoint-*"))
-    return dict(sorted((int(match[1]), output_dir / match[0]) for match in matches if match))
-
-
-def _numbered_snapshots(output_dir: Path) -> list[tuple[int, Path]]:
-    paths = sorted((output_dir / SNAPSHOTS).glob("[!.]*"))
-    matches = ((re.fullmatch(r".*-(\d{6,})(\.safetensors)?", path.name), path) for path in paths)
-    return sorted((int(match[1]), path) for match, path in matches if match)
-
-
-def snapshots_in(output_dir: Path) -> dict[int, Path]:
-    """By step, oldest first. Each is a file or a folder."""
-    return dict(_numbered_snapshots(output_dir))
+EVERY_RUNS_FILES = (CARD_FILE, CONFIG_FILE, METRICS_FILE, REPORT_FILE, CHOICE_FILE, BEST_FILE)
 
 
-def validation_steps_in(output_dir: Path) -> dict[Path, int]:
-    """Each validation image's step. One that has been renamed is the user's."""
-    paths = (output_dir / "validation").glob("step-*.png")
-    return {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)-p\d+-\d+", path.stem))}
+def read_record(folder: Path) -> Record:
+    return Record(folder, read_entries(folder) if (folder / RECORD_FILE).is_file() else infer_entries(folder))
 
 
 def is_run_folder(folder: Path) -> bool:
-    return (folder / "config.toml").is_file() and (folder / "metrics.jsonl").is_file()
+    return bool(config_in(folder)) and any((folder / name).is_file() for name in (RECORD_FILE, METRICS_FILE))
 
 
 def run_folder_of(path: Path) -> Path | None:
-    """For that folder itself, its weights, and those of its checkpoints and snapshots."""
+    """For that folder itself, the files in it, and its checkpoints and snapshots."""
     folder = (path if path.is_dir() else path.parent).resolve()
-    if folder.parent.name == SNAPSHOTS and not is_run_folder(folder):
-        folder = folder.parent
-    if (folder.name == SNAPSHOTS or folder.name.startswith("checkpoint-")) and not is_run_folder(folder):
-        folder = folder.parent
-    return folder if is_run_folder(folder) else None
+    if is_run_folder(folder):
+        return folder
+    if (folder / STATE_FILE).exists() and is_run_folder(folder.parent):
+        return folder.parent
+    snapshots = next((each for each in (folder, *folder.parents[:2]) if each.name == SNAPSHOTS), None)
+    return snapshots.parent if snapshots and is_run_folder(snapshots.parent) else None
 
 
-def set_aside(paths: Sequence[Path], folder: Path, what: str) -> None:
-    """Into a new folder inside `folder`. `what` begins the message."""
-    if paths:
-        # The letter keeps a tag that is all digits from reading as a snapshot's step.
-        (aside := folder / f"superseded-x{uuid.uuid4().hex[:6]}").mkdir()
-        for path in paths:
-            rename(path, aside / path.name)
-        say(f"{what} are kept in {aside}.")
+def holds_a_trial(folder: Path, model: str) -> bool:
+    """Whether a real run finds a trial on the pocket model there. A trial is refused in a real run's folder."""
+    earlier = config_in(folder).get("pretrained_model_name_or_path") if is_run_folder(folder) else None
+    if earlier is None or (earlier == POCKET) == (model == POCKET):
+        return False
+    if model == POCKET:
+        raise TrainingError(f"{folder} holds a run on {earlier}; give the pocket model another --output_dir")
+    return True
 
 
-def _open_together(folder: Path) -> Checkpoint:
-    """Each rank verifies a share of the files."""
-    try:
-        result: Checkpoint | TrainingError = Checkpoint.open(folder)
-    except TrainingError as error:
-        result = error
-    for outcome in ranks.gather(result):
-        if isinstance(outcome, TrainingError):
-            outcome.on_every_rank = True
-            raise outcome
-    assert isinstance(result, Checkpoint)
-    return result
+def choose_run_id(folder: Path, resumed: Checkpoint | None) -> str:
+    """Resuming into another folder starts a branch, whose later files are not the original's."""
+    if resumed:
+        states = filter(None, map(state_of, checkpoints_in(folder).values()))
+        here = {state["run_id"] for state in states} | {entry.run for entry in read_record(folder).all_files()}
+        if resumed.state["run_id"] in here:
+            return resumed.state["run_id"]
+    return uuid.uuid4().hex
 
 
-def _latest(opts: OutputOptions, output_dir: Path, ignored: Sequence[Path]) -> Checkpoint | None:
-    folders = ranks.gather([folder for folder in checkpoints_in(output_dir).values() if folder not in ignored])[0]
-    for folder in reversed(folders):
-        try:
-            return _open_together(folder)
-        except DamagedCheckpoint as error:
-            warn(f"{error}; passing over it")
-    if folders:
-        raise TrainingError(f"no checkpoint in {output_dir} can be resumed. {_ways_on(folders[::-1])}")
-    if not (opts.overwrite_output_dir or ignored) and how_to_continue(output_dir):
-        raise TrainingError(f"{output_dir} holds weights, but no checkpoint to resume. {_ways_on([output_dir])}")
-    say(f"{output_dir} has no checkpoint yet, so this run starts from the beginning.")
-    return None
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A run's claim to its output folder."""
 
+    folder: Path
+    run_id: str
+    resumed: Checkpoint | None
+    overwrite: bool
+    replaces_trial: bool
 
-def how_to_continue(path: Path) -> str | None:
-    """The flag that starts a new run from the weights there: ours, diffusers' or kohya's."""
-    if path.is_file():
-        return f"--init_lora {path}" if path.suffix.lower() == ".safetensors" else None
-    for file in (*sorted(path.glob("pytorch_lora_weights*.safetensors")), path / "model.safetensors"):
-        if file.is_file() and (file.name != "model.safetensors" or (path / "optimizer.bin").exists()):
-            return f"--init_lora {file}"
-    if (path / "model_index.json").exists():
-        return f"--pretrained_model_name_or_path {path}"
-    for config in (*path.glob("config.json"), *path.glob("*/config.json")):
-        text = config.read_bytes()
-        if flag := next((flag for kind, flag in SIDE_MODEL_FLAGS.items() if kind in text), None):
-            return f"{flag} {config.parent}"
-    return None
+    def _other_checkpoints(self) -> list[Path]:
+        def is_own(folder: Path) -> bool:
+            if state := state_of(folder):
+                return state["run_id"] == self.run_id
+            return self.resumed is not None and is_in_our_format(folder)  # A damaged one.
 
+        return [folder for folder in checkpoints_in(self.folder).values() if not is_own(folder)]
 
-def _ways_on(paths: Sequence[Path]) -> str:
-    """The first keeps everything."""
-    flag = next(filter(None, map(how_to_continue, paths)), None)
-    keep = f"To go on from its weights, pass {flag} and" if flag else "To start afresh, pass"
-    return (
-        f"{keep} another --output_dir, without --resume_from_checkpoint. Or start afresh with --overwrite_output_dir "
-        "in its place, which deletes the checkpoints and snapshots and replaces the weights in --output_dir"
-    )
+    def _users_files(self, record: Record) -> list[str]:
+        """Those under the names that any run writes. A run that goes on in its own folder makes room as it writes."""
+        entries = record.all_files()
+        if any(entry.run == self.run_id for entry in entries):
+            return []
+        recorded = {entry.path for entry in entries}
+        return [name for name in EVERY_RUNS_FILES if (self.folder / name).exists() and name not in recorded]
 
+    def check(self) -> None:
+        """It changes nothing."""
+        if self.overwrite:
+            return
+        others = self._other_checkpoints()
+        if others and not (others[-1] / STATE_FILE).exists():
+            raise TrainingError(f"{others[-1]} was written by another program. {ways_on(others[::-1])}")
+        if others and not self.replaces_trial:
+            raise TrainingError(
+                f"{others[-1]} belongs to another run. Continue it with --resume_from_checkpoint latest, choose "
+                "another --output_dir, or delete that run's files with --overwrite_output_dir"
+            )
+        if names := self._users_files(read_record(self.folder)):
+            raise TrainingError(
+                f"{self.folder / names[0]} would be replaced, and no run wrote it; choose another --output_dir, or "
+                "pass --overwrite_output_dir to have it set aside"
+            )
 
-def _of_other_runs(output_dir: Path, run_id: str | None) -> list[Path]:
-    def is_foreign(folder: Path) -> bool:
-        if run_id is None:
-            return True
-        try:
-            return Checkpoint.open(folder, verify=False).state["run_id"] != run_id
-        except DamagedCheckpoint:
-            return not (folder / STATE_FILE).exists() and not any(folder.glob("state-*"))
-
-    return [folder for folder in checkpoints_in(output_dir).values() if is_foreign(folder)]
-
-
-def _to_overwrite(
-    output_dir: Path, resumed: Checkpoint | None, ignored: Sequence[Path] = (), *, is_allowed: bool
-) -> list[Path]:
-    others = _of_other_runs(output_dir, resumed.state["run_id"] if resumed else None)
-    others = [folder for folder in others if folder not in ignored]
-    if others and not is_allowed:
-        if not (others[-1] / STATE_FILE).exists():
-            raise TrainingError(f"{others[-1]} was written by another program. {_ways_on(others[::-1])}")
-        raise TrainingError(
-            f"{others[-1]} belongs to another run. Continue it with --resume_from_checkpoint latest, choose another "
-            "--output_dir, or delete its checkpoints with --overwrite_output_dir"
-        )
-    return others
-
-
-def _named_checkpoint(wanted: str, output_dir: Path) -> Checkpoint:
-    path = next((path for path in (Path(wanted).expanduser(), output_dir / wanted) if path.exists()), None)
-    if path is None:
-        raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
-    inside = list(checkpoints_in(path).values())[::-1]
-    if ours := [folder for folder in inside if (folder / STATE_FILE).exists()]:
-        raise TrainingError(
-            f"--resume_from_checkpoint {wanted} is a run's folder; name a checkpoint, such as {ours[0]}, or pass "
-            "`latest` for the newest in --output_dir"
-        )
-    if not (path / STATE_FILE).exists() and not any(path.glob("state-*")):
-        flag = next(filter(None, map(how_to_continue, [*inside, path])), None)
-        advice = f"; to go on from its weights, pass {flag} in its place, and another --output_dir" if flag else ""
-        raise TrainingError(f"--resume_from_checkpoint {wanted} is not a checkpoint of these scripts{advice}")
-    return _open_together(path)
-
-
-def find_resume_point(
-    opts: OutputOptions, output_dir: Path, ignored: Sequence[Path], *, is_dry_run: bool
-) -> Checkpoint | None:
-    """`ignored` is what will be moved out of the way."""
-    resumed, wanted = None, opts.resume_from_checkpoint
-    if wanted:
-        resumed = _latest(opts, output_dir, ignored) if wanted == "latest" else _named_checkpoint(wanted, output_dir)
-    _to_overwrite(output_dir, resumed, ignored, is_allowed=opts.overwrite_output_dir or is_dry_run)
-    return resumed
-
-
-def claim_output_dir(output_dir: Path, resumed: Checkpoint | None, *, overwrite: bool) -> None:
-    """Clear away what would be mistaken for this run's. Another run may have saved there while this one loaded."""
-    step = resumed.step if resumed else 0
-    for path in [*_to_overwrite(output_dir, resumed, is_allowed=overwrite), *output_dir.glob(f"{PARTIAL}*")]:
-        if resumed is None or path.resolve() != resumed.folder.resolve():
+    def take(self) -> RunFiles:
+        """Afterwards the record holds only this run's files, and none from past the point of resuming."""
+        self.check()  # Another run may have saved there while this one loaded.
+        for path in [*self.folder.glob(f"{PARTIAL}*"), *(self.folder / SNAPSHOTS).glob(f"{PARTIAL}*")]:
             remove(path)
-    for later in (folder for number, folder in checkpoints_in(output_dir).items() if number > step):
-        aside = rename(later, later.with_name(f"superseded-{later.name}-{uuid.uuid4().hex[:6]}"))
-        say(f"{later.name} lies past the point of resuming; it is kept as {aside.name}.")
-    for image, number in validation_steps_in(output_dir).items():
-        if resumed is None or number > step:
-            remove(image)
-    foreign = [path for number, path in _numbered_snapshots(output_dir) if number > step]
-    if overwrite and resumed is None:
-        for path in foreign:
-            remove(path)
-    else:
-        set_aside(foreign, output_dir / SNAPSHOTS, "The snapshots that this run will make anew")
-    for path in [output_dir / CHOICE_FILE, *(output_dir / SNAPSHOTS).glob(f"{PARTIAL}*")]:
-        remove(path)
-    mark_best(output_dir, resumed.state["best"] if resumed else None)
+        record = read_record(self.folder)
+        self._clear_other_runs(record)
+        self._clear_later_steps(record)
 
+        own = [entry for entry in record.all_files() if entry.run == self.run_id]
+        write_entries(self.folder, own)
+        files = RunFiles(self.folder, self.run_id, own)
+        mark_best(files, self.resumed.state["best"] if self.resumed else None)
+        return files
 
-def mark_best(output_dir: Path, best: Mapping[str, Any] | None) -> None:
-    if best and best["step"] in checkpoints_in(output_dir):
-        record = {"checkpoint": f"checkpoint-{best['step']}", "held_out_loss": best["loss"]}
-        write_text(output_dir / BEST_FILE, json.dumps(record) + "\n")
-    else:
-        remove(output_dir / BEST_FILE)
+    def _clear_other_runs(self, record: Record) -> None:
+        users, checkpoints = self._users_files(record), self._other_checkpoints()
+        entries = [entry for entry in record.all_files() if entry.run != self.run_id]
+        if self.overwrite:
+            for folder in filter(can_be_deleted, checkpoints):
+                remove(folder)
+        # A run that never finished a step has nothing worth keeping.
+        is_empty = not checkpoints and all(entry.step == 0 for entry in entries) and not self._has_logged_steps()
+        if is_empty or (self.overwrite and not self.resumed):
+            self._delete([entry.path for entry in entries if record.owns(entry.path)])
 
+        entries = [entry for entry in entries if (self.folder / entry.path).exists()]
+        others = [*users, *(folder.name for folder in checkpoints if folder.exists())]
+        if entries or others:
+            aside = self._set_aside(entries, others)
+            what = "The trial on the pocket model is" if self.replaces_trial else "The earlier run is"
+            if not any(entry.path == METRICS_FILE for entry in entries):
+                what = f"What was in the way ({listed([*others, *(entry.path for entry in entries)], 4)}) is"
+            say(f"{what} kept in {aside}.")
 
-def prune(output_dir: Path, run_id: str, limit: int | None, spared: Sequence[int]) -> None:
-    if not limit:
-        return
-    others = _of_other_runs(output_dir, run_id)
-    own = [(step, folder) for step, folder in checkpoints_in(output_dir).items() if folder not in others]
-    for step, folder in own[:-limit]:
-        if step not in spared:
-            try:
-                remove(folder, tries=3)
-            except PermissionError:  # On Windows, whenever ComfyUI has its LoRA loaded.
-                warn(f"{folder} is in use, so it stays until a later checkpoint is saved")
+    def _has_logged_steps(self) -> bool:
+        path = self.folder / METRICS_FILE
+        return path.is_file() and path.stat().st_size > 0
+
+    def _clear_later_steps(self, record: Record) -> None:
+        step = self.resumed.step if self.resumed else 0
+        entries = [entry for entry in record.all_files() if entry.run == self.run_id and entry.step > step]
+        checkpoints = [folder.name for number, folder in checkpoints_in(self.folder).items() if number > step]
+        if entries or checkpoints:
+            context = [entry for entry in record.all_files() if entry.path in (CONFIG_FILE, METRICS_FILE)]
+            aside = self._set_aside(entries, checkpoints, copied=context)
+            say(f"What the run had written after step {step} is kept in {aside}.")
+
+    def _set_aside(self, entries: list[Entry], others: list[str], copied: list[Entry] | None = None) -> Path:
+        """With their entries and their config, so that the new folder can be sampled as any run's."""
+        aside = new_aside_folder(self.folder)
+        aside.mkdir()
+        if entries or copied:
+            write_entries(aside, [*entries, *(copied or [])])
+        for entry in copied or []:
+            shutil.copyfile(self.folder / entry.path, aside / entry.path)
+        names = [*(entry.path for entry in entries), *others]
+        for name in names:
+            move(self.folder / name, aside / name)
+        self._remove_empty_folders(names)
+        return aside
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            remove(self.folder / name)
+        self._remove_empty_folders(names)
+
+    def _remove_empty_folders(self, names: list[str]) -> None:
+        parents = {parent for name in names for parent in Path(name).parents[:-1]}
+        for parent in sorted(parents, reverse=True):
+            with suppress(OSError):  # It is not empty.
+                (self.folder / parent).rmdir()

@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words and not words[0].startswith("-"):
         words.insert(0, "--weights")
     flags = parse_options(SampleOptions, words, description=__doc__)
-    Sampling(flags, find_source(flags.weights or "", flags.snapshots)).run()
+    Sampling(flags, find_source(flags.weights or "", flags.snapshots, will_score=flags.score)).run()
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ class Variant:
 
 def _stored_bytes(weights: Weights) -> int:
     files = [weights.path] if weights.path.is_file() else weights.path.glob("*.safetensors")
-    return max(path.stat().st_size for path in files)
+    return max((path.stat().st_size for path in files), default=0)
 
 
 class Generation:

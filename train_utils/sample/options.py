@@ -103,6 +103,9 @@ class SampleOptions(MachineOptions, JudgingOptions, ImageOptions, WeightOptions)
         known = specs_of(TrainOptions).keys()
         left_out = NOT_FROM_THE_RUN + OF_THE_BASE_MODEL * bool(self.base) + OF_THE_DATASET * bool(self.train_data_dir)
         values = {name: value for name, value in run.items() if name in known and name not in left_out}
+        # A subset's folders of paired images are options of the run's own script, and are not read here.
+        unknown = {name for subset in values.get("subsets", ()) for name in subset if name.endswith("_dir")} - known
+        values["subsets"] = [{k: v for k, v in each.items() if k not in unknown} for each in values.get("subsets", ())]
         values |= {"num_validation_images": 4 if self.score else 1, "snapshot_steps": None}
         values.setdefault("score_class_prompt", run.get("class_prompt"))
         given = {AS_IN_TRAINING.get(name, name): value for name, value in vars(self).items() if value not in (None, ())}

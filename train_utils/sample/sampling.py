@@ -24,11 +24,11 @@ from ..console import counted, say
 from ..dataset.cache import Cache
 from ..dataset.find import SourceOptions, find_examples
 from ..evaluation.comparison import BASE_LABEL, Column
-from ..evaluation.page import Page
+from ..evaluation.page import PRIVATE, Page
 from ..evaluation.sampler import parameters
 from ..evaluation.scorer import Scorer
 from ..evaluation.validation_folder import recorded_inputs
-from ..files import check_name, check_path, write_png, write_text
+from ..files import check_name, check_path, rename, write_png, write_text
 from ..memory.budget import MemoryBudget
 from ..models import BaseModel
 from ..models.image_embedder import ImageEmbedder
@@ -40,7 +40,8 @@ from ..options.parser import select
 from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
-from ..run.output_folder import CHOICE_FILE, is_run_folder, set_aside
+from ..run.output_folder import is_run_folder
+from ..run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
 from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
@@ -72,19 +73,29 @@ def _file_stems(variants: Sequence[Variant]) -> list[str]:
     return list(stems.values())
 
 
+def _set_aside(paths: Sequence[Path], folder: Path) -> None:
+    if paths:
+        aside = new_aside_folder(folder)
+        aside.mkdir()
+        for path in paths:
+            rename(path, aside / path.name)
+        say(f"Earlier files of the same names are kept in {aside}.")
+
+
 class Sampling:
     """Creating it checks what it can, and loads no weights."""
 
     def __init__(self, flags: SampleOptions, source: Source) -> None:
         self.flags, self.source, self.kind = flags, source, source.weights[0].kind
         self.opts, self.is_whole = flags.over(source.run), self.kind == "whole model"
-        self.has_base = bool(source.run or flags.base)
+        self.has_base = bool(source.run_folder or flags.base)
         refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
         refuse_if(not self.opts.validation_prompt, "give a --prompt")
         refuse_if(
             self.is_whole and flags.strength,
             "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
         )
+        refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
         self.folder = check_path("--output_dir", flags.output_dir)
         check_name("--output_dir", flags.output_dir)
         refuse_if(self.folder.is_file(), f"--output_dir {self.folder} is a file")
@@ -93,7 +104,7 @@ class Sampling:
         self.budget = MemoryBudget(self.opts, self.precision)
         self.budget.prepare_for_loading()
         self.model = self._model(source.weights[-1] if self.is_whole else None)
-        if not (source.run or flags.size):
+        if not (source.run_folder or flags.size):
             side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
             self.opts = replace(self.opts, resolution=side)
         words = source.run.get("new_tokens", ())
@@ -202,10 +213,10 @@ class Sampling:
         variants = self._variants()
         columns = list(map(self._column, variants, _file_stems(variants)))
         paths = [path for column in columns for row in column.images for path in row]
-        summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, "report.html")]
+        summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, REPORT_FILE, PRIVATE)]
         earlier = [path for path in (*paths, *summaries) if path.exists()]
         for variant, column, rows in zip(variants, columns, self._images(variants), strict=True):
-            set_aside(earlier, self.folder, "Earlier files of the same names")  # Only now that there are new ones.
+            _set_aside(earlier, self.folder)  # Only now that there are new ones.
             earlier = []
             for prompt, row, files in zip(self.prompts, rows, column.images, strict=True):
                 for number, (image, path) in enumerate(zip(row, files, strict=True)):
@@ -220,7 +231,7 @@ class Sampling:
         write_png(self.folder / GRID, labelled_grid(columns, self.prompts))
         page = Page(self.folder, self.prompts, self.scorer)
         page.judge(columns)
-        page.write(columns)
+        page.write(self.folder, columns)
         if self.scorer:
             own = self.scorer.references.likeness
             scores = [{"label": c.label, "step": c.step, "file": c.file, **s.means()} for c, s in page.scores.items()]
@@ -229,4 +240,5 @@ class Sampling:
                 say(f"  {column.label}: {each}")
         say(f"Wrote {counted(count, 'image')}, {GRID} and report.html to {self.folder}")
         if page.choice:
+            page.choice.write(self.folder)
             say(str(page.choice))

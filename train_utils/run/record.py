@@ -1,0 +1,212 @@
+"""The record of the files that a run has written. Only those are ever replaced, deleted or taken for its results.
+
+Each line of `run_files.jsonl` is an `Entry`. Checkpoints are not in it, since each lists its own files and its run.
+"""
+
+import dataclasses
+import errno
+import json
+import shutil
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+from typing import Literal
+
+import xxhash
+
+from ..console import say
+from ..files import PARTIAL, remove, rename, stamp_of, write_text
+
+RECORD_FILE = "run_files.jsonl"
+CONFIG_FILE, METRICS_FILE, CARD_FILE, REPORT_FILE = "config.toml", "metrics.jsonl", "README.md", "report.html"
+CHOICE_FILE, BEST_FILE = "best.json", "best_checkpoint.json"
+SNAPSHOTS = "snapshots"
+
+# A log grows, so its content does not identify it. A summary is kept up to date. The others belong to one step.
+Kind = Literal["log", "summary", "image", "snapshot", "result", "card", "choice"]
+UNKNOWN = "unknown"  # As a fingerprint: the file counts as the run's, but may have been edited, so it is never deleted.
+FINGERPRINT_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str  # Inside the folder, with forward slashes.
+    run: str
+    kind: Kind
+    step: int
+    fingerprint: str
+
+
+def fingerprint(path: Path) -> str:
+    """A hash of the file's size and its two ends. It survives copying, and is quick for a file of many gigabytes."""
+    return _fingerprint(path.absolute(), stamp_of(path))
+
+
+@lru_cache(maxsize=8192)
+def _fingerprint(path: Path, stamp: tuple[int, int, int]) -> str:
+    size = stamp[0]
+    with path.open("rb") as file:
+        start = file.read(FINGERPRINT_BYTES)
+        file.seek(max(len(start), size - FINGERPRINT_BYTES))
+        return xxhash.xxh3_64_hexdigest(start + file.read(), seed=size)
+
+
+def _as_lines(entries: Iterable[Entry]) -> str:
+    return "".join(json.dumps(dataclasses.asdict(entry)) + "\n" for entry in entries)
+
+
+def write_entries(folder: Path, entries: Iterable[Entry]) -> None:
+    write_text(folder / RECORD_FILE, _as_lines(entries))
+
+
+def read_entries(folder: Path) -> list[Entry]:
+    entries = []
+    for line in (folder / RECORD_FILE).read_bytes().splitlines():
+        with suppress(ValueError, TypeError):  # A full disk or a power cut may have cut a line short.
+            entry = Entry(**json.loads(line))
+            path = PureWindowsPath(entry.path)  # It reads both kinds of slash.
+            if not path.anchor and ".." not in path.parts:
+                entries.append(entry)
+    return entries
+
+
+class Record:
+    """What a folder's entries say of the files that are there now."""
+
+    def __init__(self, folder: Path, entries: Iterable[Entry] = ()) -> None:
+        self.folder = folder
+        # An entry is written before its file is moved into place, so after a crash an older one may be the true one.
+        self._entries: dict[str, list[Entry]] = {}
+        for entry in entries:
+            self._entries.setdefault(entry.path, []).append(entry)
+
+    def _matching(self, name: str) -> Entry | None:
+        path = self.folder / name
+        if name not in self._entries or not path.is_file():
+            return None
+        for entry in reversed(self._entries[name]):
+            if entry.kind == "log" or entry.fingerprint in (UNKNOWN, fingerprint(path)):
+                return entry
+        return None
+
+    def owns(self, name: str) -> bool:
+        """Whether that file is as a run wrote it, so that nothing of the user's is lost with it."""
+        entry = self._matching(name)
+        return entry is not None and entry.fingerprint != UNKNOWN
+
+    def files(self, kind: Kind) -> list[Entry]:
+        """Without those that have been changed or removed."""
+        names = (name for name, entries in self._entries.items() if entries[-1].kind == kind)
+        return list(filter(None, map(self._matching, names)))
+
+    def all_files(self) -> list[Entry]:
+        """With those that the user has changed since."""
+        present = (name for name in self._entries if (self.folder / name).is_file())
+        return [self._matching(name) or self._entries[name][-1] for name in present]
+
+    def snapshots(self) -> dict[int, Path]:
+        """By step, oldest first. Each is a file or a folder."""
+        found = {}
+        for entry in self.files("snapshot"):
+            parts = entry.path.split("/")
+            found[entry.step] = self.folder.joinpath(*parts[: 2 if parts[0] == SNAPSHOTS else 1])
+        return dict(sorted(found.items()))
+
+
+def new_aside_folder(folder: Path) -> Path:
+    return folder / f"superseded-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        rename(path, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # People link snapshots/ to ComfyUI's folder on another disk.
+            raise
+        shutil.move(path, target)
+
+
+class RunFiles(Record):
+    """The live run's record, through which it writes. Only the first process may use it."""
+
+    def __init__(self, folder: Path, run_id: str, entries: Iterable[Entry] = ()) -> None:
+        super().__init__(folder, entries)
+        self.run_id = run_id
+        self._aside = new_aside_folder(folder)
+        self._is_behind = False  # The record on disk lacks entries.
+
+    def _add(self, entries: Sequence[Entry]) -> None:
+        new = [entry for entry in entries if self._entries.get(entry.path, [None])[-1] != entry]
+        for entry in new:
+            self._entries.setdefault(entry.path, []).append(entry)
+        try:
+            if self._is_behind or not (self.folder / RECORD_FILE).exists():
+                write_entries(self.folder, (entry for own in self._entries.values() for entry in own))
+            else:
+                with (self.folder / RECORD_FILE).open("a", encoding="utf-8") as file:
+                    file.write(_as_lines(new))
+            self._is_behind = False
+        except OSError:  # It must not cost the weights. A file without an entry is safe, as the user's are.
+            self._is_behind = True
+
+    def add_logs(self, paths: Iterable[Path]) -> None:
+        self._add([Entry(path.relative_to(self.folder).as_posix(), self.run_id, "log", 0, "") for path in paths])
+
+    def set_aside(self, names: Sequence[str], what: str) -> None:
+        """Move them to a folder of their own. `what` begins the sentence that says so."""
+        if not names:
+            return
+        if any((self._aside / name).exists() for name in names):
+            self._aside = new_aside_folder(self.folder)
+        for name in names:
+            move(self.folder / name, self._aside / name)
+        say(f"{what} now in {self._aside}.")
+
+    def make_room(self, name: str) -> None:
+        """Before something is written there."""
+        if (self.folder / name).exists() and not self.owns(name):
+            self.set_aside([name], f"{name} is not as this run wrote it, so it is kept; it is")
+
+    def delete(self, name: str) -> None:
+        if self.owns(name):
+            remove(self.folder / name)
+
+    @contextmanager
+    def writing(self, kind: Kind, step: int = 0, inside: str = "") -> Iterator[Path]:
+        """Yield a scratch folder. What is written there then moves into the output folder, or its folder `inside`."""
+        scratch = self.folder / inside / f"{PARTIAL}{uuid.uuid4().hex[:12]}"
+        try:
+            yield scratch
+            self._take_in(scratch, kind, step)
+        finally:
+            remove(scratch)
+
+    def _take_in(self, scratch: Path, kind: Kind, step: int) -> None:
+        entries = []
+        for path in sorted(filter(Path.is_file, scratch.rglob("*"))):
+            name = (scratch.parent / path.relative_to(scratch)).relative_to(self.folder).as_posix()
+            entries.append(Entry(name, self.run_id, kind, step, fingerprint(path)))
+        for entry in entries:
+            self.make_room(entry.path)
+        self._add(entries)
+        if entries:
+            self._move_in(scratch, scratch.parent)
+
+    def _move_in(self, source: Path, target: Path) -> None:
+        """A new folder moves as a whole, so that it is never seen half filled."""
+        if source.is_dir() and target.is_dir():
+            for path in sorted(source.iterdir()):
+                self._move_in(path, target / path.name)
+            return
+        if source.is_dir():
+            self.make_room(target.relative_to(self.folder).as_posix())
+        move(source, target)
+
+    def write_text(self, name: str, text: str, kind: Kind = "summary", step: int = 0) -> None:
+        with self.writing(kind, step) as scratch:
+            write_text(scratch / name, text)
