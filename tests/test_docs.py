@@ -42,7 +42,7 @@ from .support import (
     train,
 )
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 NAME_OF = {module.replace(".", "/"): name for name, module in METHODS.items()}
 
 
@@ -165,6 +165,7 @@ def source(tmp_path_factory):
     """A repository of the working tree's packaged files."""
     folder = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "train_utils", folder / "train_utils", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "configs", folder / "configs")
     for path in [*ROOT.glob("*.py"), ROOT / "pyproject.toml", ROOT / "README.md"]:
         shutil.copy(path, folder)
     for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
@@ -182,9 +183,9 @@ def install(what):
 @pytest.mark.slow
 def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
     succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
-    short = ["--max_train_steps", 2, "--validation_inference_steps", 2]
+    short = ["--config", "subject", "--max_train_steps", 2, "--validation_inference_steps", 2]
     succeed(*ACCELERATE, "--num_processes", 1, "-m", "train_sdxl_lora", *short, env=install(next(Path().glob("*.whl"))))
-    assert "site/train_utils/pocket/model" in Path("demo-output/lora/README.md").read_text().replace("\\\\", "/")
+    assert "Rank: 32" in Path("demo-output/lora/README.md").read_text()  # The recipe's.
     assert Path("demo-output/lora/report.html").exists()
 
 
