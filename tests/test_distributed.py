@@ -223,6 +223,24 @@ def test_trouble_on_one_rank_stops_both_with_one_message(data):
     assert len(list(Path("SIGTERM").glob("checkpoint-*"))) == 1
 
 
+@pytest.mark.parametrize("engine", ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero2"))])
+def test_an_image_with_a_nan_loss_on_one_rank_leaves_the_loss_scale_alone(engine, data):
+    loss = "                updater.backward(losses, batch)"
+    spoil = f"                losses = losses * (float('nan') if batch.names == ['p1.png'] else 1)\n{loss}"
+    flags = "--mixed_precision fp16 --train_batch_size 1 --max_train_steps 8 --no_buckets"
+    result = in_two_processes(engine, [job(edited("lora", [(loss, spoil)]).stem, data, "two", flags)])
+    one = run_copy("lora", [(loss, spoil)], data, "one", f"{COMMON} {flags} --gradient_accumulation_steps 2")
+    bad_steps = [int(step) for step in re.findall(r"step (\d): the loss is not finite for p1.png;", result.stderr)]
+    assert len(bad_steps) >= 3
+    scales = metrics("two", "loss_scale")
+    for step, skipped in enumerate(metrics("two", "skipped")[:-1], 1):
+        is_overflow = skipped and step not in bad_steps
+        assert scales[step] == scales[step - 1] / (2 if is_overflow else 1)
+    assert scales == metrics(one, "loss_scale")
+    norms = [[row["grad_norm"] for row in metrics(out) if not row.get("skipped")] for out in ("two", one)]
+    assert len(norms[0]) >= 3 and norms[0] == pytest.approx(norms[1], rel=0.05)
+
+
 def test_a_rank_that_fails_alone_saves_a_checkpoint(data):
     log = "        run.log(step, result"
     path = edited("lora", [(log, f"        assert (step, run.accelerator.process_index) != (2, 1)\n{log}")])

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,13 @@ import torch
 from diffusers import UNet2DConditionModel
 from diffusers.models.autoencoders.vae import Decoder
 from PIL import Image
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from train_utils import TrainingError
 from train_utils.optimization.ema import EMA
 from train_utils.optimization.engine import Engine
 
-from .support import SCRIPTS, assert_same_bits, metrics, prior, script, train
+from .support import SCRIPTS, assert_same_bits, metrics, prior, script, spy_on_updater, train
 
 BUSY = "--gradient_accumulation_steps 2 --use_ema"
 
@@ -94,6 +95,51 @@ def test_with_nothing_left_to_try_it_saves_and_resumes_to_the_same_weights(where
         with pytest.raises(TrainingError, match="step 3 ran out.*checkpoint-2 is saved.*--resolution.*--frozen_dtype"):
             train("lora", data, "out")
     assert_same_bits(train("lora", data, "out", "--resume_from_checkpoint latest"), reference("lora"))
+
+
+FUSED = "--fused_backward --max_grad_norm 0"
+
+
+def counting_updates(counts):
+    def count(optimizer, *_):
+        counts.update(p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+
+    return register_optimizer_step_post_hook(count)
+
+
+def test_a_repeated_fused_step_updates_every_weight_once(data, monkeypatch, capsys):
+    fail_loss(monkeypatch, [2, 3], "backward", "fine_tune")
+    updaters, counts = spy_on_updater(monkeypatch, "fine_tune"), Counter()
+    with counting_updates(counts):
+        train("fine_tune", data, "out", FUSED)
+    assert capsys.readouterr().err.count("step 2 ran out of memory") == 2
+    assert counts == dict.fromkeys(updaters[0].engine.parameters.values(), 3)
+
+
+@pytest.mark.parametrize("resumed_with", [FUSED, "--fused_backward false"])
+def test_a_fused_step_that_stops_the_run_is_finished_on_resuming(resumed_with, data, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="checkpoint-1 is saved"):
+        fail_loss(patch, range(2, 99), "backward", "fine_tune")
+        train("fine_tune", data, "out", FUSED)
+    updaters = spy_on_updater(monkeypatch, "fine_tune")
+    train("fine_tune", data, "out", f"{resumed_with} --resume_from_checkpoint latest")
+    assert {state["step"].item() for state in updaters[0].optimizer.state.values()} == {3}
+
+
+def test_a_fused_step_survives_running_out_while_the_optimizers_state_is_made(data, monkeypatch):
+    failures = []
+
+    def fail_halfway(optimizer, *_):
+        if len(optimizer.state) == 5 and not failures:
+            (parameter,) = optimizer.param_groups[0]["params"]
+            optimizer.state[parameter]["step"] = torch.zeros(())
+            failures.append(parameter)
+            run_out()
+
+    updaters = spy_on_updater(monkeypatch, "fine_tune")
+    with register_optimizer_step_pre_hook(fail_halfway):
+        train("fine_tune", data, "out", FUSED)
+    assert failures and {state["step"].item() for state in updaters[0].optimizer.state.values()} == {3}
 
 
 def test_another_error_is_not_taken_for_a_shortage(data, monkeypatch):

@@ -28,7 +28,8 @@ class Accumulation:
     names: list[str] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
-    fused_norms: list[Tensor] = field(default_factory=list)  # Of the weights that backward has already updated.
+    fused_norms: list[Tensor] = field(default_factory=list)  # Of the gradients that backward has already dropped.
+    fused_updates: set[str] = field(default_factory=set)  # The weights that backward has already updated.
     in_backward: Tensor | None = None
 
     def add(self, batch: Batch, losses: Tensor) -> None:

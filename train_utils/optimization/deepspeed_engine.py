@@ -71,6 +71,8 @@ class DeepSpeedEngine(Engine):
         self._shapes = {name: tuple(weight.shape) for name, weight in self._unrounded.items()}
         set_z3_leaf_modules(self.module, list(BLOCK_TYPES), raise_if_not_found=False)
         engine, self.zero, _, _ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)
+        if self.scales_loss:  # The updater decides when to stop, and names the images.
+            self.zero.loss_scaler.raise_error_at_min_scale = False
         return engine
 
     def _after_wrapping(self) -> None:
@@ -89,6 +91,8 @@ class DeepSpeedEngine(Engine):
     def gradient_norm(self) -> Tensor:
         """DeepSpeed only tells the norm by taking its step, which it skips when the norm is not finite."""
         self._scale_of_step = float(self.zero.loss_scale)
+        if self.scales_loss:
+            self._last_overflow = self.zero.loss_scaler.last_overflow_iter
         self.model.step()
         norm = self.model.get_global_grad_norm() if self.model.was_step_applied() else float("inf")
         return torch.as_tensor(norm, dtype=torch.float32, device=self.device).reshape(())
@@ -108,8 +112,10 @@ class DeepSpeedEngine(Engine):
     def update(self) -> None:
         pass
 
-    def end_step(self) -> None:
-        pass
+    def end_step(self, next_scale: float | None = None) -> None:
+        if self.scales_loss and next_scale is not None:  # DeepSpeed has already taken the step for an overflow.
+            self.zero.loss_scaler.cur_scale = next_scale
+            self.zero.loss_scaler.last_overflow_iter = self._last_overflow
 
     def scaler_state(self) -> dict[str, Any]:
         return {"scale": float(self.zero.loss_scale)} if self.scales_loss else {}

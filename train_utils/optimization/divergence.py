@@ -10,7 +10,7 @@ MAX_BAD_STEPS = 5  # In a row. Overflows while the loss scale is still coming do
 
 
 def report_bad_step(
-    step: int, in_a_row: int, losses: Sequence[tuple[str, float]], *, is_last: bool, was_applied: bool
+    step: int, in_a_row: int, losses: Sequence[tuple[str, float]], *, is_last: bool, was_applied: bool, has_learnt: bool
 ) -> None:
     """Warn, or stop the run if it cannot be trusted to recover."""
     at_fault = [name for name, loss in losses if not math.isfinite(loss)]
@@ -20,7 +20,7 @@ def report_bad_step(
     if not (stops or was_applied):
         warn(f"{problem}; the weights were left as they were")
         return
-    last_good_step = step - in_a_row
+    last_good_step = step - in_a_row if has_learnt else 0  # In fp16, the steps before may all have overflowed.
     if last_good_step == 0:
         cause = "No step has worked: check the base model and the loss, or use another --mixed_precision."
     else:

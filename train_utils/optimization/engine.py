@@ -106,8 +106,9 @@ class Engine:
     def update(self) -> None:
         self._joined_steps.step()
 
-    def end_step(self) -> None:
-        self.scaler.update()
+    def end_step(self, next_scale: float | None = None) -> None:
+        """Without `next_scale`, the scaler halves the loss scale after an overflow, and doubles it now and then."""
+        self.scaler.update(next_scale)
         self.optimizer.zero_grad()
 
     def scaler_state(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ def step_one(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter:
     groups, stored, gradient = optimizer.param_groups, parameter.data, parameter.grad
     assert gradient is not None
     is_half = stored.dtype == torch.bfloat16
+    had_state = bool(optimizer.state.get(parameter))
     optimizer.param_groups = [{**group, "params": [parameter]}]
     try:
         if is_half:
@@ -27,6 +28,10 @@ def step_one(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter:
         optimizer.step()
         if is_half:
             stored.copy_(round_stochastically(parameter.data))
+    except Exception:
+        if not had_state:  # If memory ran out while it was being made, a second try would find only a part of it.
+            optimizer.state.pop(parameter, None)
+        raise
     finally:
         optimizer.param_groups, parameter.grad = groups, None
         parameter.data = stored

@@ -1,12 +1,14 @@
 """All that training changes, to and from a checkpoint. Frozen weights are not part of it."""
 
 import copy
+from dataclasses import asdict
 from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..console import warn
 from ..errors import TrainingError
 from ..formats.checkpoint import Checkpoint, Shard
 from ..formats.nested_state import is_by_columns, pack, unpack
@@ -14,6 +16,7 @@ from ..private import torch_private
 from .checks import needs_arguments
 from .ema import EMA
 from .engine import Engine
+from .loss_scale import MIN_LOSS_SCALE, LossScaleHistory
 
 Tensors = dict[str, Tensor | Shard]
 # What torch's optimizers, schedulers and gradient scaler keep there themselves.
@@ -42,6 +45,9 @@ class TrainingState:
         self.engine, self.optimizer, self.lr_scheduler, self.ema = engine, engine.optimizer, lr_scheduler, ema
         self.steps_done = steps_done
         self.bad_steps = 0  # In a row, with a loss or gradient that was not finite.
+        self.loss_scale_history = LossScaleHistory()
+        # The weights that --fused_backward had already given the next step's update when that step failed.
+        self.updated_early: set[str] = set()
         self._first_settings = [copy.deepcopy(_settings(group)) for group in self.optimizer.param_groups]
         self._first_attributes = copy.deepcopy(self._attributes())
 
@@ -101,7 +107,9 @@ class TrainingState:
             "attributes": pack(_evolved(self._attributes(), self._first_attributes), "attributes", tensors),
             "lr_scheduler": None,
             "scaler": engine.scaler_state(),
+            "loss_scale_history": asdict(self.loss_scale_history),
             "bad_steps": self.bad_steps,
+            "updated_early": sorted(self.updated_early),
         }
         if scheduler is not None:
             state = pack(scheduler.state_dict(), "lr_scheduler/state", tensors)
@@ -118,9 +126,20 @@ class TrainingState:
             raise TrainingError(f"{checkpoint.folder} was trained with {len(values['groups'])} parameter groups")
         self._load_optimizer(checkpoint, keys)
         self._load_rates(checkpoint, has_same_settings)
-        if values["scaler"]:
-            self.engine.load_scaler_state(values["scaler"])
+        self._load_loss_scale(values)
         self.bad_steps = values["bad_steps"]
+        self.updated_early = set(values.get("updated_early", ()))
+
+    def _load_loss_scale(self, values: dict[str, Any]) -> None:
+        scale = values["scaler"].get("scale", MIN_LOSS_SCALE)
+        if "loss_scale_history" in values:
+            self.loss_scale_history = LossScaleHistory(**values["loss_scale_history"])
+        else:  # Earlier releases kept none.
+            self.loss_scale_history.record_good_step(scale)
+        if scale < MIN_LOSS_SCALE:  # Nor did they have a floor.
+            warn(f"the checkpoint's loss scale had fallen to {scale:g}, where fp16 gradients vanish; it starts afresh")
+        elif values["scaler"]:
+            self.engine.load_scaler_state(values["scaler"])
 
     def _load_weights(self, checkpoint: Checkpoint, keys: set[str]) -> None:
         engine = self.engine

@@ -23,7 +23,7 @@ from ..precision.devices import release_memory
 from ..precision.modules import evaluation_mode
 from ..randomness import seed_at, seeded_at
 from ..run import StepResult
-from .accumulation import Accumulation
+from .accumulation import Accumulation, Totals
 from .checks import check_nothing_is_left_out, refuse
 from .divergence import report_bad_step
 from .per_parameter import step_one
@@ -52,9 +52,17 @@ class Updater:
         memory: MemoryGuard,
         stop_run: Callable[[str, str], NoReturn],
     ) -> None:
-        self.opts, self.data, self.state, self.memory, self.engine = opts, data, state, memory, (engine := state.engine)
-        self.model, self.module, self.optimizer, self.ema = engine.model, engine.module, engine.optimizer, state.ema
-        self.is_sharded, self._stop_run = engine.is_sharded, stop_run
+        self.opts = opts
+        self.data = data
+        self.state = state
+        self.memory = memory
+        self.engine = state.engine
+        self.model = self.engine.model
+        self.module = self.engine.module
+        self.optimizer = self.engine.optimizer
+        self.ema = state.ema
+        self.is_sharded = self.engine.is_sharded
+        self._stop_run = stop_run
         self.scheduler_steps_at_update: int | None = None
         self.has_started = state.steps_done >= data.total_steps  # A finished run may be resumed only to export it.
         self._accumulation = Accumulation()
@@ -63,9 +71,15 @@ class Updater:
         self._can_repeat = self._is_updating = self._may_step = False
         self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
         self.optimizer.register_step_pre_hook(self._check_caller)
-        for group in self.optimizer.param_groups if opts.fused_backward else ():
+        if opts.fused_backward:
+            self._fuse_updates_into_backward()
+
+    def _fuse_updates_into_backward(self) -> None:
+        names = {parameter: name for name, parameter in self.engine.parameters.items()}
+        for group in self.optimizer.param_groups:
             for parameter in group["params"]:
-                parameter.register_post_accumulate_grad_hook(partial(self._update_during_backward, group))
+                update = partial(self._update_during_backward, names[parameter], group)
+                parameter.register_post_accumulate_grad_hook(update)
 
     @property
     def steps_done(self) -> int:
@@ -123,6 +137,7 @@ class Updater:
             self._stop_for_memory(self._shortage)
 
     def _discard_step(self) -> None:
+        self.state.updated_early |= self._accumulation.fused_updates  # No copy is kept from which to undo these.
         self._accumulation.undo()
         self._accumulation, self._shortage = Accumulation(), None
         self.optimizer.zero_grad()
@@ -131,11 +146,9 @@ class Updater:
     def _prepare_to_repeat(self, step: int, shortage: str) -> None:
         if not self.memory.checkpoint_more():
             self._stop_for_memory(shortage)
-        twice = " (--fused_backward had updated some weights, which get this step twice)"
-        twice *= bool(self._accumulation.fused_norms)
         self._discard_step()
         counts = f"{len(self.plan.checkpointed)} of {self.plan.block_count}"
-        warn(f"step {step} ran out of memory; repeating it{twice}, now with gradient checkpointing in {counts} blocks")
+        warn(f"step {step} ran out of memory; repeating it, now with gradient checkpointing in {counts} blocks")
 
     def _stop_for_memory(self, shortage: str) -> NoReturn:
         advice = self.memory.advice(is_resuming=self.steps_done > 0)
@@ -143,11 +156,10 @@ class Updater:
 
     def abandon_step(self) -> bool:
         """After a failure, go back to the end of the last finished step. True if some weights are already past it."""
-        is_torn = self._is_updating or bool(self._accumulation.fused_norms)
         self._discard_step()
         if self.state.scheduler_steps == self.scheduler_steps_at_update == self.steps_done - 1:
             self.state.step_scheduler(1)  # The script did not get to its own call.
-        return is_torn
+        return self._is_updating or bool(self.state.updated_early)
 
     @contextmanager
     def accumulate(self, batch: Batch) -> Iterator[None]:
@@ -185,9 +197,13 @@ class Updater:
                 parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         self._accumulation.add(batch, losses)
 
-    def _update_during_backward(self, group: dict[str, Any], parameter: Tensor) -> None:
+    def _update_during_backward(self, name: str, group: dict[str, Any], parameter: Tensor) -> None:
         self._accumulation.fused_norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
+        if name in self.state.updated_early:
+            parameter.grad = None
+            return
         step_one(self.optimizer, group, parameter)
+        self._accumulation.fused_updates.add(name)
 
     def step(self) -> StepResult:
         """Unscale, clip, step the optimizer and update the EMA, unless the loss or a gradient is not finite."""
@@ -206,12 +222,17 @@ class Updater:
             self._stop_for_memory(summary(error))
 
     def _step(self) -> StepResult:
-        engine, state, is_fused = self.engine, self.state, self.opts.fused_backward
+        engine = self.engine
+        state = self.state
+        is_fused = self.opts.fused_backward
+        self._check_scheduler_is_stepped()
         if state.steps_done == 0 and not is_fused and (unused := engine.without_gradient()):
             warn(f"the loss gave no gradient to {len(unused)} trainable weights, such as {unused[0]}")
+
         norm = torch.stack(self._accumulation.fused_norms).norm() if is_fused else engine.gradient_norm()
         totals = self._accumulation.totals(norm, engine.loss_scale(), self.memory.passes)
-        grad_norm, rate = engine.whole_norm(totals.norms), float(self.optimizer.param_groups[0]["lr"])
+        grad_norm = engine.whole_norm(totals.norms)
+        rate = float(self.optimizer.param_groups[0]["lr"])
         loss = sum(value for _, value in totals.losses) / self.data.samples_per_step
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and not is_fused:
@@ -219,31 +240,72 @@ class Updater:
             self._is_updating = True
             self._update()
             self._is_updating = False
-        engine.end_step()
-        if state.scheduler_steps == 0 and state.steps_done == (1 if rate == 0 else self.data.total_steps - 1) > 0:
-            warn(f"lr_scheduler.step() has never been called, so the learning rate is still {rate:g}")
-        self._accumulation, self.scheduler_steps_at_update = Accumulation(), state.scheduler_steps
+
+        next_scale = None
+        is_overflow = False
+        if engine.scales_loss and not is_finite:
+            images = [name for name, _ in totals.losses]
+            next_scale = state.loss_scale_history.scale_after_bad_step(
+                totals.loss_scale, images, is_loss_finite=math.isfinite(loss)
+            )
+            is_overflow = next_scale is None
+        engine.end_step(next_scale)
+
+        self._accumulation = Accumulation()
+        self.scheduler_steps_at_update = state.scheduler_steps
+        state.updated_early.clear()
         state.steps_done += 1
         self.memory.settle(totals.passes)
 
         is_last = state.steps_done == self.data.total_steps
+        has_learnt = is_finite or state.loss_scale_history.highest_working_scale > 0
         if is_finite:
-            state.bad_steps = 0
-            totals.metrics.update(self._norm_limit.apply() if self._norm_limit else {})
-            if "d" in (group := self.optimizer.param_groups[0]):  # What Prodigy or D-Adaptation has found.
-                totals.metrics["step_size"] = rate * float(group["d"])
-            if self.ema:
-                self.ema.update(engine.weights(), state.steps_done)
-        elif not (math.isfinite(loss) and totals.loss_scale > 1):
+            self._after_good_step(totals, rate)
+        elif not is_overflow:
             state.bad_steps += 1
-            report_bad_step(state.steps_done, state.bad_steps, totals.losses, is_last=is_last, was_applied=is_fused)
-        elif is_last and not any(map(engine.optimizer_state, engine.parameters)):
-            warn("every step overflowed in fp16 while the loss scale was coming down, so nothing was learnt")
+            report_bad_step(
+                state.steps_done,
+                state.bad_steps,
+                totals.losses,
+                is_last=is_last,
+                was_applied=is_fused,
+                has_learnt=has_learnt,
+            )
+        if is_last and not has_learnt:
+            raise Diverged(
+                "no step has worked while the fp16 loss scale was coming down, so nothing was learnt. Train for more "
+                "steps, or use another --mixed_precision",
+                on_every_rank=True,
+            )
         scale = totals.loss_scale if engine.scales_loss else None
         return StepResult(loss, rate, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
 
+    def _after_good_step(self, totals: Totals, rate: float) -> None:
+        self.state.bad_steps = 0
+        self.state.loss_scale_history.record_good_step(totals.loss_scale)
+        if self._norm_limit:
+            totals.metrics.update(self._norm_limit.apply())
+        group = self.optimizer.param_groups[0]
+        if "d" in group:  # What Prodigy or D-Adaptation has found.
+            totals.metrics["step_size"] = rate * float(group["d"])
+        if self.ema:
+            self.ema.update(self.engine.weights(), self.steps_done)
+
+    def _check_scheduler_is_stepped(self) -> None:
+        if self.steps_done == 0 or self.state.scheduler_steps != 0:
+            return
+        groups = self.optimizer.param_groups
+        problem = f"lr_scheduler.step() has never been called, so the learning rate is still {groups[0]['lr']:g}"
+        is_stuck_in_warmup = all(group["lr"] == 0 for group in groups) and any(g.get("initial_lr") for g in groups)
+        if is_stuck_in_warmup:
+            raise refuse(f"{problem} and nothing is learnt; call it after each updater.step()")
+        if self.steps_done == self.data.total_steps - 1:  # Until then, a script may be stepping it once an epoch.
+            warn(problem)
+
     def _update(self) -> None:
         """Rounding to bf16 and some optimizers are random. Every rank, and a resumed run, gets the same numbers."""
+        for name in self.state.updated_early:  # From a checkpoint of a run with --fused_backward.
+            self.engine.parameters[name].grad = None
         place = self.opts.seed, self.steps_done, "rounding"
         torch.manual_seed(seed_at(*place))  # For the device's generator.
         with seeded_at(*place):
