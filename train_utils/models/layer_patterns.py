@@ -17,13 +17,27 @@ from ..options.pairs import compiled, numbers_by_pattern
 ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")
 PATTERN_OPTIONS = ("target_pattern", "exclude_pattern", "rank_pattern", "alpha_pattern")
 
+_UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
+_UNET_FEEDFORWARD = (*_UNET_ATTENTION, "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out")
+UNET_TARGETS = {
+    "attention": _UNET_ATTENTION,
+    "feedforward": _UNET_FEEDFORWARD,
+    "convolutions": (*_UNET_FEEDFORWARD, "conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"),
+}
+_TEXT_ATTENTION = ("q_proj", "k_proj", "v_proj", "out_proj")
+TEXT_TARGETS = {
+    "attention": _TEXT_ATTENTION,
+    "feedforward": (*_TEXT_ATTENTION, "fc1", "fc2"),
+    "convolutions": (*_TEXT_ATTENTION, "fc1", "fc2"),
+}
+
 
 def pattern_name(name: str) -> str:
     """What patterns see of a module or weight: from its component on, whatever transformers' version."""
     return name.removeprefix("text_encoders.").replace("text_model.", "")
 
 
-def _candidates(model: nn.Module) -> dict[str, Any]:
+def adaptable_layers(model: nn.Module) -> dict[str, Any]:
     found = {}
     inner: set[nn.Module] = set()
     for name, module in model.named_modules():
@@ -58,7 +72,7 @@ def _targets(component: str, layers: Mapping[str, Any], config: Any, opts: Layer
 
 def config_for_layers(component: str, model: nn.Module, config: Any, opts: LayerOptions) -> Any:
     """A copy of `config` with the options' targets, ranks and alphas, or None if they leave this component out."""
-    config, layers = copy.deepcopy(config), _candidates(model)
+    config, layers = copy.deepcopy(config), adaptable_layers(model)
     has_ranks = opts.conv_rank or opts.conv_alpha or opts.rank_pattern or opts.alpha_pattern
     if not (has_ranks or opts.target_pattern or opts.exclude_pattern):
         return config
@@ -83,17 +97,21 @@ def config_for_layers(component: str, model: nn.Module, config: Any, opts: Layer
     return config
 
 
-def check_patterns(opts: LayerOptions, skeleton: Callable[[str], nn.Module]) -> None:
-    """Before any weights load."""
+def check_patterns(opts: LayerOptions, skeleton: Callable[[str], nn.Module], *, is_strict: bool = False) -> None:
+    """Before any weights load: a pattern that matches no layer is mistyped.
+
+    Unless `is_strict`, only --target_pattern stops the run. That is for a run that has already begun with the pattern,
+    and for a trial on the pocket model, which lacks some of SDXL's layers.
+    """
     if not any(getattr(opts, option) for option in PATTERN_OPTIONS):
         return
-    names = [pattern_name(f"{part}.{name}") for part in ADAPTED_COMPONENTS for name in _candidates(skeleton(part))]
+    names = [pattern_name(f"{part}.{name}") for part in ADAPTED_COMPONENTS for name in adaptable_layers(skeleton(part))]
     for option in PATTERN_OPTIONS:
         for value in getattr(opts, option):
             pattern = value.rpartition("=")[0] if option in PATTERN_OPTIONS[2:] else value
             if not any(map(re.compile(pattern).search, names)):
                 example = next(name for name in names if name.endswith("to_k"))
                 message = f"--{option} {pattern} matches no layer of this model, whose names are like {example}"
-                if option == "target_pattern":
+                if is_strict or option == "target_pattern":
                     raise TrainingError(message, on_every_rank=True)
                 warn(message)

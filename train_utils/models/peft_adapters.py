@@ -22,29 +22,18 @@ from ..formats.single_file import open_tensors
 from ..options.groups import LayerOptions
 from ..options.parser import select
 from ..private import peft_private
+from .adapter_flags import record_origin
 from .adapter_weights import FILE_KINDS, inject, load_layers
 from .kohya_adapters import add_dropouts, start_as_kohya
 from .layer_patterns import ADAPTED_COMPONENTS, config_for_layers
+from .layer_patterns import TEXT_TARGETS as TEXT_TARGETS
+from .layer_patterns import UNET_TARGETS as UNET_TARGETS
 from .pretrained import BaseModel
 from .text import TextEncoders
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
 PEFT_FOLDER = "peft"
-
-_UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")
-_UNET_FEEDFORWARD = (*_UNET_ATTENTION, "ff.net.0.proj", "ff.net.2", "proj_in", "proj_out")
-UNET_TARGETS = {
-    "attention": _UNET_ATTENTION,
-    "feedforward": _UNET_FEEDFORWARD,
-    "convolutions": (*_UNET_FEEDFORWARD, "conv1", "conv2", "conv_shortcut", "time_emb_proj", "conv"),
-}
-_TEXT_ATTENTION = ("q_proj", "k_proj", "v_proj", "out_proj")
-TEXT_TARGETS = {
-    "attention": _TEXT_ATTENTION,
-    "feedforward": (*_TEXT_ATTENTION, "fc1", "fc2"),
-    "convolutions": (*_TEXT_ATTENTION, "fc1", "fc2"),
-}
 
 
 def _plain_name(word: str) -> str:
@@ -73,7 +62,7 @@ def folder_of(location: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def _file_of(location: str) -> Path:
+def file_of(location: str) -> Path:
     path = Path(location).expanduser()
     if not path.is_dir():
         return path
@@ -85,7 +74,7 @@ def warn_of_unused_embeddings(location: str, used_words: Sequence[str], conseque
     used = {_stored_embedding(folder, word, used_words) for word in used_words}
     for path in sorted(set(folder.glob("embeddings/*.safetensors")) - used):
         warn(f"{path} lies beside the adapter but {consequence}")
-    for word in bundled_words(_file_of(location)):
+    for word in bundled_words(file_of(location)):
         warn(f"the embedding {word}, which is bundled in {location}, is not read; it still works from that file")
 
 
@@ -93,7 +82,7 @@ def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
     path = Path(location).expanduser()
     if (path / PEFT_FOLDER).is_dir() and not (path / LORA_FILE).exists():
         raise TrainingError(f"{path} holds an adapter in peft's own format, which only peft loads; see its README.md")
-    return read_adapter(_file_of(location), skeletons)
+    return read_adapter(file_of(location), skeletons)
 
 
 class InitialLora:
@@ -140,7 +129,8 @@ def _add(
 ) -> bool:
     """False if the patterns leave this component out."""
     opts = select(LayerOptions, options)
-    if initial and component in initial.adapter:
+    stored = initial.adapter.get(component, {}) if initial else {}
+    if initial and stored:
         _continue_from(initial, component, model, config, name)
     elif own := config_for_layers(component, model, config, opts):
         inject(model, own, name)
@@ -150,6 +140,7 @@ def _add(
         say(f"The patterns leave no layer of the {component}, so it gets no adapter.")
         return False
     add_dropouts(model, name, opts)
+    record_origin(model, component, stored, took_options=options is not None)
     return True
 
 
@@ -163,6 +154,7 @@ def add_adapter(
     """As `unet.add_adapter`, but weights that were trainable stay so. If `initial` adapts the UNet, it is continued.
 
     `options` bring the flags about single layers: patterns, the convolutions' rank, kohya's start and dropouts.
+    If such a flag is given and no adapter of the model got `options`, `prepare` stops the run.
     """
     _add("unet", unet, config, initial, adapter_name, options)
 
