@@ -47,6 +47,14 @@ def live_pipeline(updater):
     return pipeline(unet=updater.module.unet.eval(), **dict(updater.module.text_encoders.eval().named_children()))
 
 
+def assert_same_adapter(actual, expected):
+    """Bit for bit, but for a DoRA's magnitudes: to ComfyUI's scale and back, fp32 rounds them twice."""
+    assert actual.keys() == expected.keys()
+    for key in expected:
+        rounding = torch.finfo(torch.float32).eps if "lora_magnitude_vector" in key else 0
+        torch.testing.assert_close(actual[key], expected[key], rtol=rounding, atol=0)
+
+
 def test_names_and_shapes_at_real_size_are_kohyas():
     models = sdxl_skeletons()
     with torch.device("meta"):
@@ -107,10 +115,9 @@ def test_every_kind_merges_converts_and_continues_from_both_formats(kind, data, 
         lora_tool.main(["merge", str(out / file), f"merged{index}", "--base", "pocket"])
         assert relative(latents_of(pipeline(source=f"merged{index}")), expected) < 1e-4
         lora_tool.main(["convert", str(out / file), f"{target}.safetensors", "--to", target, "--base", "pocket"])
-        torch.testing.assert_close(load_file(f"{target}.safetensors"), load_file(out / other), rtol=0, atol=0)
-        assert_same_bits(
-            out, train("lora", data, f"on{index}", f"--init_lora {out / file} --train_text_encoder {UNTRAINED}")
-        )
+        assert_same_adapter(load_file(f"{target}.safetensors"), load_file(out / other))
+        continued = train("lora", data, f"on{index}", f"--init_lora {out / file} --train_text_encoder {UNTRAINED}")
+        assert_same_adapter(weights(continued), weights(out))
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
@@ -125,7 +132,7 @@ def test_kohya_tensors_mean_what_their_readers_take_them_to_mean(kind, data):
     before, scale = weights(POCKET_MODEL)[key].float(), part["alpha"] / 4
     if "dora" in kind:
         direction = before + scale * part["lora_up.weight"] @ part["lora_down.weight"]
-        expected = part["dora_scale"] * direction / direction.norm(dim=1, keepdim=True)
+        expected = part["dora_scale"] * direction / before.norm(dim=1, keepdim=True)  # As ComfyUI does.
     elif "loha" in kind:
         expected = before + scale * (part["hada_w1_a"] @ part["hada_w1_b"]) * (part["hada_w2_a"] @ part["hada_w2_b"])
     else:
@@ -271,7 +278,7 @@ def test_each_run_ends_by_naming_the_file_for_each_program(data, capsys):
         assert (out / re.search(r"For ComfyUI.*?`(.*?)`", capsys.readouterr().out)[1]).is_file()
 
 
-def test_a_dora_run_warns_of_comfyui_and_its_merge_command_works(data, capsys):
+def test_a_dora_run_gives_a_merge_command_that_works(data, capsys):
     out = train("lora", data, "out", "--use_dora")
     assert re.search("ComfyUI .* DoRA differently.*lora_tool merge", (out / "README.md").read_text())
     lora_tool.main(re.search(r"DoRA differently.*lora_tool (.*)`", capsys.readouterr().out)[1].split())

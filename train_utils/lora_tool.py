@@ -16,12 +16,15 @@ from .console import clear_errors, say
 from .errors import TrainingError
 from .export.whole_models import write_pipeline, write_single_file
 from .files import read_text
-from .formats.adapter_files import write_diffusers, write_kohya
+from .formats.adapter_files import Adapter, write_diffusers, write_kohya
+from .formats.shareable import shareable_settings
+from .formats.single_file import component_reader, open_tensors
 from .memory.budget import MemoryBudget
 from .models.adapter_weights import merge_layers
 from .models.layer_patterns import ADAPTED_COMPONENTS
-from .models.peft_adapters import read_for, warn_of_unused_embeddings
+from .models.peft_adapters import file_of, read_for, warn_of_unused_embeddings
 from .models.pretrained import BaseModel
+from .models.weight_files import folder_reader
 from .options import TrainOptions
 from .options.groups import ModelOptions
 from .options.specs import specs_of
@@ -40,8 +43,13 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("output", type=Path, help=output)
         command.add_argument("--model_config", help="Configs and tokenizers for a single-file base.")
         command.add_argument("--variant", help="The variant of the base's weight files, such as fp16.")
-    convert.add_argument("--to", choices=("diffusers", "kohya"), required=True)
-    convert.add_argument("--base", help="Only for a base model whose dimensions are not SDXL's.")
+    convert.add_argument(
+        "--to",
+        choices=("diffusers", "kohya", "lycoris"),
+        required=True,
+        help="kohya is for ComfyUI and Forge. lycoris is the same file, except that a DoRA has its plain magnitudes.",
+    )
+    convert.add_argument("--base", help="Only for a DoRA outside its run's folder, or other dimensions than SDXL's.")
     merge.add_argument("--base", help="A Hub name, folder or single file; by default the run's, else SDXL 1.0.")
     merge.add_argument("--strength", type=float, default=1.0)
     return parser
@@ -55,32 +63,79 @@ def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
     return {name: value for name, value in tomllib.loads(read_text(run / "config.toml")).items() if name in names}
 
 
+def _base_model(args: argparse.Namespace) -> BaseModel:
+    flags = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
+    given = {name: value for name, value in flags.items() if value}
+    opts = TrainOptions(**_as_trained(args.adapter, bool(args.base)) | given)
+    precision = AutocastManager("no", "cpu")
+    return BaseModel(opts, precision, MemoryBudget(opts, precision))
+
+
+def _layouts(base: BaseModel) -> dict[str, Any]:
+    return {name: base.layout(name) for name in ADAPTED_COMPONENTS}
+
+
+def _merge(args: argparse.Namespace) -> None:
+    base = _base_model(args)
+    adapter = read_for(_layouts(base), args.adapter)
+    warn_of_unused_embeddings(args.adapter, (), "is not merged; load it beside the result")
+    merged = {name: base.load(name, torch.float32, torch.device("cpu")) for name in adapter}
+    for name, model in merged.items():
+        merge_layers(model, adapter[name], args.strength)
+    if args.output.suffix == ".safetensors":
+        write_single_file(args.output, base, merged, {})
+    else:
+        write_pipeline(args.output, base, merged, "StableDiffusionXLPipeline")
+
+
+def _add_dora_scales(adapter: Adapter, base: BaseModel) -> None:
+    """In place. It reads one base weight at a time, so it takes little memory."""
+    for component, layers in adapter.items():
+        files = base.fetch(component)
+        repository, _ = base.sources[component]
+        if repository.single_file:
+            read = component_reader(files[0], component, base.configs[component])
+        else:
+            read = folder_reader(files)
+        keys = {key.removeprefix("text_model."): key for key, _ in base.layout(component).named_parameters()}
+        for name, layer in layers.items():
+            layers[name] = layer.with_both_scales(read(keys[f"{name}.weight"]))
+
+
+def _convert(args: argparse.Namespace) -> None:
+    base = _base_model(args) if args.base else None
+    layouts = _layouts(base) if base else sdxl_skeletons()
+    adapter = read_for(layouts, args.adapter)
+    warn_of_unused_embeddings(args.adapter, (), "is not converted; load it beside the result")
+
+    layers = [layer for own in adapter.values() for layer in own.values()]
+    wants_comfyui_scales = args.to == "kohya"
+    has_comfyui_scales = any(layer.comfyui_scale is not None for layer in layers)
+    if any(layer.is_dora for layer in layers) and has_comfyui_scales != wants_comfyui_scales:
+        if not (base or _as_trained(args.adapter, has_other_base=False)):
+            raise TrainingError(
+                "converting this DoRA needs the weights of the model that it was trained on; name it with --base"
+            )
+        _add_dora_scales(adapter, base or _base_model(args))
+    if not wants_comfyui_scales:
+        for layer in (layer for own in adapter.values() for layer in own.values()):
+            layer.comfyui_scale = None
+
+    settings = shareable_settings(open_tensors(file_of(args.adapter)).metadata() or {})
+    if args.to == "diffusers":
+        write_diffusers(args.output, adapter, settings)
+    else:
+        write_kohya(args.output, adapter, layouts["unet"].config, settings)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.output.is_file() or any(args.output.glob("*")):
         raise TrainingError(f"{args.output} exists already; choose another name")
-    if args.base or args.command == "merge":
-        given = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
-        opts = TrainOptions(**_as_trained(args.adapter, bool(args.base)) | {k: v for k, v in given.items() if v})
-        precision = AutocastManager("no", "cpu")
-        base = BaseModel(opts, precision, MemoryBudget(opts, precision))
-        skeletons = {name: base.skeleton(name) for name in ADAPTED_COMPONENTS}
-    else:
-        skeletons = sdxl_skeletons()
-    adapter = read_for(skeletons, args.adapter)
-    warn_of_unused_embeddings(args.adapter, (), f"is not {args.command.rstrip('e')}ed; load it beside the result")
     if args.command == "merge":
-        merged = {name: base.load(name, torch.float32, torch.device("cpu")) for name in adapter}
-        for name, model in merged.items():
-            merge_layers(model, adapter[name], args.strength)
-        if args.output.suffix == ".safetensors":
-            write_single_file(args.output, base, merged, {})
-        else:
-            write_pipeline(args.output, base, merged, "StableDiffusionXLPipeline")
-    elif args.to == "kohya":
-        write_kohya(args.output, adapter, skeletons["unet"].config, {})
+        _merge(args)
     else:
-        write_diffusers(args.output, adapter)
+        _convert(args)
     say(f"Wrote {args.output}")
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ OTHER_FEATURES = {  # Of LyCORIS, by the tensors that give them away.
     "full weight differences, algo=full": (".diff", ".diff_b"),
 }
 HEADER = "lora_adapter_metadata"
+DORA_MARK = {"train_utils.dora_scale": "divided_by_base_norm"}  # In a kohya file that holds `comfyui_scale`.
+COMFYUI_EPSILON = torch.finfo(torch.float32).eps  # It adds this to a norm before dividing by it.
 BUNDLE = "bundle_emb."  # A1111's embeddings inside a LoRA file.
 OLD_SPELLINGS = {  # diffusers until 2023 kept a LoRA in attention processors; peft's own files have another prefix.
     r"^(base_model\.model\.)?(?=(down|mid|up)_block)": "unet.",
@@ -44,10 +46,20 @@ OLD_SPELLINGS = {  # diffusers until 2023 kept a LoRA in attention processors; p
 
 @dataclass
 class AdapterLayer:
-    """One module's tensors, under peft's names. Its update is scaled by alpha / rank."""
+    """One module's tensors, under peft's names. Its update is scaled by s = alpha / rank.
+
+    A DoRA's weight is `magnitude * (W + sBA) / norm(W + sBA)`, row by row. ComfyUI and Forge divide by
+    `norm(W) + epsilon` instead, so they need `comfyui_scale` in the magnitude's place. A file holds only one of the
+    two, and `with_both_scales` works out the other.
+    """
 
     tensors: dict[str, Tensor]
     alpha: float
+    comfyui_scale: Tensor | None = None  # In fp32 and shaped as the magnitude.
+
+    @property
+    def is_dora(self) -> bool:
+        return MAGNITUDE in self.tensors or self.comfyui_scale is not None
 
     @property
     def kind(self) -> str:
@@ -63,6 +75,26 @@ class AdapterLayer:
             return max(self.tensors["lokr_w2"].shape)
         return len(self.tensors[{"lora": "lora_A", "loha": "hada_w1_b", "lokr": "lokr_w2_b"}[self.kind]])
 
+    @torch.no_grad()
+    def with_both_scales(self, base_weight: Tensor) -> "AdapterLayer":
+        """A DoRA with both its magnitude and its `comfyui_scale`. Any other layer is returned as it is."""
+        if not self.is_dora:
+            return self
+        weight = base_weight.float().flatten(1)
+        down = self.tensors["lora_A"].to(weight).flatten(1)
+        up = self.tensors["lora_B"].to(weight).flatten(1)
+        if weight.shape != (len(up), down.shape[1]):
+            raise TrainingError("the DoRA's tensors do not fit this base model")
+        with torch.autocast(weight.device.type, enabled=False):
+            adapted = torch.addmm(weight, up, down, alpha=self.alpha / self.rank)
+        ratio = (weight.norm(dim=1) + COMFYUI_EPSILON) / adapted.norm(dim=1)
+
+        if self.comfyui_scale is None:
+            magnitude = self.tensors[MAGNITUDE].float()
+            return replace(self, comfyui_scale=magnitude * ratio.to(magnitude).view_as(magnitude))
+        scale = self.comfyui_scale
+        return replace(self, tensors={MAGNITUDE: scale / ratio.to(scale).view_as(scale), **self.tensors})
+
 
 # By component (unet, text_encoder, text_encoder_2), then by module. Module names lack the `text_model.` level, which
 # some versions of transformers have and others do not.
@@ -77,7 +109,7 @@ def peft_settings(layers: Mapping[str, AdapterLayer]) -> dict[str, Any]:
         "rank_pattern": {name: layer.rank for name, layer in layers.items() if layer.rank != rank},
         "alpha_pattern": {name: layer.alpha for name, layer in layers.items() if layer.alpha != alpha},
         "target_modules": sorted(layers),
-        "use_dora": any(MAGNITUDE in layer.tensors for layer in layers.values()),
+        "use_dora": any(layer.is_dora for layer in layers.values()),
     }
 
 
@@ -88,7 +120,7 @@ def kohya_name(component: str, module: str, unet_config: Mapping[str, Any]) -> s
     return f"lora_te{2 if component.endswith('2') else 1}_{level}{module}".replace(".", "_")
 
 
-def write_diffusers(path: Path, adapter: Adapter) -> None:
+def write_diffusers(path: Path, adapter: Adapter, metadata: Mapping[str, str] | None = None) -> None:
     tensors = {}
     header: dict[str, Any] = {}
     for component, layers in adapter.items():
@@ -97,7 +129,7 @@ def write_diffusers(path: Path, adapter: Adapter) -> None:
             level = "" if component == "unet" or module == "text_projection" else "text_model."
             for part, tensor in layer.tensors.items():
                 tensors[f"{component}.{level}{module}.{DIFFUSERS_SUFFIXES.get(part, part)}"] = tensor
-    write_tensors(path, tensors, {HEADER: json.dumps(header, sort_keys=True)})
+    write_tensors(path, tensors, {**(metadata or {}), HEADER: json.dumps(header, sort_keys=True)})
 
 
 def kohya_tensors(adapter: Adapter, unet_config: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -106,7 +138,10 @@ def kohya_tensors(adapter: Adapter, unet_config: Mapping[str, Any]) -> dict[str,
         for module, layer in layers.items():
             name = kohya_name(component, module, unet_config)
             tensors[f"{name}.alpha"] = torch.tensor(float(layer.alpha))
-            for part, tensor in layer.tensors.items():
+            parts = dict(layer.tensors)
+            if layer.comfyui_scale is not None:
+                parts[MAGNITUDE] = layer.comfyui_scale
+            for part, tensor in parts.items():
                 if part == MAGNITUDE:  # One value for each output, shaped to broadcast over the weight.
                     tensor = tensor.reshape(-1, *[1] * (layer.tensors["lora_A"].ndim - 1))
                 tensors[f"{name}.{KOHYA_SUFFIXES.get(part, part)}"] = tensor
@@ -114,6 +149,7 @@ def kohya_tensors(adapter: Adapter, unet_config: Mapping[str, Any]) -> dict[str,
 
 
 def write_kohya(path: Path, adapter: Adapter, unet_config: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """A DoRA is written for ComfyUI if its layers have their `comfyui_scale`, and else for LyCORIS."""
     layers = next(iter(adapter.values()))
     settings, kind = peft_settings(layers), next(iter(layers.values())).kind
     is_plain = kind == "lora" and not settings["use_dora"]
@@ -127,6 +163,8 @@ def write_kohya(path: Path, adapter: Adapter, unet_config: Mapping[str, Any], me
         **model_spec("stable-diffusion-xl-v1-base/lora", path.stem),
         **metadata,
     }
+    if any(layer.comfyui_scale is not None for own in adapter.values() for layer in own.values()):
+        header |= DORA_MARK
     write_tensors(path, kohya_tensors(adapter, unet_config), header)
 
 
@@ -197,9 +235,14 @@ def _in_todays_spelling(key: str) -> str:
 
 
 def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
-    """Read either format. `models` are the base model's components without adapters; they need no weights."""
+    """Read either format. `models` are the base model's components without adapters; they need no weights.
+
+    A DoRA that was written for ComfyUI comes without its magnitudes, which need the base weights.
+    """
     file, spellings = open_tensors(path), _spellings(models)
-    header = json.loads((file.metadata() or {}).get(HEADER, "{}"))
+    metadata = file.metadata() or {}
+    has_comfyui_scales = DORA_MARK.items() <= metadata.items()
+    header = json.loads(metadata.get(HEADER, "{}"))
     if (beside := path.with_name("adapter_config.json")).exists() and path.name == "adapter_model.safetensors":
         header = {f"unet.{name}": value for name, value in json.loads(read_text(beside)).items()}
     modules: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
@@ -223,6 +266,8 @@ def read_adapter(path: Path, models: Mapping[str, nn.Module]) -> Adapter:
             raise TrainingError(f"{path}: {module} has an unsupported set of tensors ({', '.join(parts)})")
         if MAGNITUDE in parts:
             parts[MAGNITUDE] = parts[MAGNITUDE].reshape((1, -1, 1, 1) if parts["lora_A"].ndim == 4 else -1)
+            if has_comfyui_scales:
+                layer.comfyui_scale = parts.pop(MAGNITUDE)
         layer.alpha = _alpha_in_header(header, component, module, layer.rank) if alpha is None else alpha.item()
         if not layer.is_low_rank:  # Readers ignore alpha for a full LoKr factor.
             layer.alpha = layer.rank

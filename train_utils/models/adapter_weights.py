@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
-from ..formats.adapter_files import MAGNITUDE, AdapterLayer, is_complete, peft_settings
+from ..formats.adapter_files import AdapterLayer, is_complete, peft_settings
 from ..private import peft_private
 
 FILE_KINDS = (peft.LoraConfig, peft.LoHaConfig, peft.LoKrConfig)
@@ -121,7 +121,8 @@ def load_layers(
 ) -> None:
     inject(model, _config_for(layers, dropout), adapter_name)
     modules = adapter_layers(model)
-    for name, layer in layers.items():
+    for name, stored in layers.items():
+        layer = stored.with_both_scales(modules[name].get_base_layer().weight)
         if layer.kind == "lokr":
             _adopt_lokr_shapes(modules[name], layer.tensors, adapter_name)
         parameters = _parts(modules[name], adapter_name)
@@ -140,7 +141,7 @@ def collect_layers(model: nn.Module, adapter_name: str) -> dict[str, AdapterLaye
             if not layer.is_low_rank:  # Readers ignore alpha for a full LoKr factor, so the weights take the scale.
                 tensors["lokr_w1"], scale = tensors["lokr_w1"] * scale, 1
             layer.alpha = round(scale * layer.rank, 10)
-            layers[name] = layer
+            layers[name] = layer.with_both_scales(module.get_base_layer().weight)
     return layers
 
 
@@ -166,7 +167,7 @@ def with_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength: 
     try:
         load_layers(model, layers)
         for name, module in adapter_layers(model).items() if strength != 1 else ():
-            if MAGNITUDE in layers[name].tensors:  # A DoRA's update is not proportional to its scale.
+            if layers[name].is_dora:  # A DoRA's update is not proportional to its scale.
                 module.register_forward_hook(partial(_towards_base, strength))
             else:
                 module.scaling["default"] *= strength
