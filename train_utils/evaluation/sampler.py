@@ -15,26 +15,45 @@ from ..batches import Batch
 from ..batches.batch import Images
 from ..batches.validation_inputs import Prompt
 from ..models.pretrained import BaseModel
-from ..models.samplers import title_of
+from ..models.samplers import set_steps, title_of
 from ..models.text import Text
 from ..precision.fallback import first_that_fits
 
 Denoiser = Callable[[Tensor, Tensor, Batch], Tensor]
 
 
+def guidance_scales(prompt: Prompt, image_guidance: Mapping[str, float] | None) -> list[float]:
+    """The text's scale, then each guided image's. Empty if there is no guidance.
+
+    As in diffusers' pipelines, there is none at all at a text scale of 1 or below, or at an image scale below 1.
+    """
+    image_scales = list(image_guidance.values()) if image_guidance else []
+    if prompt.guidance_scale <= 1 or any(scale < 1 for scale in image_scales):
+        return []
+    return [prompt.guidance_scale, *image_scales]
+
+
 def guidance_batch(
-    base: BaseModel, prompt: Prompt, texts: Sequence[Text], guided: Sequence[str] = (), copies: int = 1
+    base: BaseModel,
+    prompt: Prompt,
+    texts: Sequence[Text],
+    image_guidance: Mapping[str, float] | None = None,
+    copies: int = 1,
 ) -> Batch:
-    """`copies` rows for each term of guidance: the prompt, the negative one, and that without each guided image."""
+    """`copies` rows for each term of guidance: the prompt, the negative one, and that without each guided image.
+
+    Without guidance, the prompt is the only term.
+    """
     device, stride, (width, height) = base.device, base.latent_stride, prompt.size
     text, negative = texts
-    rows, chunks = copies * (2 + len(guided)), math.ceil(text.states.shape[1] / 77)
+    rows = copies * (1 + len(guidance_scales(prompt, image_guidance)))
+    chunks = math.ceil(text.states.shape[1] / 77)
     if not prompt.negative and base.index.get("force_zeros_for_empty_prompt", True):
         negative = Text(*map(torch.zeros_like, negative))
     forms = {
         key: {form: t.repeat(rows, 1, 1, 1).to(device) for form, t in own.items()} for key, own in prompt.forms.items()
     }
-    for term, key in enumerate(guided, 2):
+    for term, key in enumerate(image_guidance or (), 2):
         for tensor in forms[key].values():
             tensor[term * copies :] = 0
     captions = [prompt.text] * copies + [prompt.negative] * (rows - copies)
@@ -65,12 +84,14 @@ def denoise(
     prompt: Prompt,
     batch: Batch,
     generators: list[torch.Generator],
-    image_scales: Sequence[float] = (),
+    image_guidance: Mapping[str, float] | None = None,
 ) -> Tensor:
     """One image's latents for each generator. The scheduler runs on the host in fp32."""
-    scales = [prompt.guidance_scale, *image_scales]
-    scheduler, device, terms = base.sampling_scheduler(prompt.sampler), base.device, len(scales) + 1
-    scheduler.set_timesteps(prompt.steps)
+    device = base.device
+    scales = guidance_scales(prompt, image_guidance)
+    terms = 1 + len(scales)
+    scheduler = base.sampling_scheduler(prompt.sampler)
+    set_steps(scheduler, prompt.steps)
     noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=generator) for generator in generators])
     latents = noise * scheduler.init_noise_sigma
     noise_source = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
@@ -95,21 +116,23 @@ def sample_latents(
     image_guidance: Mapping[str, float],
 ) -> Tensor:
     """The prompt's image of that number, as diffusers' pipelines would give it. `texts` encode `prompt.texts`."""
-    batch = guidance_batch(base, prompt, texts, list(image_guidance))
+    batch = guidance_batch(base, prompt, texts, image_guidance)
     generator = torch.Generator().manual_seed((prompt.seed + number) % 2**64)
     with base.precision.autocast():
-        return denoise(model, base, prompt, batch, [generator], list(image_guidance.values()))
+        return denoise(model, base, prompt, batch, [generator], image_guidance)
 
 
 def parameters(
     base: BaseModel, prompt: Prompt, number: int, image_guidance: Mapping[str, float], more: Mapping[str, object]
 ) -> str:
     """An image's record, in the form that A1111 writes and that it and most image browsers read."""
+    # A1111 would ignore the prompt at a scale of 0, so the record has the scales that give this image there.
+    text_scale, *image_scales = guidance_scales(prompt, image_guidance) or [1.0] * (1 + len(image_guidance))
     settings = {
         "Steps": prompt.steps,
         "Sampler": title_of(prompt.sampler, base.scheduler_config),
-        "CFG scale": f"{prompt.guidance_scale:g}",
-        **({"Image CFG scale": " ".join(f"{scale:g}" for scale in image_guidance.values())} if image_guidance else {}),
+        "CFG scale": f"{text_scale:g}",
+        **({"Image CFG scale": " ".join(f"{scale:g}" for scale in image_scales)} if image_scales else {}),
         "Seed": prompt.seed + number,
         "Size": "{}x{}".format(*prompt.size),
         "Model": Path(base.repository.name).name,

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import diffusers
+import numpy as np
+import torch
 
 from ..diffusion import is_edm
 from ..errors import TrainingError
@@ -48,6 +50,25 @@ def make_scheduler(name: str | None, config: Mapping[str, Any]) -> Any:
     sampler = SAMPLERS[name]
     own = {"use_karras_sigmas": False, **sampler.settings}
     return getattr(diffusers, sampler.scheduler).from_config({**config, **own})
+
+
+def set_steps(scheduler: Any, steps: int) -> None:
+    """As `scheduler.set_timesteps`, without two faults that show with zero terminal SNR."""
+    scheduler.set_timesteps(steps)
+    # For some step counts, such as 61, trailing spacing rounds its way to one more step, at timestep -1.
+    if len(scheduler.timesteps) == steps + 1 and scheduler.timesteps[-1] == -1:
+        scheduler.timesteps = scheduler.timesteps[:-1]
+        if hasattr(scheduler, "sigmas"):
+            scheduler.sigmas = torch.cat([scheduler.sigmas[:steps], scheduler.sigmas[-1:]])
+
+    # Sigma rises so steeply at the last timesteps that several of Karras' sigmas round to the same one. The scheduler
+    # would then start at its second step. The UNet takes fractional timesteps too, so leave them unrounded.
+    has_repeats = len(scheduler.timesteps.unique()) < len(scheduler.timesteps)
+    if has_repeats and scheduler.config.get("rescale_betas_zero_snr") and len(getattr(scheduler, "sigmas", ())) > steps:
+        alphas_cumprod = scheduler.alphas_cumprod.double()
+        log_sigmas = ((1 - alphas_cumprod) / alphas_cumprod).log() / 2
+        timesteps = np.interp(scheduler.sigmas[:-1].log().numpy(), log_sigmas.numpy(), np.arange(len(log_sigmas)))
+        scheduler.timesteps = torch.from_numpy(timesteps).float()
 
 
 def title_of(name: str | None, config: Mapping[str, Any]) -> str:
