@@ -192,7 +192,8 @@ def test_old_macos_and_several_processes_are_refused(data, monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, _minor: major <= 13)
     with pytest.raises(TrainingError, match="needs macOS 14"):
         train("lora", data, "out", "--device mps --mixed_precision bf16 --allow_mps_bf16")
-    monkeypatch.setenv("WORLD_SIZE", "2")
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(TrainingError, match="several processes"):
         train("lora", data, "out", "--device auto")
 

@@ -14,7 +14,42 @@ from .errors import TrainingError
 
 T = TypeVar("T")
 
+# torchrun, `accelerate launch` and DeepSpeed's launcher set all of them, and MASTER_ADDR.
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
 _is_alone = False
+
+
+def has_launcher() -> bool:
+    """Whether a launcher started this process as one of a group, be it a group of one.
+
+    One variable proves nothing: many shell scripts export RANK for a LoRA's rank.
+    """
+    if dist.is_available() and dist.is_initialized():
+        return True
+    numbers = [os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
+    if "MASTER_ADDR" not in os.environ or not all(number.isdecimal() for number in numbers):
+        return False
+    rank, _, world_size = map(int, numbers)
+    return rank < world_size
+
+
+def from_launcher(variable: str, default: int) -> int:
+    """One of `LAUNCHER_VARIABLES`, or `default` if no launcher has set it."""
+    return int(os.environ.get(variable, default)) if has_launcher() else default
+
+
+@contextmanager
+def without_stray_variables() -> Iterator[None]:
+    """Around creating an `Accelerator`, which would wait for other processes on seeing WORLD_SIZE or LOCAL_RANK."""
+    strays = {}
+    if not has_launcher():
+        strays = {name: os.environ.pop(name) for name in LAUNCHER_VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        for name, value in strays.items():
+            os.environ.setdefault(name, value)  # Under mpirun, accelerate has set the true one.
 
 
 def _connected() -> bool:
@@ -33,7 +68,9 @@ def alone() -> Iterator[None]:
 
 
 def index() -> int:
-    return dist.get_rank() if _connected() else 0 if _is_alone else int(os.environ.get("RANK", 0))
+    if _is_alone:
+        return 0
+    return dist.get_rank() if _connected() else from_launcher("RANK", 0)
 
 
 def count() -> int:

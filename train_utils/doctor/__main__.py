@@ -6,7 +6,7 @@ import io
 import json
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -56,6 +56,24 @@ def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
     return MODES[mode][2] + (" --frozen_dtype fp8" if device.type == "cuda" and memory < 6.5 * 2**30 else "")
 
 
+def conclusion(findings: Sequence[Finding], working: Sequence[str], flags: str) -> list[str]:
+    """What the findings mean for training, and what to do next."""
+    avoided = [finding.check for finding in findings if finding.status == "avoided"]
+    wrong = [finding.check for finding in findings if finding.status == "WRONG"]
+    failing = [mode for mode in MODES if mode not in working]
+    lines = []
+    if working:
+        lines.append(f"A training step gives the right result in: {', '.join(working)}.")
+    if failing:
+        lines.append(f"Do not train in: {', '.join(failing)}. There a step gives a wrong result or cannot run.")
+    if avoided:
+        lines.append(f"Nothing needs doing about {', '.join(avoided)}: it is inexact here, but the step is unaffected.")
+    if wrong:
+        lines.append(f"This device computes these wrongly: {', '.join(wrong)}.")
+        lines.append("Please report that, with the file that --json writes. Another version of torch may cure it.")
+    return [*lines, f"Train with: {flags}"]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m train_utils.doctor", description=__doc__)
     parser.add_argument("--device", default="auto", choices=("auto", "cuda", "mps", "cpu"))
@@ -75,22 +93,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     say("\n".join(f"{name:<14}{value}" for name, value in machine.items()) + "\n")
 
     reference = trace_step(_manager("no", torch.device("cpu")))
-    findings, working, wrong = [], [], []
+    findings: list[Finding] = []
+    working = []
     for mode in MODES:
         with devices.without_tf32():
             operators, step = check_mode(mode, device, reference)
-        own = operators + step
-        say("\n".join(f"{finding.status:<13}{finding.check:<40}{finding.detail}" for finding in own))
-        findings += own
-        if all(finding.status == "ok" for finding in step):  # Training avoids the risky operators.
+        trains_correctly = all(finding.status == "ok" for finding in step)
+        if trains_correctly:
             working.append(mode)
-        # A wrong operator in a precision that this device should not use anyway is shown, but is no failure.
-        counted = own if mode in devices.modes_by_preference(device) or device.type != "cpu" else step
-        wrong += [finding.check for finding in counted if finding.status == "WRONG"]
+        # CPUs are known for inexact operators in half precision, which is never recommended on them.
+        if trains_correctly and device.type == "cpu" and mode not in devices.modes_by_preference(device):
+            operators = [replace(each, status="avoided") if each.status == "WRONG" else each for each in operators]
+        for finding in operators + step:
+            say(f"{finding.status:<13}{finding.check:<40}{finding.detail}")
+        findings += operators + step
     flags = recommend(device, working, memory)
-    say(f"\nPrecisions that train correctly: {', '.join(working) or 'none'}\nRecommended: {flags}")
-    if wrong:
-        say(f"Mismatches: {', '.join(wrong)}. Please report them, with the output of --json.")
+    say("\n" + "\n".join(conclusion(findings, working, flags)))
     if args.json:
         results = {
             "machine": machine,
@@ -99,7 +117,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             "recommended": flags,
         }
         write_text(args.json, json.dumps(results, indent=2) + "\n")
-    return int(bool(wrong) or not working)
+    has_fault = any(finding.status == "WRONG" for finding in findings)
+    return int(has_fault or not working)
 
 
 if __name__ == "__main__":

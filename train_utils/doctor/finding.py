@@ -14,7 +14,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
 @dataclass(frozen=True)
 class Finding:
     check: str
-    status: Literal["ok", "WRONG", "unavailable"]
+    status: Literal["ok", "WRONG", "avoided", "unavailable"]  # Avoided: wrong, but training here does not use it.
     detail: str
 
 

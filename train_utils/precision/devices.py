@@ -15,6 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..errors import TrainingError
 from ..private import torch_private
 
@@ -34,7 +35,7 @@ def resolve_device(requested: str | torch.device | None = None) -> torch.device:
     if not present.get(device.type):
         names = ", ".join(name for name in present if present[name])
         raise TrainingError(f"device {device} is not available; this machine has: {names}")
-    if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if device.type == "mps" and ranks.from_launcher("WORLD_SIZE", 1) > 1:
         raise TrainingError("several processes cannot share the mps device; launch with --num_processes 1")
     return device
 
@@ -165,7 +166,7 @@ def memory_available(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + memory_in_use(device)
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    processes = ranks.from_launcher("LOCAL_WORLD_SIZE", 1)
     free = psutil.virtual_memory().available // processes + memory_in_use(device)
     return min([free, *(limit // processes for limit in cgroup_limits())])
 

@@ -52,8 +52,9 @@ def refuse_bf16_on_mps(
 class AutocastManager:
     """Resolves device and precision once, prints the result, and applies it the same way on cuda, mps and cpu.
 
-    Frozen weights are held in `weight_dtype` and trainable ones in fp32. `scaler` is a `torch.amp.GradScaler` that is
-    enabled exactly when the precision is fp16. With `use_autocast=False`, each layer computes in its weight's dtype.
+    Frozen weights are held in `weight_dtype` and trainable ones in `trainable_dtype`. `scaler` is a
+    `torch.amp.GradScaler` that is enabled exactly when the precision is fp16. With `use_autocast=False`, each layer
+    computes in its weight's dtype. `frozen_dtype` is only printed: it names the dtype of a quantized UNet.
     """
 
     def __init__(
@@ -63,19 +64,27 @@ class AutocastManager:
         *,
         use_autocast: bool = True,
         allow_mps_bf16: bool = False,
+        trainable_dtype: torch.dtype = torch.float32,
+        frozen_dtype: str | None = None,
     ) -> None:
         self.device = resolve_device(device)
         self.mixed_precision = resolve_precision(mixed_precision)
         self.allow_mps_bf16 = allow_mps_bf16
         self.weight_dtype = self.compute_dtype = DTYPES[self.mixed_precision]
+        self.trainable_dtype = trainable_dtype
+        self.frozen_dtype = frozen_dtype
         self.check_dtype(self.compute_dtype)
         self.uses_autocast = use_autocast and self.compute_dtype != torch.float32
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.compute_dtype == torch.float16)
         say(str(self))
 
     def __str__(self) -> str:
+        frozen = dtype_name(self.weight_dtype)
+        if self.frozen_dtype not in (None, frozen):
+            frozen += f" ({self.frozen_dtype} in the UNet)"
         return (
-            f"device {self.device.type}, frozen weights {dtype_name(self.weight_dtype)}, trainable weights fp32, "
+            f"device {self.device.type}, frozen weights {frozen}, "
+            f"trainable weights {dtype_name(self.trainable_dtype)}, "
             f"compute {dtype_name(self.compute_dtype)}, autocast {'on' if self.uses_autocast else 'off'}, "
             f"loss scaler {'on' if self.scaler.is_enabled() else 'off'}"
         )
@@ -112,11 +121,11 @@ class AutocastManager:
                         trainable_dtype if parameter.requires_grad else self.weight_dtype
                     )
 
-    def prepare(self, model: Model, trainable_dtype: torch.dtype = torch.float32, *, move: bool = True) -> Model:
+    def prepare(self, model: Model, trainable_dtype: torch.dtype | None = None, *, move: bool = True) -> Model:
         """Put `model` on the device in its dtypes, in place. Set `requires_grad` and add adapters first."""
         if hasattr(model, "encode") and hasattr(model, "decode"):
             return self.prepare_vae(model)
-        self.set_dtypes(model, trainable_dtype)
+        self.set_dtypes(model, trainable_dtype or self.trainable_dtype)
         if move:
             nn.Module.to(model, self.device)
         casts_by_hand = self.compute_dtype != torch.float32 and not self.uses_autocast
