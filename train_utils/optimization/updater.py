@@ -273,8 +273,8 @@ class Updater:
             )
         if is_last and not has_learnt:
             raise Diverged(
-                "no step has worked while the fp16 loss scale was coming down, so nothing was learnt. Train for more "
-                "steps, or use another --mixed_precision",
+                "nothing was learnt, because the gradients still overflow in fp16. Train for more steps, so that the "
+                "loss scale can come down, or use another --mixed_precision",
                 on_every_rank=True,
             )
         scale = totals.loss_scale if engine.scales_loss else None
