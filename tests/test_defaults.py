@@ -192,3 +192,10 @@ def test_every_package_is_listed_for_installing():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "train_utils").rglob("__init__.py")}
     assert set(listed) == found | {"train_utils.recipes"}
+
+
+def test_the_config_records_the_rank_that_init_lora_brings(data, reference):
+    first = reference("lora", "--rank 2 --lora_alpha 1 --lora_targets feedforward")
+    config = config_of(train("lora", data, "out", f"--init_lora {first} --max_train_steps 1"))
+    assert (config["rank"], config["lora_alpha"], config["lora_targets"]) == (2, 1, "feedforward")
+    assert "- Rank: 2\n" in Path("out/README.md").read_text()

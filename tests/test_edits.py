@@ -634,7 +634,7 @@ def test_state_that_becomes_unsavable_does_not_cost_the_checkpoint(data, capsys)
 @pytest.mark.parametrize(
     ("edit", "extra", "warning"),
     [
-        ((STEP_SCHEDULER, ""), "--lr_scheduler cosine", "has never been called, so the learning rate is still 0"),
+        ((STEP_SCHEDULER, ""), "--lr_scheduler cosine --lr_warmup_steps 0", "has never been called"),
         (("lr_scheduler, ema)", "lr_scheduler)"), "--use_ema", "--use_ema is given, but prepare got no EMA"),
     ],
 )

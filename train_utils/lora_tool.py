@@ -5,7 +5,6 @@ python -m train_utils.lora_tool merge in.safetensors merged --base stabilityai/s
 """
 
 import argparse
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ import torch
 from .console import clear_errors, say
 from .errors import TrainingError
 from .export.whole_models import write_pipeline, write_single_file
-from .files import read_text
 from .formats.adapter_files import Adapter, write_diffusers, write_kohya
 from .formats.shareable import shareable_settings
 from .formats.single_file import component_reader, open_tensors
@@ -31,6 +29,7 @@ from .options.specs import specs_of
 from .pocket.architecture import sdxl_skeletons
 from .precision.manager import AutocastManager
 from .run.output_folder import run_folder_of
+from .run.provenance import options_of
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,11 +55,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
-    """The model options of the run that wrote the adapter, if it still lies somewhere in its output folder."""
-    if not (run := run_folder_of(Path(adapter).expanduser())):
-        return {}
+    """The model options that the adapter's header gives, and its run if it still lies in that run's folder."""
+    path = Path(adapter).expanduser()
+    options = options_of(path) if path.exists() else {}
     names = ("prediction_type", "zero_terminal_snr") if has_other_base else [*specs_of(ModelOptions), "cache_dir"]
-    return {name: value for name, value in tomllib.loads(read_text(run / "config.toml")).items() if name in names}
+    return {name: value for name, value in options.items() if name in names}
 
 
 def _base_model(args: argparse.Namespace) -> BaseModel:
@@ -112,7 +111,7 @@ def _convert(args: argparse.Namespace) -> None:
     wants_comfyui_scales = args.to == "kohya"
     has_comfyui_scales = any(layer.comfyui_scale is not None for layer in layers)
     if any(layer.is_dora for layer in layers) and has_comfyui_scales != wants_comfyui_scales:
-        if not (base or _as_trained(args.adapter, has_other_base=False)):
+        if not (base or run_folder_of(Path(args.adapter).expanduser())):
             raise TrainingError(
                 "converting this DoRA needs the weights of the model that it was trained on; name it with --base"
             )

@@ -6,6 +6,8 @@ kohya's headers also hold captions, folder names, comments and dates. So text is
 import re
 from collections.abc import Mapping
 
+from .header import OWN_MARK
+
 # Numbers, lists of them, and Python's constants.
 NOT_TEXT = re.compile(r"[-+\d.e, ()\[\]]+|True|False|None")
 # Numbers that say when, or in which session, the file was trained.
@@ -38,7 +40,7 @@ def shareable_settings(header: Mapping[str, str]) -> dict[str, str]:
     for key, value in header.items():
         if key in MODEL_NAMES:
             kept[key] = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
-        elif key == TRIGGER or _is_setting(key, value):
+        elif key == TRIGGER or OWN_MARK.get(key) == value or _is_setting(key, value):
             kept[key] = value
     return kept
 

@@ -117,6 +117,12 @@ def _lora_plus(arguments: Settings, config: Config) -> Config:
     return {"lr_pattern": config.get("lr_pattern", []) + own}
 
 
+SET_BY_THE_FILE = (
+    *("rank", "conv_rank", "rank_pattern", "lora_alpha", "conv_alpha", "alpha_pattern"),
+    *("lora_targets", "target_pattern", "exclude_pattern", "lokr_factor"),
+)
+
+
 def _continued(flags: Settings, config: Config) -> Config:
     """Here the file decides on ranks, alphas and layers. In kohya the flags do, unless --dim_from_weights is set."""
     follows_file, path = flags.switch("dim_from_weights"), Path(config["init_lora"]).expanduser()
@@ -164,6 +170,8 @@ def adapter_options(flags: Settings, *, trains_unet: bool, trains_text: bool) ->
     config = (_kohyas_lora if module == "networks.lora" else _lycoris)(flags, arguments, config)
     if config["init_lora"]:
         config |= _continued(flags, config)
+        if flags.switch("dim_from_weights"):  # The run would refuse values that the file contradicts.
+            config = {name: value for name, value in config.items() if name not in SET_BY_THE_FILE}
     if config.get("adapter_type", "lora") == "lora":
         config |= _lora_plus(arguments, config)
     if not trains_unet:

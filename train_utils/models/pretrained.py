@@ -1,6 +1,5 @@
 """The pretrained SDXL model. Configs are read at once; weights only on request, each in its final dtype."""
 
-import hashlib
 import json
 import os
 import re
@@ -38,7 +37,7 @@ from .layer_patterns import check_patterns
 from .locate import POCKET, Repository
 from .samplers import make_scheduler
 from .text import TextEncoders, Tokenizers
-from .weight_files import folder_reader, remembered_hash
+from .weight_files import folder_reader, remembered_hash, sha256_of
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
@@ -98,7 +97,8 @@ class BaseModel:
         self._check_weighting(select(LossOptions, options))
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
-        check_patterns(select(LayerOptions, options), self.layout)
+        is_new_run = not getattr(options, "resume_from_checkpoint", None)
+        check_patterns(select(LayerOptions, options), self.layout, is_strict=is_new_run and not self.is_pocket)
 
     def _configs_for_file(self) -> Path:
         try:
@@ -225,13 +225,11 @@ class BaseModel:
         path = self.repository.local_path
         return self.repository.name if path is None or self.is_pocket else Path(os.path.abspath(path)).name
 
-    def sha256(self) -> str:
-        """Of the single file, by which Civitai knows a model; else of the UNet's files."""
-        digest = hashlib.sha256()
-        for path in self.fetch("unet"):
-            with path.open("rb") as file:
-                hashlib.file_digest(file, lambda: digest)
-        return digest.hexdigest()
+    def sha256(self) -> str | None:
+        """Of the single file, by which Civitai knows a model, or of the UNet's file. A sharded UNet has none."""
+        files = self.fetch("unet")
+        notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes-sha256"
+        return remembered_hash(files[0], notes, sha256_of) if len(files) == 1 else None
 
     def skeleton(self, component: str) -> Any:
         """A new copy of the component, without weights."""

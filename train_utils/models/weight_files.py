@@ -1,5 +1,6 @@
 """Reading one component's weights from a diffusers folder, and recognising large files again."""
 
+import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -37,7 +38,12 @@ def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
     return read
 
 
-def remembered_hash(path: Path, folder: Path) -> str:
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_hash(path: Path, folder: Path, hash_with: Callable[[Path], str] = hash_file) -> str:
     """A file's content hash, noted in `folder` so that it is read again only after it has changed."""
     status = path.stat()
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
@@ -45,6 +51,6 @@ def remembered_hash(path: Path, folder: Path) -> str:
     with suppress(OSError, ValueError, KeyError):
         if (known := json.loads(note.read_bytes()))["stamp"] == stamp:
             return known["hash"]
-    digest = hash_file(path)
+    digest = hash_with(path)
     write_text(note, json.dumps({"stamp": stamp, "hash": digest}))
     return digest

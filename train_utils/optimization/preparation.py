@@ -11,6 +11,7 @@ from .. import ranks
 from ..batches import TrainingData
 from ..console import say, warn
 from ..memory.guard import MemoryGuard
+from ..models.adapter_flags import check_adapter_flags
 from ..options.groups import SpeedOptions
 from ..options.parser import select
 from ..run import Run
@@ -52,6 +53,7 @@ def prepare(
     is_sharded = engine_class.is_sharded
     check_optimizer(model, optimizer, is_sharded=is_sharded, steps_singly=opts.fused_backward or opts.full_bf16)
     check_scheduler(optimizer, lr_scheduler)
+    check_adapter_flags(model, run.opts, is_resumed=run.resumed is not None)
     if ema is not None and not isinstance(ema, EMA):
         raise refuse(
             f"prepare takes train_utils' EMA; update a {type(ema).__name__} in the loop, as Checkpoints' state"

@@ -60,7 +60,8 @@ class Run:
         if uses_deepspeed := ranks.engine_name() == "deepspeed":
             require("deepspeed", "This accelerate config")
         # accelerate connects the processes and wraps the model. Precision stays with the manager, on every device.
-        self.accelerator = Accelerator(mixed_precision="no", cpu=device.type == "cpu")
+        with ranks.without_stray_variables():
+            self.accelerator = Accelerator(mixed_precision="no", cpu=device.type == "cpu")
         self.device: torch.device = self.accelerator.device
         if self.device.type != device.type:
             raise TrainingError(f"accelerate chose {self.device}, not {device}; check `accelerate env`")
@@ -69,6 +70,8 @@ class Run:
             self.device,
             use_autocast=not (opts.no_autocast or uses_deepspeed),  # DeepSpeed turns autocast off.
             allow_mps_bf16=opts.allow_mps_bf16,
+            trainable_dtype=torch.bfloat16 if opts.full_bf16 else torch.float32,
+            frozen_dtype=opts.frozen_dtype,
         )
         devices.configure_allocator(self.device)
         if ranks.count() > 1:
@@ -121,6 +124,8 @@ class Run:
         """With what the launcher, the data and the model have settled, so that another run can repeat this one."""
         name = self.precision.mixed_precision
         values = self.settings.taken() if self.settings else {}
+        if self.settings and not self.resumed:  # A resumed run's options stay as its checkpoint has them.
+            values |= self.settings.of_init_lora
         values["mixed_precision"] = "no" if name == "fp32" else name
         return dataclasses.replace(self.opts, **values)
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .. import ranks
 from ..batches import TrainingData
+from ..models.adapter_flags import options_from_init_lora
 from ..options.groups import LossOptions, NoiseOptions, SchedulerOptions, StepOptions
 from ..options.length import usual_warmup
 from ..options.parser import select
@@ -17,7 +18,7 @@ from ..options.parser import select
 
 @dataclass(frozen=True, kw_only=True)
 class SettingOptions(StepOptions, SchedulerOptions, LossOptions, NoiseOptions):
-    init_lora: str | None = None
+    """The options that the settings repeat."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Settings:
         self.learning_rate = _peak_rate(optimizer.param_groups[0])
         self.text_encoder_lr = _text_encoder_rate(model, optimizer)
         self.rank, self.alpha = _rank_and_alpha(model)
+        self.of_init_lora = options_from_init_lora(model, options)
 
         self._base_hash: str | None = None
         self._hashing = threading.Thread(target=self._hash_base_model, daemon=True)  # It is 7 GB to read.
@@ -51,7 +53,7 @@ class Settings:
                 self._base_hash = self.data.base.sha256()
 
     def taken(self) -> dict[str, Any]:
-        """The options that followed from the data or from a file, so that they can be stored as if they were given."""
+        """The options that followed from the data, so that they can be stored as if they were given."""
         opts, values = self.opts, {}
         if not (opts.max_train_steps or opts.num_train_epochs):
             values["max_train_steps"] = self.data.total_steps

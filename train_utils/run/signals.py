@@ -39,7 +39,7 @@ class StopRequest:
 
     def _handle(self, number: int, _frame: Any) -> None:
         # A launcher repeats the signal that a terminal has already sent to every process.
-        if self._received == number == signal.SIGINT and ranks.count() == 1 and "RANK" not in os.environ:
+        if self._received == number == signal.SIGINT and ranks.count() == 1 and not ranks.has_launcher():
             raise Aborted
         self._received = number
         if ranks.is_main():
