@@ -163,13 +163,13 @@ def test_kohya_folders_give_repeats_and_a_fallback_caption(tmp_path):
         (("sks dog",), 10),
     ]
     assert found.steps_per_epoch == 30
-    assert load_data(tmp_path / "set", "--instance_prompt given").examples[1].captions == ("given",)
+    assert load_data(tmp_path / "set", "--instance_prompt own").examples[1].captions == ("own",)
 
 
 def test_dreambooth_reads_a_datasets_captions_only_when_the_column_is_named(tmp_path):
     arrow_dataset(tmp_path / "set").rename_columns({"photo": "image", "words": "text"}).save_to_disk("set")
     flags = "--train_data_dir '' --dataset_name set --instance_prompt sks"
-    for extra, caption in (("", "sks"), ("--caption_column text", CAPTIONS[1])):
+    for extra, caption in (("", "sks"), ("--caption_column text --trigger_word sks", CAPTIONS[1])):
         assert load_data(tmp_path / "set", f"{flags} {extra}", prefers_instance_prompt=True).examples[0].captions == (
             caption,
         )
@@ -270,7 +270,7 @@ def test_missing_and_misshapen_pairs_are_named(tmp_path):
 def test_a_pair_that_two_images_could_claim_goes_to_neither(tmp_path):
     for folder in ("set/cats", "masks"):
         images_in(tmp_path / folder)
-    extra = "--instance_prompt a --mask_data_dir masks"
+    extra = "--instance_prompt a --mask_data_dir masks --tolerate bad_masks identical_pairs"  # They are the photos.
     assert len(load_data(tmp_path / "set", extra).examples) == 3
     images_in(tmp_path / "set" / "dogs")
     with pytest.raises(TrainingError, match="(?s)6 problems.*cats/b.png: b.png in masks could belong to dogs/b.png"):
@@ -417,10 +417,10 @@ def test_long_captions_are_counted_or_read_whole(tmp_path, capsys):
     folder = make_dataset(tmp_path / "set", [(64, 64)] * 2)
     for index, word in enumerate(["red", "blue"]):
         (folder / f"p{index}.txt").write_text("toy " * 80 + word)
-    (cut,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2"), 1)
+    (cut,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2 --max_token_length 75"), 1)
     assert torch.equal(*cut.text.states)
     assert "2 captions are cut at 75 tokens" in capsys.readouterr().err
-    (whole,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2 --max_token_length 150"), 1)
+    (whole,) = stream(encoded(folder, f"{AS_A_REAL_MODEL} --train_batch_size 2"), 1)
     assert not torch.equal(*whole.text.states)
     torch.testing.assert_close((whole.text.states[:, :77], whole.text.pooled), tuple(cut.text))
     assert "cut" not in capsys.readouterr().err

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.quick
 SCENES = scenes(4, seed=0)
 OWN = [f"toy {n}" for n in range(4)]
 ROWS = [{"file_name": f"{n}.png", "text": text} for n, text in enumerate(OWN)]
-PROMPT = "--instance_prompt sks"
+PROMPT = "--instance_prompt toy"
 
 
 def write(files, root="set"):
@@ -62,7 +62,7 @@ def test_masks_are_not_learnt_as_the_subject(guide, capsys):
 
 
 def test_photos_of_masks_are_learnt():
-    data = checked(write({"a.png": None, "a_mask.png": 9, "a_mask.txt": "a mask", "masks/b.png": 8, "c_mask.png": 7}))
+    data = checked(write({"a.png": None, "a_mask.png": 9, "a_mask.txt": "toy", "masks/b.png": 8, "c_mask.png": 7}))
     assert names(data) == ["a.png", "a_mask.png", "masks/b.png", "c_mask.png"]
 
 
@@ -79,7 +79,9 @@ def test_masks_that_let_nothing_be_learnt_are_named(value, capsys):
     with pytest.raises(TrainingError, match="nothing would be learnt from 4 images.*0.png, 1.png"):
         load_data(folder, extra)
     write({"0.png": 255, "2.png": 255, "3.png": 255, "9.png": 255}, "masks")
-    load_data(folder, extra)
+    with pytest.raises(TrainingError, match="nothing would be learnt from 1 image.*: 1.png. .*--tolerate bad_masks"):
+        load_data(folder, extra)
+    load_data(folder, f"{extra} --tolerate bad_masks")
     warning = capsys.readouterr().err
     assert "must be 255: 1.png\n" in warning and "not paired with any training image: 9.png" in warning
 
@@ -103,11 +105,9 @@ def test_a_projects_root_is_refused_with_the_folder_to_give(others, cause):
 @pytest.mark.parametrize(
     ("other", "given", "repeats", "warning"),
     [
-        ("0_off", "set", [10], "kohya reads 0 repeats: 0_off/b.png"),
         ("1000_big", "set", [10, 1], "the number of 1000_big is taken for a date"),
         ("plain", "set", [10, 1], "trained on once an epoch here: plain"),
         ("more/5_cat", "set", [10, 1], "not from more/5_cat"),
-        ("plain", "set/10_sks dog", [1], "10_sks dog, gives neither repeats nor a caption"),
     ],
 )
 def test_repeats_are_read_as_kohya_does_or_named(other, given, repeats, warning, capsys):
@@ -154,7 +154,11 @@ def test_two_tables_or_caption_columns_are_an_error_that_names_both():
 @pytest.mark.parametrize(
     ("files", "extra", "warning"),
     [
-        ({"{n}.txt": "own", "caption.csv": CAPTIONS_ELSEWHERE["caption.csv"]}, "", "--metadata_file .*: caption.csv"),
+        (
+            {"{n}.txt": "toy", "caption.csv": CAPTIONS_ELSEWHERE["caption.csv"]},
+            "",
+            "--metadata_file .*: caption.csv",
+        ),
         ({"list.csv": "0.png,no header\n"}, "", "--metadata_file .*: list.csv"),
         ({"{n}.json": "{}"}, "", "0.json, 1.json, 2.json, 3.json"),
         ({"{n}.cap": "own", "clip.mp4": ""}, "", "5 files in set are not used: 0.cap, .* clip.mp4"),
@@ -174,13 +178,13 @@ def test_a_clean_folder_and_its_litter_get_no_warning(capsys):
 
 
 def test_an_image_whose_caption_is_misnamed_empty_or_nan_is_named(capsys):
-    data = checked(write({"{n}.png": None, "0.txt": "own", "1 .txt": "own", "2.txt": " \n", "3.txt": "own"}))
+    data = checked(write({"{n}.png": None, "0.txt": "a toy", "1 .txt": "own", "2.txt": " \n", "3.txt": "a toy"}))
     printed = capsys.readouterr()
     assert data.summary["default caption"] == ["1.png", "2.png"]
     assert "Captions: 2 from caption files, 2 from --instance_prompt" in printed.out
     assert "missing or empty: 1.png, 2.png" in printed.err and "any image: 1 .txt" in printed.err
     table = write({"{n}.png": None, "metadata.jsonl": jsonl([*ROWS[:3], {**ROWS[3], "text": float("nan")}])}, "table")
-    assert list(checked(table).captions()) == [*OWN[:3], "sks"]
+    assert list(checked(table).captions()) == [*OWN[:3], "toy"]
 
 
 @pytest.mark.parametrize(
@@ -197,7 +201,7 @@ def test_a_caption_file_of_two_lines(flag, captions, capsys):
     [
         ("a [trigger] toy", "--trigger_word sks", {"a sks toy"}),
         ("[trigger], x, y", "--trigger_word sks --shuffle_caption", {"sks, x, y", "sks, y, x"}),
-        ("a [trigger] toy", "", {"a [trigger] toy"}),
+        ("a [trigger] toy", "--tolerate placeholder", {"a [trigger] toy"}),
         ("a, b ||| x, y", "--shuffle_caption", {"a, b, x, y", "a, b, y, x"}),
         ("a, |||x, y, ||| z", "--shuffle_caption", {"a, x, y, z", "a, y, x, z"}),
         ("a, b ||| x, y", "", {"a, b, x, y"}),
@@ -289,7 +293,9 @@ def test_captions_that_are_not_plain_text_are_named(capsys):
     odd = ['{"caption": "a"}', "{\\rtf1 a}", "a\nNegative prompt: b", "a <lora:b:1>", "(a:1.3)", "{a|b} c"]
     plain = ['a sign, "open" (16:9), :3, {braces}', "a ||| b, c"]
     captions = {f"{n}.txt": text for n, text in enumerate([*odd, *plain])}
-    checked(write(captions | {f"{n}.png": n for n in range(8)}), "")
+    checked(write(captions | {f"{n}.png": n for n in range(8)}), "--tolerate markup")
     warnings = capsys.readouterr().err
     assert "syntax as words: 0.png, 1.png, 2.png, 3.png, 4.png. Keep" in warnings
     assert "{a|b}, as words: 5.png. --caption_wildcards" in warnings
+    with pytest.raises(TrainingError, match="syntax as words: 0.png, 1.png, 2.png, 3.png, 4.png. .*--tolerate markup"):
+        checked("set", "")

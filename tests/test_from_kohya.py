@@ -18,7 +18,7 @@ from train_utils.from_kohya.__main__ import main
 from train_utils.from_kohya.verdicts import NO_EFFECT, REFUSED
 from train_utils.options import kohya_flags, parse_options
 
-from .support import ROOT, SCRIPTS, metrics, run_copy, run_main, script, split, train, translated, weights
+from .support import ROOT, SCRIPTS, load_data, metrics, run_copy, run_main, script, split, train, translated, weights
 from .test_releases import RELEASED
 from .test_subsets import folder
 
@@ -52,6 +52,12 @@ def test_kohyas_defaults_are_spelt_out():
     assert config_of(f"{LORA} --resolution 1024") == {
         **{"mixed_precision": "no", "resolution": 1024, "no_buckets": True, "center_crop": True, "pad_buckets": True},
         **{"caption_extension": ".caption", "caption_lines": "first", "tokenize_like_comfyui": True},
+        **{
+            "max_token_length": 75,
+            "keep_backslashes": True,
+            "folder_repeats": "subfolders",
+            "mask_like_files": "train",
+        },
         **{"rank": 4, "lora_alpha": 1, "adapter_init": "kohya", "lora_targets": "feedforward"},
         **{"train_text_encoder": True, "learning_rate": 2e-6, "text_encoder_lr": 2e-6, "max_grad_norm": 1},
         **{"optimizer": "adamw", "lr_scheduler": "constant", "lr_warmup_steps": 0, "max_train_steps": 1600},
@@ -259,6 +265,16 @@ def test_folders_that_kohya_reads_differently_are_listed():
         {"train_data_dir": str(Path("img", name)), "repeats": repeats, "instance_prompt": caption, "recursive": False}
         for name, repeats, caption in (("1000_b", 1000, "b"), ("10_a dog", 10, "a dog"))
     ]
+
+
+@pytest.mark.quick
+def test_translated_data_is_read_as_kohya_reads_it():
+    for name in ("1_front", "2_side", "3_back"):
+        folder(f"img/{name}", 1, caption="")
+    shutil.copy("img/1_front/0.png", "img/1_front/0_mask.png")
+    config_of(f"{LORA} --train_data_dir img --resolution 64")
+    seen = [(example.name, example.repeats) for example in load_data("img", "--config new.toml").examples]
+    assert sorted(seen) == [("1_front/0.png", 1), ("1_front/0_mask.png", 1), ("2_side/0.png", 2), ("3_back/0.png", 3)]
 
 
 @pytest.mark.parametrize(

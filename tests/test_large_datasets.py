@@ -8,6 +8,7 @@ import tarfile
 import time
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -21,7 +22,7 @@ from train_utils.models.text import Tokenizers
 from .support import AS_A_REAL_MODEL, assert_same_bits, encoded, load_data, make_dataset, train
 
 CACHE = "--encoding_cache_dir cache"
-COUNTED = f"{CACHE} {AS_A_REAL_MODEL}"
+COUNTED = f"{CACHE} {AS_A_REAL_MODEL} --max_token_length 75"
 
 
 @pytest.fixture
@@ -99,14 +100,14 @@ def test_an_image_that_kept_its_size_and_time_is_not_taken_for_the_old_one(tmp_p
 
 def test_remembered_tokens_follow_the_tokenizer(data):
     def keys(extra):
-        found = load_data(data, f"{CACHE} {extra}")
+        found = load_data(data, f"{CACHE} --max_token_length 150 {extra}")
         found.encodings.fill_text([("wow! red", 2)])
         return found.cache.stamp(found.encodings.text_key(found.tokenizers("wow! red", 2)))
 
     model = shutil.copytree(POCKET_MODEL, "model")
     config = Path(model, "tokenizer_2", "tokenizer_config.json")
     config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token": "!"}))  # As SDXL's.
-    others = (f"--pretrained_model_name_or_path model {flag}" for flag in ("", "--tokenize_like_comfyui"))
+    others = (f"--pretrained_model_name_or_path model {flag}" for flag in ("", "--tokenize_like_comfyui false"))
     stamps = [keys(extra) for extra in ("", "--merge_token_chunks", *others)]
     assert all(stamps) and len(set(stamps)) == 4
 
@@ -147,6 +148,88 @@ def test_a_rewritten_shard_is_read_afresh(tmp_path):
     Image.new("RGB", (96, 64)).save(data / "p4.png")
     (write_shards(data, tmp_path / "new") / "00001.tar").replace(shards / "00001.tar")
     assert load_data(shards).examples[4].size == (96, 64)
+
+
+def replace_keeping_time(path, write):
+    before = path.stat()
+    write()
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def shard_of(data, path, files_by_sample):
+    """Each sample has an image and the files that are given for it, as bytes by suffix."""
+    Path(path).parent.mkdir(exist_ok=True)
+    with tarfile.open(path, "w") as shard:
+        for number, files in enumerate(files_by_sample):
+            for suffix, content in ({"png": (data / "p0.png").read_bytes(), "txt": b"a toy"} | files).items():
+                member = tarfile.TarInfo(f"{Path(path).stem}{number}.{suffix}")
+                member.size = len(content)
+                shard.addfile(member, io.BytesIO(content))
+    return Path(path).parent
+
+
+def labelled(*labels):
+    return [{"json": json.dumps({"label": label}).encode()} for label in labels]
+
+
+@pytest.mark.quick
+def test_a_shard_that_kept_its_time_is_read_afresh(data):
+    folder = shard_of(data, "set/a.tar", [{"txt": b"old"}])
+    assert list(load_data(folder).captions()) == ["old"]
+    replace_keeping_time(folder / "a.tar", lambda: shard_of(data, "set/a.tar", [{"txt": b"new"}]))
+    assert list(load_data(folder).captions()) == ["new"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("flags", ["--train_data_dir set", "--train_data_dir '' --dataset_name set"])
+@pytest.mark.parametrize("card", ["", "---\nconfigs:\n- config_name: default\n  data_files: train.parquet\n---\n"])
+def test_a_parquet_file_that_kept_its_time_is_read_afresh(flags, card, data):
+    def write(caption):
+        table = pyarrow.table({"image": [(data / "p0.png").read_bytes()], "text": [caption]})
+        pyarrow.parquet.write_table(table, "set/train.parquet")
+
+    Path("set").mkdir()
+    if card:
+        Path("set/README.md").write_text(card)
+    write("old")
+    assert list(load_data("", flags).captions()) == ["old"]
+    replace_keeping_time(Path("set/train.parquet"), lambda: write("new"))
+    assert list(load_data("", flags).captions()) == ["new"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [([1, 0, 1, 0, 1, 1, 0.5], [1]), ([1, 0.5], [0]), ([1] * 6, [0.5]), ([None] * 6, ["a"]), ([[]] * 6, [[0.5]])],
+)
+def test_a_shards_field_keeps_every_value_whatever_the_first_ones_are(first, second, data):
+    shard_of(data, "set/a.tar", labelled(*first))
+    folder = shard_of(data, "set/b.tar", labelled(*second))
+    assert [example.columns["json.label"] for example in load_data(folder).examples] == first + second
+
+
+@pytest.mark.quick
+def test_a_shards_late_field_and_other_files_become_columns(data):
+    folder = shard_of(
+        data, "set/a.tar", [{"json": b'{"a": 1}', "cls": b"3"}] * 6 + [{"json": b'{"b": 2}', "cls": b"4"}]
+    )
+    assert load_data(folder).examples[-1].columns == {"json.a": None, "json.b": 2, "cls": 4}
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ([{}], [{}, {"txt": "café".encode("latin-1")}], "b.tar, b1.txt is not UTF-8"),
+        (labelled(1), [{"json": b"{label: 1}"}], "b.tar, b0.json is not valid JSON"),
+        (labelled(1, "one"), labelled(1), "a.tar, the values of json.label have no one type"),
+        (labelled(1), labelled("one"), "b.tar has another type in earlier shards.*label"),
+    ],
+)
+def test_what_a_shard_cannot_hold_is_named(first, second, message, data):
+    shard_of(data, "set/a.tar", first)
+    with pytest.raises(TrainingError, match=message):
+        load_data(shard_of(data, "set/b.tar", second))
 
 
 def pack(data, shard, names):

@@ -125,12 +125,15 @@ def test_a_lesson_of_ones_own_follows_its_edits():
 def test_a_scripts_own_validation_mask_is_read_as_a_file_would_be(data):
     hole = PairedImage("hole", folder=str(data.with_name("paired")), is_mask=True)
 
-    def seen(mask):
-        (prompt,) = load_data(data, paired=[hole], validation_inputs=[ValidationInput("a", {"hole": mask})]).prompts
+    def seen(mask, extra=""):
+        inputs = [ValidationInput("a", {"hole": mask})]
+        (prompt,) = load_data(data, extra, paired=[hole], validation_inputs=inputs).prompts
         return prompt.images["hole"].getpixel((0, 0))
 
-    assert seen(Image.new("LA", (64, 64), (255, 51))) == (51, 51, 51)
-    assert seen(Image.new("RGB", (64, 64), "red")) == (76, 76, 76)
+    assert seen(Image.new("LA", (64, 64), (255, 153))) == (153, 153, 153)
+    assert seen(Image.new("RGB", (64, 64), "red"), "--tolerate bad_masks") == (76, 76, 76)
+    with pytest.raises(TrainingError, match="there is colour in: the validation image 'hole'"):
+        seen(Image.new("RGB", (64, 64), "yellow"))
     with pytest.raises(TrainingError, match="the validation image 'hole' is black"):
         seen(Image.new("LA", (64, 64), (255, 0)))
 
@@ -153,5 +156,5 @@ def test_a_validation_mask_that_would_miss_is_named(data, capsys):
         white_pixels(at_the_edge, (64, 64))
     with pytest.raises(TrainingError, match="64x64 cannot line up with 128x64"):
         white_pixels(Image.new("L", (64, 64), 255), (128, 64))
-    assert white_pixels(Image.new("L", (128, 64), 127), (128, 64)) == 0
-    assert "fills in nothing" in capsys.readouterr().err
+    with pytest.raises(TrainingError, match="fills in nothing"):
+        white_pixels(Image.new("L", (128, 64), 127), (128, 64))

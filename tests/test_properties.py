@@ -50,7 +50,8 @@ def folder_of(files):
 def test_every_file_is_used_litter_or_named(names, wants_masks):
     with folder_of({name: f"in {name}".encode() for name in names}) as (root, warnings):
         try:
-            found = read_folder(Listing(root), Request(fallback_caption="sks", wants_masks=wants_masks))
+            request = Request(fallback_caption="sks", wants_masks=wants_masks, folder_repeats="subfolders")
+            found = read_folder(Listing(root), request)
         except TrainingError as error:
             assert "reg could be more of the subject" in str(error)
             return

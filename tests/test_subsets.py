@@ -101,6 +101,8 @@ def test_an_image_in_two_subsets_is_held_out_of_both():
 
 def test_a_batch_mixes_cached_and_live_crops_and_resumes_from_the_runs_own_config():
     folder("a", size=(80, 64)), folder("b", size=(80, 64)), folder("reg", 1), folder("masks", size=(80, 64), caption="")
+    for path in Path("masks").iterdir():
+        Image.open(path).convert("L").save(path)
     flags = with_subsets(
         "train_data_dir = 'a'; random_crop = true; caption_tag_dropout_rate = 0.5",
         "train_data_dir = 'b'; mask_data_dir = 'masks'",

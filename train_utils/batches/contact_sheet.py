@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jinja2
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from ..dataset.examples import MASK_LABEL
 from .loader import Loader, Sample
 
 TILE, LABEL, COLUMNS, GAP = 224, 76, 6, 8
@@ -25,8 +26,11 @@ class Tile(NamedTuple):
 
 
 def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
-    """The crop as trained, with any paired images beside it."""
-    images, (width, height) = loader.images_of(sample), sample.bucket
+    """The crop as trained, with any paired images and the loss's mask beside it."""
+    width, height = sample.bucket
+    images = loader.images_of(sample)
+    if (mask := loader.loss_mask(sample.example, loader.crop_for(sample))) is not None:
+        images[loader.mask_key or MASK_LABEL] = mask
     strip = Image.new("RGB", (width * len(images), height))
     for index, image in enumerate(images.values()):
         strip.paste(image, (index * width, 0))

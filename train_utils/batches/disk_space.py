@@ -65,9 +65,10 @@ def cache_bytes(base: BaseModel, loader: Loader, examples: Sequence[Example], bu
     numbers = pixels // base.latent_stride**2 * base.vae_config["latent_channels"] * 2  # A mean and a deviation.
     total = 4 * numbers
     if loader.caches_text:
-        captions = len({caption for example in examples for caption in loader.captions_of(example)})
-        numbers = 77 * loader.chunks * base.configs["unet"]["cross_attention_dim"]
-        total += captions * numbers * base.precision.compute_dtype.itemsize
+        captions = {caption for example in examples for caption in loader.captions_of(example)}
+        chunks = sum(map(loader.lengths.of_settled, captions))
+        numbers = 77 * chunks * base.configs["unet"]["cross_attention_dim"]
+        total += numbers * base.precision.compute_dtype.itemsize
     return total
 
 

@@ -1,6 +1,6 @@
 """Latents and text embeddings: computed once, kept in the cache, and read back for each sample."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from ..console import progress, say
 from ..dataset.cache import VERIFIED, Cache
 from ..dataset.decoding import on_background, open_image, to_tensor
 from ..dataset.examples import Example
+from ..dataset.masks import open_mask
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
@@ -37,10 +38,19 @@ class EncodingOptions:
     dataloader_num_workers: int
 
 
-class Encodings:
-    """Everything is encoded alone, never in batches, so that an entry does not depend on its neighbours."""
+def cropped_mask(example: Example, key: str, crop: Crop) -> Image.Image:
+    """A mask that the model gets as an input. Sharper filters would ring at its edges."""
+    return crop.apply(open_mask(example, key), "bilinear").convert("RGB")
 
-    def __init__(self, opts: EncodingOptions, base: BaseModel, cache: Cache) -> None:
+
+class Encodings:
+    """Everything is encoded alone, never in batches, so that an entry does not depend on its neighbours.
+
+    `mask_keys` are the paired images that are masks.
+    """
+
+    def __init__(self, opts: EncodingOptions, base: BaseModel, cache: Cache, mask_keys: Collection[str] = ()) -> None:
+        self.mask_keys = mask_keys
         self.opts, self.base, self.cache, self.precision, self.budget = opts, base, cache, base.precision, base.budget
         self.device, self.tokenizers, self.latent_stride = base.device, base.tokenizers, base.latent_stride
 
@@ -70,12 +80,15 @@ class Encodings:
         return self.device.type, self.opts.allow_tf32
 
     def latent_key(self, example: Example, key: str, crop: Crop) -> str:
-        return hash_values(self._vae_identity, example.hashes[key], crop, self.opts.image_interpolation_mode)
+        reading = "mask" if key in self.mask_keys else self.opts.image_interpolation_mode
+        return hash_values(self._vae_identity, example.hashes[key], crop, reading)
 
     def text_key(self, tokens: Tensor) -> str:
         return hash_values(self._text_identity, tokens.tolist(), *["merged"] * self.tokenizers.merges_chunks)
 
     def cropped(self, example: Example, key: str, crop: Crop, *, apply_profile: bool = True) -> Image.Image:
+        if key in self.mask_keys:
+            return cropped_mask(example, key, crop)
         image = on_background(open_image(example, key, apply_profile=apply_profile))
         return crop.apply(image, self.opts.image_interpolation_mode)
 

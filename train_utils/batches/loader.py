@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..dataset.decoding import to_tensor
 from ..dataset.examples import Example, PairedImage
 from ..dataset.masks import mask_source, open_mask
 from ..errors import TrainingError
-from ..models.text import CHUNK, Text, chunks_for
+from ..models.text import Text
 from ..options.data import CaptionOptions, CropOptions
 from ..options.subsets import SubsetOptions
 from ..precision.devices import send
@@ -22,15 +23,18 @@ from ..randomness import generator_at, random_at
 from .augmentation import completed
 from .batch import Batch, Images, Place
 from .buckets import Crop, Size
-from .captions import as_trained, caption_for_sample, varies
+from .caption_lengths import CaptionLengths
+from .captions import as_trained, caption_for_sample, varies, with_placeholder_filled
 from .columns import columns_in
-from .encodings import Encodings, Entry
+from .encodings import Encodings, Entry, cropped_mask
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderOptions(CropOptions, CaptionOptions, SubsetOptions):
     seed: int
     masked_loss: bool
+    fused_backward: bool
+    tolerate: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,15 +73,18 @@ class Loader:
         other_prompts: Iterable[str] = (),
     ) -> None:
         self.opts, self.encodings, self.specs, self.trains_text = opts, encodings, specs, trains_text
-        self.chunks = chunks_for(opts.max_token_length)
+        self.lengths = CaptionLengths(encodings.tokenizers, opts.max_token_length, one_pass=opts.fused_backward)
         # What captions are checked against. The pocket model spells out most words, so its counts are not SDXL's.
-        self.token_limit = None if encodings.base.is_pocket else self.chunks * CHUNK
+        self.token_limit = None if encodings.base.is_pocket else self.lengths.token_limit
         self.by_subset, self.loss_weights = opts.by_subset(), [subset.own.loss_weight for subset in opts.all_subsets]
         crops_anew = any(own.random_crop for own in self.by_subset)
         self.runs_vae = any(spec.is_encoded and (crops_anew or not spec.is_as_stored) for spec in specs)
         self.sources = {key for spec in specs if spec.make for key in spec.made_from}
-        self.other_prompts = dict.fromkeys(other_prompts)
-        self.caches_text = not (trains_text or any(map(varies, self.by_subset)))
+        trigger = None if "placeholder" in opts.tolerate else opts.trigger_word
+        # From a prompt as the script gives it to the text that is encoded.
+        self.other_prompts = {prompt: with_placeholder_filled(prompt, trigger) for prompt in other_prompts}
+        self.captions_vary = any(map(varies, self.by_subset))
+        self.caches_text = not (trains_text or self.captions_vary)
         self.mask_key = next((spec.key for spec in specs if "loss_mask" in spec.forms), None)
 
     def options_for(self, example: Example) -> LoaderOptions:
@@ -126,9 +133,15 @@ class Loader:
         rng = random_at(*sample.place, "caption")
         return caption_for_sample(example.captions, self.trigger_for(example), self.options_for(example), rng)
 
+    def batch_kind(self, sample: Sample) -> tuple[Size, int]:
+        """Samples of one kind can be stacked into a batch."""
+        if not self.lengths.splits_batches:
+            return sample.bucket, 0
+        return sample.bucket, self.lengths.group_of(self.lengths.of(self.caption_for(sample)))
+
     def cropped(self, example: Example, spec: PairedImage, crop: Crop) -> Image.Image:
         if spec.is_mask:
-            return crop.apply(open_mask(example, spec.key), "bilinear").convert("RGB")
+            return cropped_mask(example, spec.key, crop)
         return self.encodings.cropped(example, spec.key, crop, apply_profile=spec.is_encoded)
 
     def images_of(self, sample: Sample) -> dict[str, Image.Image]:
@@ -138,14 +151,20 @@ class Loader:
         images = completed(crops, specs, sample.place)
         return {spec.key: images[spec.key] for spec in specs}
 
+    def loss_mask(self, example: Example, crop: Crop) -> Image.Image | None:
+        """At the crop's size, be it from a folder, a -masklabel.png file or the alpha channel."""
+        source = mask_source(example, self.mask_key, uses_alpha=self.options_for(example).masked_loss)
+        return None if source is None else crop.apply(open_mask(example, source), "box")
+
     def _mask(self, example: Example, crop: Crop) -> Tensor:
-        stride, weight = self.encodings.latent_stride, self.loss_weights[example.subset]
-        if (source := mask_source(example, self.mask_key, uses_alpha=self.options_for(example).masked_loss)) is None:
+        stride = self.encodings.latent_stride
+        weight = self.loss_weights[example.subset]
+        if (mask := self.loss_mask(example, crop)) is None:
             return torch.full((1, crop.bucket[1] // stride, crop.bucket[0] // stride), weight)
-        return weight * to_tensor(crop.apply(open_mask(example, source), "box").reduce(stride))
+        return weight * to_tensor(mask.reduce(stride))
 
     def _read_text(self, caption: str, label: str) -> tuple[Tensor, Entry | None]:
-        tokens = self.encodings.tokenizers(caption, self.chunks)
+        tokens = self.encodings.tokenizers(caption, self.lengths.of(caption))
         return tokens, self.encodings.read(self.encodings.text_key(tokens), label) if self.caches_text else None
 
     def load(self, sample: Sample) -> LoadedSample:
@@ -192,22 +211,26 @@ class Loader:
                 forms["latents"] = encodings.scale(mean + self._stack(e["deviation"] for e in entries) * noise)
         return {form: tensor for form, tensor in forms.items() if form in spec.forms}
 
-    def _text_fields(self, texts: Sequence[tuple[Tensor, Entry | None]]) -> dict[str, Any]:
-        tokens = self._stack(own for own, _ in texts)
+    def _text_fields(self, texts: Sequence[tuple[Tensor, Entry | None]], multiple: int = 1) -> dict[str, Any]:
+        """Each caption is repeated to the batch's number of chunks, which is a multiple of `multiple`."""
+        own_chunks = [tokens.shape[1] for tokens, _ in texts]
+        chunks = self.lengths.of_batch([multiple, *own_chunks])
+        copies = [chunks // own for own in own_chunks]
+        tokens = self._stack(own.repeat(1, count, 1) for (own, _), count in zip(texts, copies, strict=True))
         if self.trains_text:
             return {"tokens": tokens, "text": None}
         entries = [cached or self.encodings.encode_tokens(own) for own, cached in texts]
-        return {
-            "tokens": tokens,
-            "text": Text(*(self._stack(entry[part] for entry in entries) for part in Text._fields)),
-        }
+        states = self._stack(entry["states"].repeat(count, 1) for entry, count in zip(entries, copies, strict=True))
+        pooled = self._stack(entry["pooled"] for entry in entries)
+        return {"tokens": tokens, "text": Text(states, pooled)}
 
-    def fields_for_prompts(self, prompts: Sequence[str]) -> dict[str, Any]:
-        """A batch's text, for prompts that the script has announced."""
+    def fields_for_prompts(self, prompts: Sequence[str], chunks: int = 1) -> dict[str, Any]:
+        """A batch's text, for prompts that the script has announced, in the batch's number of `chunks`."""
         for prompt in prompts:
             if prompt not in self.other_prompts:
                 raise TrainingError(f"batch.prompted got {prompt!r}, which is not among the data's `other_prompts`")
-        return self._text_fields([self._read_text(prompt, repr(prompt)) for prompt in prompts])
+        texts = [self._read_text(self.other_prompts[prompt], repr(prompt)) for prompt in prompts]
+        return self._text_fields(texts, chunks)
 
     def collate(self, loaded: Sequence[LoadedSample], **other_fields: Any) -> Batch:
         """Runs the transforms and live encoders, if any, and queues the copies to the device without waiting for it."""
@@ -218,11 +241,12 @@ class Loader:
         forms = {spec.key: self._forms_of(spec, loaded) for spec in shared}
         latents = forms["image"].pop("latents") if forms else self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
         columns = columns_in(examples)
+        text_fields = self._text_fields([(each.tokens, each.text) for each in loaded])
         return Batch(
             latents=latents,
             time_ids=send(torch.tensor([self._time_ids(each.crop) for each in loaded]), device),
-            **self._text_fields([(each.tokens, each.text) for each in loaded]),
-            fields_for_prompts=self.fields_for_prompts,
+            **text_fields,
+            fields_for_prompts=partial(self.fields_for_prompts, chunks=text_fields["tokens"].shape[2]),
             mask=self._stack(each.mask for each in loaded),
             is_class=send(torch.tensor([example.is_class for example in examples]), device),
             **Images.fields_for(forms),

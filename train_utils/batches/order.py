@@ -82,5 +82,5 @@ class Order:
         return self._current[1][offset]
 
 
-def cut_into_batches(samples: Sequence[T], bucket_of: Callable[[T], Hashable], batch_size: int) -> list[list[T]]:
-    return [batch for group in _grouped(samples, bucket_of) for batch in _cut(group, batch_size)]
+def cut_into_batches(samples: Sequence[T], kind_of: Callable[[T], Hashable], batch_size: int) -> list[list[T]]:
+    return [batch for group in _grouped(samples, kind_of) for batch in _cut(group, batch_size)]

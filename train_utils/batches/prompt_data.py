@@ -3,19 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..console import counted, listed, say, warn
+from ..console import counted, say
 from ..dataset.examples import Example, Found, LocalImage, PairedImage, clean_captions
 from ..errors import TrainingError
 from ..files import hash_values
 from ..models import BaseModel
 from ..options import refuse_if
 from ..options.effects import warn_of_no_effect
+from .summary import describe_length, name_cut_texts
 from .training_data import TrainingData, ValidationInputs
 
 NEED_IMAGES = ("train_data_dir", "dataset_name", "subsets", "mask_data_dir", "score")
 WITHOUT_EFFECT = """
     metadata_file instance_prompt caption_lines caption_extension masked_loss max_train_samples skip_bad_images
-    center_crop random_crop random_flip image_interpolation_mode bucket_no_upscale
+    center_crop random_crop random_flip image_interpolation_mode bucket_no_upscale folder_repeats mask_like_files
     """.split()  # noqa: SIM905
 
 
@@ -54,11 +55,11 @@ class PromptData(TrainingData):
         return found
 
     def _check(self) -> dict[str, Any]:
-        length = f"{self.samples_per_step} a step, {self.total_steps} steps"
-        say(f"{counted(len(self.examples), 'prompt')} and no images; {length}")
-        limit = self.loader.token_limit
-        if limit and (cut := [text for text in self.loader.other_prompts if self.tokenizers.length(text) > limit]):
-            warn(f"--max_token_length cuts {counted(len(cut), 'prompt')} at {limit} tokens: {listed(cut)}")
+        length = describe_length(self.total_steps, self.samples_per_step, "prompt")
+        say(f"{counted(len(self.examples), 'prompt')} and no images. {length}")
+        token_counts = self._measure_captions()
+        if limit := self.loader.token_limit:
+            name_cut_texts([text for text, count in token_counts.items() if count > limit], "prompt", self.loader)
         return {"prompts": len(self.examples), "held out": len(self.held_out), "steps": self.total_steps}
 
     def _dry_run(self) -> None:

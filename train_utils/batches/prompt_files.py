@@ -4,12 +4,13 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ..console import warn
+from ..dataset.flaws import refuse_unless_tolerated
 from ..errors import TrainingError
 from ..files import read_text
 from ..models.samplers import SAMPLERS, known_sampler
@@ -19,6 +20,7 @@ from ..options.specs import specs_of
 
 Settings = dict[str, Any]  # By the keys of kohya's .toml and .json files.
 
+SUFFIXES = (".txt", ".toml", ".json")
 SWITCHES = {
     "n": "negative_prompt",
     "w": "width",
@@ -86,15 +88,20 @@ def _checked(entry: Any, where: str) -> Settings:
 
 
 def names_a_file(value: str) -> bool:
-    return bool(re.fullmatch(r"\S+\.(txt|toml|json)", value, re.I)) or os.path.isfile(os.path.expanduser(value))
+    """A path may have spaces, so only its ending tells a missing file from a prompt."""
+    return value.lower().endswith(SUFFIXES) or os.path.isfile(os.path.expanduser(value))
 
 
-def read_prompts(value: str, flag: str) -> list[Settings]:
+def read_prompts(value: str, flag: str, tolerated: Collection[str] = ()) -> list[Settings]:
     """`value` is one prompt, or names a file."""
     if not names_a_file(value):
         return [_checked(value, flag)]
+    if len(value.split()) > 1 and not os.path.isfile(os.path.expanduser(value)):
+        problem = f"{flag} {value}: there is no such file of prompts, and the path itself would be drawn"
+        refuse_unless_tolerated("path_as_prompt", tolerated, problem)
+        return [_checked(value, flag)]
     path = Path(value).expanduser()
-    if path.suffix.lower() not in (".txt", ".toml", ".json") or not path.is_file():
+    if path.suffix.lower() not in SUFFIXES or not path.is_file():
         raise TrainingError(f"{flag} {value}: a prompt or an existing .txt, .toml or .json file of prompts is wanted")
     if not (entries := _from_file(path)):
         raise TrainingError(f"{flag} {value} holds no prompts")

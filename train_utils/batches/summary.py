@@ -1,31 +1,28 @@
 """What a run says about its data: at start-up, in the dry run and in the report."""
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..console import counted, listed, warn
 from ..dataset.examples import INSTANCE_PROMPT, Example
 from ..dataset.find import SourceOptions
 from ..errors import TrainingError
-from ..models.text import Tokenizers
+from ..models.text import CHUNK, ESCAPED_BRACKET, Tokenizers
 from .buckets import Size
-from .captions import GENERATOR_SYNTAX, PLACEHOLDER, tags_of
+from .caption_lengths import SHUFFLE_SLACK
+from .captions import tags_of
 from .loader import Loader
 from .order import Order
 
 HEAVY_CROP = 0.25  # The share of an image's area that is cut off.
-NOT_PLAIN_TEXT = re.compile(
-    r'^\[? ?\{ ?"|^\{\\rtf'  # JSON; what TextEdit saves.
-    r"|Negative prompt: |Steps: \d+, Sampler: "  # A generator's settings.
-    rf"|{GENERATOR_SYNTAX.pattern}"
-)
-ESCAPED = re.compile(r"\\[()]")
-CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 TOO_FEW_STEPS, TOO_FEW_FOR_A_NEW_INPUT = 100, 1000
 TOO_MANY_PASSES = 500
+
+
+def describe_length(total_steps: int, per_step: int, noun: str) -> str:
+    return f"The run has {counted(total_steps, 'step')}, and each step trains on {counted(per_step, noun)}."
 
 
 def count_buckets(buckets: Sequence[Size]) -> str:
@@ -65,8 +62,6 @@ def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size
     for example in examples:
         by_content[tuple(example.hashes.values())].append(example.label)
     twins = [" = ".join(names) for group in by_content.values() if len(names := list(dict.fromkeys(group))) > 1]
-    own_pairs = [e.label for e in examples if list(e.hashes.values()).count(e.hashes["image"]) > 1]
-    _named(own_pairs, "image", "paired with an identical one")
     return {
         "upscaled": _named(small, "image", "smaller than the bucket and upscaled"),
         "heavily cropped": _named(cropped, "image", f"cropped by more than {HEAVY_CROP:.0%} to fit a bucket"),
@@ -74,22 +69,39 @@ def image_flaws(examples: Sequence[Example], bucket_of: Callable[[Example], Size
     }
 
 
-def _cut_captions(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> list[str] | str:
-    if (limit := loader.token_limit) is None:
-        return "not counted, since the pocket model's tokens are not SDXL's"
+def count_tokens(texts: Iterable[str], loader: Loader, tokenizers: Tokenizers) -> dict[str, int]:
+    """The tokens of those texts that fill a chunk, or might once they are shuffled."""
     rules = tokenizers.fingerprint()
     with loader.encodings.cache.memo("lengths") as memo:
 
         def length(text: str) -> int:
             return memo.answer((rules, text), lambda: tokenizers.length(text))
 
-        cut = [e.label for e in examples if max(map(length, loader.captions_of(e))) > limit]
-    return _named(cut, "caption", f"cut at {limit} tokens by --max_token_length")
+        return {text: count for text in texts if (count := length(text)) > CHUNK - SHUFFLE_SLACK}
 
 
-def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Tokenizers) -> dict[str, list[str] | str]:
-    escaped = [e.label for e in examples if ESCAPED.search(" ".join(e.captions))]
-    unfilled = [e.label for e in examples if PLACEHOLDER in " ".join(loader.captions_of(e))]
+def name_cut_texts(names: list[str], noun: str, loader: Loader) -> list[str]:
+    """Those that are over the limit. They are cut only if the user has given a length."""
+    if names and loader.opts.max_token_length is None:
+        raise TrainingError(
+            f"a {noun} may have {loader.token_limit} tokens, and there are more in: {listed(names)}. Shorten those, or "
+            "cut all with --max_token_length",
+            on_every_rank=True,
+        )
+    return _named(names, noun, f"cut at {loader.token_limit} tokens by --max_token_length")
+
+
+def _cut_captions(examples: Sequence[Example], loader: Loader, token_counts: Mapping[str, int]) -> list[str] | str:
+    if loader.token_limit is None:
+        return "not counted, since the pocket model's tokens are not SDXL's"
+    too_long = {text for text, count in token_counts.items() if count > loader.token_limit}
+    names = [e.label for e in examples if too_long and too_long.intersection(loader.captions_of(e))]
+    return name_cut_texts(names, "caption", loader)
+
+
+def caption_flaws(
+    examples: Sequence[Example], loader: Loader, token_counts: Mapping[str, int]
+) -> dict[str, list[str] | str]:
     subject = [example for example in examples if not example.is_class]
     defaulted = [example.label for example in subject if not example.has_own_caption]
     if len(defaulted) < len(subject):  # If it is all of them, that is what was meant.
@@ -99,21 +111,12 @@ def caption_flaws(examples: Sequence[Example], loader: Loader, tokenizers: Token
         len(tags_of(text)) > 1 for e in subject for text in loader.captions_of(e)
     ):
         warn("--shuffle_caption has no effect, since no caption has tags with commas between them")
-    _named(unfilled, "caption", f"trained with the word {PLACEHOLDER} itself", ". --trigger_word replaces it")
-    raw = [e.label for e in examples if any(map(NOT_PLAIN_TEXT.search, e.captions))]
-    _named(raw, "caption", "trained with JSON, RTF or a generator's syntax as words", ". Keep only the description")
-    choices = [
-        e.label for e in examples if not loader.options_for(e).caption_wildcards and CHOICE.search(" ".join(e.captions))
-    ]
-    _named(
-        choices, "caption", "trained with a generator's syntax, {a|b}, as words", ". --caption_wildcards chooses one"
-    )
-    strip = ". ComfyUI and A1111 strip the backslashes from a prompt; remove them from the captions"
-    return {
-        "default caption": defaulted,
-        "cut captions": _cut_captions(examples, loader, tokenizers),
-        "escaped brackets": _named(escaped, "caption", "trained with \\( or \\)", strip),
-    }
+    flaws = {"default caption": defaulted, "cut captions": _cut_captions(examples, loader, token_counts)}
+    if loader.opts.keep_backslashes:
+        escaped = [e.label for e in examples if any(map(ESCAPED_BRACKET.search, e.captions))]
+        advice = ". ComfyUI and A1111 strip the backslashes from a prompt, as a run does with --keep_backslashes false"
+        flaws["escaped brackets"] = _named(escaped, "caption", "trained with \\( or \\)", advice)
+    return flaws
 
 
 def check_new_tokens(captions: set[str], loader: Loader, tokenizers: Tokenizers) -> None:

@@ -5,14 +5,21 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from .. import ranks
-from ..console import say, warn
+from ..console import counted, say, warn
 from ..dataset.examples import Example, Found, PairedImage, Transform, clean_captions
-from ..dataset.find import SourceOptions, choose_held_out, find_class_examples, find_examples, regularization_repeats
+from ..dataset.find import (
+    SourceOptions,
+    choose_held_out,
+    find_class_examples,
+    find_examples,
+    mask_uses,
+    regularization_repeats,
+)
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
@@ -28,10 +35,12 @@ from ..precision.devices import longest_reduction
 from .augmentation import check_keys
 from .batch import Batch
 from .buckets import Buckets, Size
+from .caption_checks import check_captions_are_plain, check_prompts_are_filled, check_trigger_is_trained
 from .columns import ANY_NUMBER, check_numeric, columns_in
 from .disk_space import DiskOptions
 from .dry_run import closer_look, disk_facts, show_dry_run
 from .encodings import EncodingOptions, Encodings
+from .image_checks import check_masks_survive_crops, check_pairs_differ
 from .loader import LoadedSample, Loader, LoaderOptions, Sample
 from .order import Order, cut_into_batches
 from .summary import (
@@ -41,7 +50,9 @@ from .summary import (
     count_buckets,
     count_caption_sources,
     count_subsets,
+    count_tokens,
     count_values,
+    describe_length,
     image_flaws,
 )
 from .validation_inputs import (
@@ -108,7 +119,8 @@ class TrainingData:
         )
         check_keys(specs := [own, *paired] if self.has_images else [])
         self.cache = source.open_cache()
-        self.encodings = Encodings(select(EncodingOptions, options), base, self.cache)
+        mask_keys = [spec.key for spec in specs if spec.is_mask and "raw_mask_latents" not in source.tolerate]
+        self.encodings = Encodings(select(EncodingOptions, options), base, self.cache, mask_keys)
         self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, specs, trains_text, other_prompts)
         self.image_size, self.trigger_word = crops.image_size, crops.trigger_word
         self.resolution = largest_side(crops)
@@ -130,6 +142,7 @@ class TrainingData:
         self._found = self._find(paired, prefers_instance_prompt)
         self._subject = [example for example in self._found.examples if not example.is_class]
         self.regularization = [example for example in self._found.examples if example.is_class]
+        self._check_examples(paired)
         self.class_examples: list[Example] = []
         self.numeric_columns = numeric_columns
         limits = numeric_columns if isinstance(numeric_columns, Mapping) else {}
@@ -138,7 +151,6 @@ class TrainingData:
         self.streams: dict[str, tuple[list[Example], Order]] = {}
         self._hold_out(choose_held_out(self._subject, source))
         fill_columns(self.prompts, self.all_examples)
-        self.steps_per_epoch = self.streams["main"][1].steps_per_epoch
         self.total_steps = self._length()
         self._disk_opts = select(DiskOptions, options)
         self._check_flags(options, has_new_input=any("loss_mask" not in spec.forms for spec in paired))
@@ -148,6 +160,23 @@ class TrainingData:
 
     def _find(self, paired: Sequence[PairedImage], prefers_instance_prompt: bool) -> Found:
         return find_examples(self.source_opts, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
+
+    def _check_examples(self, paired: Sequence[PairedImage]) -> None:
+        """Stop on data that would train the wrong thing, before the script generates any class images."""
+        examples = self._found.examples
+        check_captions_are_plain(examples, self.loader)
+        check_prompts_are_filled(self.loader.other_prompts.values(), self.source_opts.tolerate)
+        if not self.has_images:
+            return
+        check_trigger_is_trained(self._subject, self.loader, self.source_opts)
+        check_pairs_differ(self._subject, self.loader)
+        if uses := mask_uses(examples, self.source_opts, paired):
+            check_masks_survive_crops(uses, self.loader, self.bucket_of)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        _, order = self.streams["main"]
+        return order.steps_per_epoch
 
     def _check_flags(self, options: object, *, has_new_input: bool) -> None:
         if not self._found.has_table:
@@ -190,7 +219,7 @@ class TrainingData:
     def _by_unique_name(self) -> dict[str, Example]:
         """A table may have several rows for one file."""
         numbers: dict[str, Iterator[int]] = defaultdict(count)
-        return {f"{example.name}#{next(numbers[example.name])}": example for example in self._subject}
+        return {f"{e.stable_name}#{next(numbers[e.stable_name])}": e for e in self._subject}
 
     def held_out_record(self) -> dict[str, Any]:
         names = {id(example): name for name, example in self._by_unique_name().items()}
@@ -198,12 +227,16 @@ class TrainingData:
         return {"images": [names[id(example)] for example in self.held_out], "hash": content}
 
     def keep_held_out(self, names: Sequence[str]) -> None:
-        """Hold out what a resumed run held out, whatever has been added since."""
+        """Hold out what a resumed run held out, whatever has been added since.
+
+        This replaces `examples` and `held_out`, and may change `steps_per_epoch`. `total_steps` stays, since the
+        learning-rate curve has been built on it.
+        """
         by_name = self._by_unique_name()
         kept = [by_name[name] for name in names if name in by_name]
         if 0 < len(kept) < len(by_name):
             self._hold_out(kept)
-            self.summary |= {"images": len(self.examples), "held out": len(kept)}
+            self.summary |= self._counts()
 
     def _order(self, examples: list[Example], repeats: list[int], stream: str) -> Order:
         opts, buckets = self.opts, list(map(self.bucket_of, examples))
@@ -216,6 +249,7 @@ class TrainingData:
     def add_class_images(self, folder: str, caption: str, limit: int) -> None:
         """Prior preservation: each step then also holds one class image for each instance image."""
         found = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
+        check_captions_are_plain(found.examples, self.loader)
         self.class_examples = found.examples
         self._found.unused += found.unused
         self.streams["class"] = (
@@ -233,8 +267,9 @@ class TrainingData:
 
     @cached_property
     def used_instance_prompt(self) -> str | None:
+        by_subset = self.source_opts.by_subset()
         subsets = sorted({example.subset for example in self.examples})
-        for given in filter(None, (self.source_opts.by_subset()[index].instance_prompt for index in subsets)):
+        for given in dict.fromkeys(filter(None, (by_subset[index].instance_prompt for index in subsets))):
             prompt = " ".join(clean_captions(given, "--instance_prompt"))
             if any(prompt in text for example in self.examples for text in example.captions):
                 return given
@@ -256,19 +291,39 @@ class TrainingData:
         most = max(1, longest_reduction(self.base.device) // max(1, tokens))
         return min(most, self.opts.train_batch_size * len(self.streams))
 
+    def _measure_captions(self) -> dict[str, int]:
+        """Settle how many chunks each caption takes. Returns the token counts of the long ones."""
+        loader = self.loader
+        captions = (caption for example in self.all_examples for caption in loader.captions_of(example))
+        token_counts = count_tokens(chain(captions, loader.other_prompts.values()), loader, self.tokenizers)
+        loader.lengths.settle(token_counts, loader.other_prompts.values(), captions_vary=loader.captions_vary)
+        return token_counts
+
+    def _counts(self) -> dict[str, Any]:
+        """The part of the summary that depends on which images are held out."""
+        return {
+            "images": len(self.examples),
+            "class images": len(self.regularization) + len(self.class_examples),
+            "held out": len(self.held_out),
+            "buckets": count_buckets([self.bucket_of(example) for example in self.examples]),
+            "images a step": self.samples_per_step,
+            "steps an epoch": self.steps_per_epoch,
+            "steps": self.total_steps,
+        }
+
     def _check(self) -> dict[str, Any]:
         """What can be wrong once the script has added its class images and tokens. Returns the summary."""
-        buckets = count_buckets([self.bucket_of(example) for example in self.examples])
-        held_out = f" and {len(self.held_out)} held out" * bool(self.held_out)
-        length = f"{self.samples_per_step} a step, {self.total_steps} steps"
-        say(f"{len(self.examples)} images ({buckets}){held_out}; {length}")
+        counts = self._counts()
+        held_out = f" and {len(self.held_out)} held out" if self.held_out else ""
+        length = describe_length(self.total_steps, self.samples_per_step, "image")
+        say(f"{counted(len(self.examples), 'image')} ({counts['buckets']}){held_out}. {length}")
         if self.source_opts.subsets:
             say(f"In an epoch: {count_subsets(*self.streams['main'], self.source_opts.by_subset())}")
         say(f"Captions: {(sources := count_caption_sources(self._subject))}")
-        flaws = caption_flaws(self.all_examples, self.loader, self.tokenizers)
+        flaws = caption_flaws(self.all_examples, self.loader, self._measure_captions())
         flaws |= image_flaws(self.all_examples, self.bucket_of)
         if self.source_opts.instance_prompt and not self.used_instance_prompt:
-            warn("--instance_prompt is unused, since every image has its own caption; --trigger_word adds to those")
+            warn("--instance_prompt is unused, since every image has its own caption")
         if self.tokenizers.new_words:
             check_new_tokens(set(self.captions()), self.loader, self.tokenizers)
         for column in self.numeric_columns:
@@ -278,16 +333,8 @@ class TrainingData:
             say(f"Made for each sample, and not read from files: {', '.join(made)}")
         if not all(spec.is_as_stored for spec in self.loader.specs):  # The script's functions may be at fault.
             self.loader.images_of(self.samples(1)[0])
-        counts = {
-            "images": self.examples,
-            "class images": self.regularization + self.class_examples,
-            "held out": self.held_out,
-        }
-        steps = {"images a step": self.samples_per_step, "steps an epoch": self.steps_per_epoch}
-        return {name: len(each) for name, each in counts.items()} | {
-            "buckets": buckets,
-            **steps,
-            "steps": self.total_steps,
+        return {
+            **counts,
             "captions": sources,
             **columns,
             **flaws,
@@ -324,8 +371,8 @@ class TrainingData:
         if not self.trains_text:
             captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
             captions += [""] * any(own.proportion_empty_prompts for own in loader.by_subset)
-            captions += loader.other_prompts
-            training = [(caption, loader.chunks) for caption in captions if loader.caches_text]
+            captions += loader.other_prompts.values()
+            training = [(caption, loader.lengths.of_settled(caption)) for caption in captions if loader.caches_text]
             guidance = [pair for prompt in self.prompts for pair in prompt.texts(self.tokenizers)]
             encodings.fill_text([*training, *guidance])
         for prompt in self.prompts:
@@ -345,11 +392,12 @@ class TrainingData:
             raise TrainingError("call data.encode() before prepare")
         loader, buckets = self.loader, {self.bucket_of(example) for example in self.all_examples}
         is_cut = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
-        can_mix = len(buckets) > 1 and self.batch_size > 1 and not self.opts.fused_backward
+        has_kinds = len(buckets) > 1 or loader.lengths.splits_batches
+        can_mix = has_kinds and self.batch_size > 1 and not self.opts.fused_backward
         runs_text = not (loader.caches_text or self.trains_text)
         return Workload(
             latent_pixels=self.batch_size * max(map(math.prod, buckets)) // self.base.latent_stride**2,
-            text_tokens=self.batch_size * loader.chunks * 77,
+            text_tokens=self.batch_size * loader.lengths.most_in_a_batch(self.batch_size) * 77,
             accumulates=is_cut or can_mix,
             **self.encodings.memory(runs_vae=loader.runs_vae, runs_text=runs_text, decodes=bool(self.prompts)),
         )
@@ -375,7 +423,7 @@ class TrainingData:
         ]
 
     def _my_batches(self, step: int) -> list[tuple[list[Sample], float]]:
-        batches = cut_into_batches(self.samples(step), lambda sample: sample.bucket, self.batch_size)
+        batches = cut_into_batches(self.samples(step), self.loader.batch_kind, self.batch_size)
         mine = [(samples, 1 / self.samples_per_step) for samples in ranks.my_share(batches)]
         # Mixed buckets can leave a rank one batch short, and sharded models need every rank in every pass.
         return mine + [(batches[0][:1], 0.0)] * (math.ceil(len(batches) / ranks.count()) - len(mine))
@@ -405,5 +453,5 @@ class TrainingData:
             for index, example in enumerate(self.held_out)
             for repeat in range(math.ceil(HELD_OUT_SAMPLES / len(self.held_out)))
         ]
-        for batch in ranks.my_share(cut_into_batches(samples, lambda each: each.bucket, self.opts.train_batch_size)):
+        for batch in ranks.my_share(cut_into_batches(samples, self.loader.batch_kind, self.opts.train_batch_size)):
             yield self._collate(list(map(self.loader.load, batch)))

@@ -22,10 +22,11 @@ from ..models.samplers import check_sampler
 from ..models.text import Tokenizers
 from ..options.data import CropOptions
 from ..options.groups import ScoreOptions, ValidationOptions
-from ..options.pairs import width_and_height
+from ..options.pairs import MAX_SIDE, width_and_height
 from ..options.trial import POCKET, POCKET_RESOLUTION
 from .augmentation import as_rgb, completed
 from .buckets import Crop, Size, nearest_bucket
+from .caption_checks import check_prompts_are_filled
 from .captions import GENERATOR_SYNTAX, with_placeholder_filled
 from .columns import columns_in
 from .encodings import Encodings
@@ -39,6 +40,7 @@ class PromptOptions(ValidationOptions, ScoreOptions, CropOptions):
     pretrained_model_name_or_path: str
     seed: int
     trigger_word: str | None
+    tolerate: tuple[str, ...] = ()
     class_prompt: str | None = None
 
     @property
@@ -82,7 +84,8 @@ class Prompt:
     def texts(self, tokenizers: Tokenizers) -> list[tuple[str, int]]:
         """The prompt and the negative one, each with the number of chunks that holds both."""
         both = self.text, self.negative
-        return [(text, max(map(tokenizers.chunks, both))) for text in both]
+        chunks = tokenizers.common_chunks(both)
+        return [(text, chunks) for text in both]
 
 
 def _size_in(settings: Settings, opts: PromptOptions, multiple: int) -> Size | None:
@@ -112,7 +115,7 @@ def inputs_from_flags(
             sampler=own.get("sample_sampler"),
         )
         for value in opts.validation_prompt
-        for own in read_prompts(value, flag)
+        for own in read_prompts(value, flag, opts.tolerate)
     ]
     return with_images(prompts, paired, flag)
 
@@ -156,16 +159,16 @@ def _open(source: str | Path | Image.Image, spec: PairedImage) -> tuple[Image.Im
 
 
 def _cropped(
-    opened: Mapping[str, tuple[Image.Image, str]], specs: Mapping[str, PairedImage], size: Size, mode: str
+    opened: Mapping[str, tuple[Image.Image, str]], specs: Mapping[str, PairedImage], size: Size, opts: PromptOptions
 ) -> dict[str, Image.Image]:
     crops = {}
     for key, (image, name) in opened.items():
-        crops[key] = Crop.choose(image.size, size, None).apply(as_rgb(image, specs[key]), mode)
+        crops[key] = Crop.choose(image.size, size, None).apply(as_rgb(image, specs[key]), opts.image_interpolation_mode)
         if specs[key].is_mask:
             photo, photo_name = next(iter(opened.values()))
             if problem := shape_mismatch(name, image.size, photo_name, photo.size):
                 raise TrainingError(problem)
-            check_validation_mask(image, crops[key], name)
+            check_validation_mask(image, crops[key], name, opts.tolerate)
     return crops
 
 
@@ -178,8 +181,10 @@ def _prepare(
     given_bucket = next((nearest_bucket(image.size, buckets) for image, _ in opened.values()), None)
     if (asked := given.size or opts.default_size) and any(side <= 0 or side % multiple for side in asked):
         raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {asked[0]}x{asked[1]}")
+    if asked and max(asked) > MAX_SIDE:
+        raise TrainingError(f"each side of a sample image must be at most {MAX_SIDE:,}, not {asked[0]}x{asked[1]}")
     size = asked or given_bucket or opts.image_size
-    crops = _cropped(opened, specs, size, opts.image_interpolation_mode)
+    crops = _cropped(opened, specs, size, opts)
     images = completed(crops, list(specs.values()), (opts.seed, "validation"))
     shown = [*reversed([key for key in images if key not in crops]), *crops]  # What was made last, else given first.
     negative = opts.validation_negative_prompt if given.negative_prompt is None else given.negative_prompt
@@ -189,7 +194,7 @@ def _prepare(
         seed=opts.seed if given.seed is None else given.seed,
         steps=given.steps or opts.validation_inference_steps,
         guidance_scale=opts.validation_guidance_scale if given.guidance_scale is None else given.guidance_scale,
-        negative=negative,
+        negative=negative if "placeholder" in opts.tolerate else with_placeholder_filled(negative, opts.trigger_word),
         sampler=given.sampler or opts.validation_sampler,
         columns=given.columns,
         note=", ".join(f"{name} {value}".removesuffix(".0") for name, value in given.columns.items()),
@@ -210,7 +215,8 @@ def prepare_prompts(
     prompts = [_prepare(each, opts, {spec.key: spec for spec in specs}, buckets, multiple) for each in inputs]
     for prompt in prompts:
         check_sampler(prompt.sampler, scheduler_config)
-    texts = (text for prompt in prompts for text in (prompt.text, prompt.negative))
+    texts = [text for prompt in prompts for text in (prompt.text, prompt.negative)]
+    check_prompts_are_filled(texts, opts.tolerate)
     if found := dict.fromkeys(each for text in texts for each in GENERATOR_SYNTAX.findall(text)):
         warn(f"prompts here have no weights or LoRA tags, so these are read as words: {listed(list(found))}")
     if opts.score and prompts:

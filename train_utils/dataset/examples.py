@@ -111,6 +111,12 @@ class Example:
     size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
     has_alpha: bool = False  # whether it has transparency,
     hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each paired image.
+    short_name: str = ""  # Its name before parent folders were added to tell it from another subset's.
+
+    @property
+    def stable_name(self) -> str:
+        """Breaks ties in the order, and names it in a checkpoint. Unlike `name`, no other subset affects it."""
+        return self.short_name or self.name
 
     @property
     def stem(self) -> str:
@@ -191,11 +197,15 @@ class Request:
     fallback_caption: str | None = None
     paired: tuple[PairedImage, ...] = ()
     excluded_folders: tuple[str, ...] = ()
+    subset_folders: frozenset[str] = frozenset()  # Of all subsets, both as given and as real paths.
     default_caption_columns: tuple[str, ...] = CAPTION_COLUMNS
     metadata_file: str | None = None
     caption_lines: str | None = None
     caption_extension: str | None = None
+    folder_repeats: str = "auto"
+    mask_like_files: str = "auto"
     is_repeated: bool = False  # Repeats are given for this very folder.
+    has_repeats: bool = False  # They are given for it or for the run, and replace those in the folder's own name.
     wants_masks: bool = False
     is_class: bool = False
 
@@ -227,6 +237,11 @@ class Request:
         """The captions, and where they came from."""
         if captions:
             return captions, source
+        if self.fallback_caption is None and self.is_class:
+            raise TrainingError(
+                f"{label}: no caption; a regularization subset needs caption files or its own instance_prompt, which "
+                "names the class without the subject, as in 'a dog'"
+            )
         if self.fallback_caption is None:
             raise TrainingError(f"{label}: no caption; add a .txt file beside it or pass --instance_prompt")
         return clean_captions(self.fallback_caption, INSTANCE_PROMPT) or ("",), INSTANCE_PROMPT

@@ -1,5 +1,7 @@
 """From the options to checked examples, in an order that does not depend on the layout."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -19,7 +21,8 @@ from .folders import read_folder
 from .hub import has_tables, read_dataset
 from .inspection import inspect
 from .listing import Listing, existing_folder
-from .masks import check_masks
+from .masks import MaskUse, check_masks, mask_source
+from .pairs import PairedFolders
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,7 @@ def _read(opts: SourceOptions, request: Request, cache: Cache) -> Found:
     if not opts.train_data_dir:
         raise TrainingError("no training data: pass --train_data_dir or --dataset_name (or no model, for the demo)")
     folder = existing_folder(opts.train_data_dir, "the data folder")
-    listing = Listing(folder, request.other_folders)
+    listing = Listing(folder, request.other_folders, request.subset_folders)
     if not opts.metadata_file and has_tables(listing):
         if not listing.images:
             return read_dataset(opts.train_data_dir, opts, opts, request, listing)
@@ -62,11 +65,11 @@ def _read(opts: SourceOptions, request: Request, cache: Cache) -> Found:
 
 
 def _choose(examples: list[Example], number: int, seed: int, purpose: str) -> list[Example]:
-    return sorted(examples, key=lambda example: (seed_at(seed, purpose, example.stem), example.name))[:number]
+    return sorted(examples, key=lambda example: (seed_at(seed, purpose, example.stem), example.stable_name))[:number]
 
 
 def _check(found: Found, opts: SourceOptions, cache: Cache, where: str) -> None:
-    found.examples.sort(key=lambda example: (example.stem, example.name, example.captions))
+    found.examples.sort(key=lambda example: (example.stem, example.stable_name, example.captions))
     inspect(found, cache, opts, where)
 
 
@@ -76,38 +79,89 @@ def _paired_for(subset: Subset, paired: Sequence[PairedImage]) -> tuple[PairedIm
     return tuple(spec for spec in own if spec.folder or spec.folder_flag != "--mask_data_dir")
 
 
-def _left_to_others(subset: Subset, opts: SourceOptions) -> tuple[str, ...]:
-    """Folders that may lie in this subset's, but are not part of it."""
-    others = [opts.class_data_dir, *(own.train_data_dir for own in opts.by_subset() if opts.subsets)]
+def _subset_folders(opts: SourceOptions) -> frozenset[str]:
+    """One subset's folder may lie in another's, and is then not part of that."""
+    if not opts.subsets:
+        return frozenset()
+    given = [own.train_data_dir for own in opts.by_subset() if own.train_data_dir]
+    return frozenset(given + [os.path.realpath(os.path.expanduser(folder)) for folder in given])
+
+
+def _fallback_caption(subset: Subset, opts: SourceOptions) -> str | None:
+    """The run's --instance_prompt names the subject, and regularization images show anything but the subject."""
+    if subset.own.regularization and "inherited_prompt" not in opts.tolerate:
+        return subset.get("instance_prompt")
+    return opts.instance_prompt
+
+
+def _read_subset(subset: Subset, opts: SourceOptions, shared: Request, pairs: PairedFolders, cache: Cache) -> Found:
+    """`opts` have the subset's values. The run's own data is the subset that is empty."""
+    excluded = [opts.class_data_dir] if opts.class_data_dir else []
     if not subset.own.recursive:
-        others += map(str, existing_folder(subset["train_data_dir"], "the data folder").iterdir())
-    return tuple(filter(None, others))
-
-
-def _read_subset(index: int, run: SourceOptions, shared: Request, cache: Cache) -> Found:
-    opts = (subset := run.all_subsets[index]).over(run)
+        excluded += map(str, existing_folder(subset["train_data_dir"], "the data folder").iterdir())
     request = replace(
         shared,
-        fallback_caption=opts.instance_prompt,
+        fallback_caption=_fallback_caption(subset, opts),
         paired=_paired_for(subset, shared.paired),
-        excluded_folders=_left_to_others(subset, run),
+        excluded_folders=tuple(excluded),
         metadata_file=opts.metadata_file,
         caption_lines=opts.caption_lines,
         caption_extension=opts.caption_extension,
+        folder_repeats=opts.folder_repeats,
+        mask_like_files=opts.mask_like_files,
         is_repeated="repeats" in subset,
+        has_repeats="repeats" in subset or opts.repeats != 1,
         wants_masks=opts.masked_loss and not opts.mask_data_dir,
         is_class=subset.own.regularization,
     )
     found = _read(opts, request, cache)
+    inherited = [spec.key for spec in request.paired if subset and spec.folder_flag.removeprefix("--") not in subset]
+    pairs.attach(found, request.paired, inherited)
     if found.unread_columns and not all(example.has_own_caption for example in found.examples):
         columns = listed(list(dict.fromkeys(found.unread_columns)))
         warn(f"no captions are read from the table in {opts.source}; --caption_column chooses one of: {columns}")
-    if run.subsets and not (found.examples or found.problems):
+    if opts.subsets and not (found.examples or found.problems):
         raise TrainingError(f"{opts.source} holds no images")
-    folder = Path(opts.source).expanduser().resolve().name if index else ""
-    for example in found.examples if index else ():
-        example.name, example.subset, example.is_class = f"{folder}/{example.name}", index, request.is_class
     return found
+
+
+def _distinct_endings(folders: set[Path], taken: set[str]) -> dict[Path, str]:
+    """For each folder, the fewest last parts of its path that name no other and do not begin with one of `taken`."""
+    endings = {folder: ["/".join(folder.parts[-n:]) for n in range(1, len(folder.parts) + 1)] for folder in folders}
+    counts = Counter(ending for own in endings.values() for ending in own)
+
+    def is_distinct(ending: str) -> bool:
+        return counts[ending] == 1 and ending.partition("/")[0] not in taken
+
+    return {folder: next(filter(is_distinct, own), own[-1]) for folder, own in endings.items()}
+
+
+def _mark_subsets(examples: dict[int, list[Example]], opts: SourceOptions) -> None:
+    """Give each example its subset's index, and a name that starts with its subset's folder."""
+    folders = [Path(subset["train_data_dir"]).expanduser().resolve() for subset in opts.subsets]
+    own_subfolders = {example.name.partition("/")[0] for example in examples.get(0, []) if "/" in example.name}
+    prefixes = _distinct_endings(set(folders), own_subfolders)
+    for index, (subset, folder) in enumerate(zip(opts.subsets, folders, strict=True), 1):
+        is_class = subset.own.regularization
+        for example in examples[index]:
+            example.short_name = f"{folder.name}/{example.name}"
+            example.name = f"{prefixes[folder]}/{example.name}"
+            example.subset = index
+            example.is_class = is_class
+
+
+def mask_uses(examples: Sequence[Example], opts: SourceOptions, paired: Sequence[PairedImage]) -> list[MaskUse]:
+    """Every mask that is read from a file, and every example for which --masked_loss finds none."""
+    by_subset = opts.by_subset()
+    loss_key = next((spec.key for spec in paired if "loss_mask" in spec.forms), None)
+    input_keys = [spec.key for spec in paired if spec.is_mask and not spec.make and spec.forms != ("loss_mask",)]
+    uses = []
+    for example in examples:
+        wants_mask = by_subset[example.subset].masked_loss and not example.is_class
+        if wants_mask or loss_key in example.paired:
+            uses.append(MaskUse(example, mask_source(example, loss_key, uses_alpha=True), weights_the_loss=True))
+        uses += [MaskUse(example, key, weights_the_loss=False) for key in input_keys if key in example.paired]
+    return uses
 
 
 def regularization_repeats(repeats: Sequence[int], wanted: int) -> list[int]:
@@ -122,14 +176,27 @@ def find_examples(
 ) -> Found:
     """Of every subset. Regularization images come last, and only those that an epoch has room for."""
     paired = [spec for spec in paired if not spec.make]
-    request, by_subset = Request(opts.image_column, opts.caption_column, paired=tuple(paired)), opts.by_subset()
+    request = Request(
+        opts.image_column,
+        opts.caption_column,
+        paired=tuple(paired),
+        subset_folders=_subset_folders(opts),
+    )
     if prefers_instance_prompt and opts.dataset_name and opts.instance_prompt is not None:
         request = replace(request, default_caption_columns=())
-    found, regularization = Found(), Found()
+    found = Found()
+    regularization = Found()
+    pairs = PairedFolders(opts.tolerate)
+    examples_by_subset = {}
     with ranks.together():
-        for index in range(bool(opts.subsets and not opts.source), len(by_subset)):
-            part = _read_subset(index, opts, request, cache)
-            (regularization if opts.all_subsets[index].own.regularization else found).add(part)
+        for index, (subset, own) in enumerate(zip(opts.all_subsets, opts.by_subset(), strict=True)):
+            if opts.subsets and not own.source:
+                continue  # The run has no data of its own beside the subsets.
+            part = _read_subset(subset, own, request, pairs, cache)
+            examples_by_subset[index] = part.examples
+            (regularization if subset.own.regularization else found).add(part)
+        found.unused += pairs.name_the_rest()
+    _mark_subsets(examples_by_subset, opts)
     if regularization.examples and not (found.examples or found.problems):
         raise TrainingError("every subset has regularization = true, so there is nothing to learn", on_every_rank=True)
     if opts.max_train_samples:
@@ -143,13 +210,8 @@ def find_examples(
         del regularization.examples[used:]
         inspect(regularization, cache, opts, "the regularization images")
         found.add(regularization)
-    for index, (subset, own) in enumerate(zip(opts.all_subsets, by_subset, strict=True)):
-        mask_key = next((spec.key for spec in _paired_for(subset, paired) if "loss_mask" in spec.forms), None)
-        examples = [example for example in found.examples if example.subset == index]
-        if examples and (mask_key or (own.masked_loss and not subset.own.regularization)):
-            check_masks(examples, mask_key, cache, opts.dataloader_num_workers)
-        for spec in (spec for spec in paired if spec.is_mask and examples):
-            check_masks(examples, spec.key, cache, opts.dataloader_num_workers)
+    if uses := mask_uses(found.examples, opts, paired):
+        check_masks(uses, cache, opts.dataloader_num_workers, opts.tolerate)
     return found
 
 
@@ -171,6 +233,9 @@ def find_class_examples(opts: SourceOptions, folder: str, caption: str, limit: i
             excluded_folders=(opts.source,),
             caption_lines=opts.caption_lines,
             caption_extension=opts.caption_extension,
+            folder_repeats=opts.folder_repeats,
+            mask_like_files=opts.mask_like_files,
+            has_repeats=True,  # One for each instance image, whatever the folder's own name says.
             is_class=True,
         )
         found = read_folder(Listing(existing_folder(folder, "--class_data_dir"), request.other_folders), request)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow
+
 from ..errors import TrainingError, summary
 from ..files import hash_values, stamp_of
 from ..options.data import DatasetOptions
@@ -15,37 +17,68 @@ from .cache import Cache
 from .examples import Example, Found, Request, choose_column, clean_captions, composed
 from .folders import read_folder
 from .listing import SHARD_SUFFIXES, Listing, existing_folder
-from .pairs import PairedFolders
 from .shards import check_shards, shards_in
 
 SHARD_CAPTIONS = ("txt", "json.caption", "json.text", "json.prompt")
+SHARD_IMAGES = ("jpg", "jpeg", "png", "webp")
 
 
-def _load(name: str, opts: DatasetOptions, cache: CacheOptions, where: str, shards: list[str]) -> Any:
+def _version_of(listing: Listing) -> str:
+    """Changes when any file does. `datasets` goes by modification times, which a copy or an unpacked archive keeps."""
+    images = set(listing.images)  # These are read from where they lie.
+    files = [path for name, path in listing.files.items() if name not in images and os.path.exists(path)]
+    return hash_values([stamp_of(path) for path in files])
+
+
+def _shard_features(schema: pyarrow.Schema, patterns: list[str]) -> Any:
+    """The columns' types: for text and JSON as `check_shards` found them, and otherwise as `datasets` would choose."""
+    import datasets
+
+    features = datasets.Features.from_arrow_schema(schema)
+    unread = [field.name for field in schema if field.type == pyarrow.null()]
+    images = [suffix for suffix in unread if suffix.rpartition(".")[2].lower() in SHARD_IMAGES]
+    features.update(dict.fromkeys(images, datasets.Image()))
+    if unread != images:
+        inferred = datasets.load_dataset("webdataset", data_files=patterns, split="train", streaming=True).features
+        features.update({suffix: inferred[suffix] for suffix in unread})
+    features.update(dict.fromkeys(["__key__", "__url__"], datasets.Value("string")))
+    return features
+
+
+def _load(
+    name: str, opts: DatasetOptions, cache: CacheOptions, where: str, listing: Listing | None
+) -> tuple[Any, bool]:
+    """The train split, and whether it came from local shards."""
     import datasets  # Slow to import, and most runs read a folder.
 
     folder = Path(name).expanduser()
+    subfolder = opts.train_data_dir if opts.dataset_name else None
+    shards = shards_in(listing, subfolder or "") if listing else []
+    schema = check_shards(shards, Cache(cache)) if shards else None
+    settings: dict[str, Any] = {"cache_dir": cache.cache_dir}
+    if listing:
+        settings["description"] = _version_of(listing)  # Any setting is part of the key under which it keeps its copy.
     try:
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             splits = datasets.load_from_disk(folder)
-        elif shards:  # One by one, since the tables that often lie beside them would be read too.
+        elif schema is not None:  # One by one, since the tables that often lie beside them would be read too.
             patterns = list(map(glob.escape, shards))
-            splits = datasets.load_dataset("webdataset", data_files=patterns, cache_dir=cache.cache_dir)
+            if "rounded_fields" not in opts.tolerate:
+                settings["features"] = _shard_features(schema, patterns)
+            splits = datasets.load_dataset("webdataset", data_files=patterns, **settings)
         else:
+            source = str(folder) if folder.is_dir() else name
             splits = datasets.load_dataset(
-                str(folder) if folder.is_dir() else name,
-                opts.dataset_config_name,
-                data_dir=opts.train_data_dir if opts.dataset_name else None,
-                cache_dir=cache.cache_dir,
-                token=cache.hub_token,
+                source, opts.dataset_config_name, data_dir=subfolder, token=cache.hub_token, **settings
             )
     except Exception as error:  # Its builders and the HTTP client raise many kinds.
-        raise TrainingError(f"{where} cannot be loaded: {summary(error)}") from error
+        cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
+        raise TrainingError(f"{where} cannot be loaded: {summary(cause or error)}") from error
     if not isinstance(splits, Mapping):
-        return splits
+        return splits, bool(shards)
     if "train" not in splits:
         raise TrainingError(f"{where} has no train split, only: {', '.join(splits)}")
-    return splits["train"]
+    return splits["train"], bool(shards)
 
 
 class _ImageColumn:
@@ -112,11 +145,11 @@ def read_dataset(
 ) -> Found:
     """`listing` is that of a folder `name`, if it has been walked."""
     if (folder := Path(name).expanduser()).is_dir():
-        listing = listing or Listing(folder, request.other_folders)
+        listing = listing or Listing(folder, request.other_folders, request.subset_folders)
         if listing.images and not has_tables(listing) and not opts.dataset_config_name:
             if opts.train_data_dir:
                 inner = existing_folder(str(folder / opts.train_data_dir), "the data folder")
-                listing = Listing(inner, request.other_folders)
+                listing = Listing(inner, request.other_folders, request.subset_folders)
             return read_folder(listing, request)
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
@@ -124,9 +157,7 @@ def read_dataset(
     where = f"--{'dataset_name' if opts.dataset_name else 'train_data_dir'} {name}"
     if request.metadata_file:
         raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
-    subfolder = opts.train_data_dir if opts.dataset_name else None
-    check_shards(shards := shards_in(listing, subfolder or "") if listing else [], Cache(cache))
-    dataset = _load(name, opts, cache, where, shards)
+    dataset, has_shards = _load(name, opts, cache, where, listing)
     if "__key__" in dataset.column_names:
         request = _for_shards(request, dataset := dataset.flatten())
     columns = dataset.column_names
@@ -151,12 +182,12 @@ def read_dataset(
         urls = dataset.data.column("__url__").to_pylist()
         names = [own and f"{os.path.basename(url)}/{own}" for url, own in zip(urls, names, strict=False)]
 
-    found, paired = Found(has_table=True), PairedFolders(request.paired)
+    found = Found(has_table=True)
     if caption_column is None:
         found.unread_columns = plain_columns
     source = f"the column {caption_column}"
     for index in range(len(dataset)):
-        label = f"{name}/{names[index]}" if shards and names else f"{name}, row {index}"
+        label = f"{name}/{names[index]}" if has_shards and names else f"{name}, row {index}"
         row = {column: cells[index] for column, cells in values.items()}
         caption = row.pop(caption_column, None)
         try:
@@ -171,5 +202,4 @@ def read_dataset(
             found.examples.append(example)
         except TrainingError as error:
             found.problems.append(str(error))
-    paired.attach(found)
     return found

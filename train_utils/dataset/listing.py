@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from ..console import counted, listed, warn
@@ -49,9 +49,14 @@ def existing_folder(location: str, what: str) -> Path:
 
 
 class Listing:
-    """By relative name, without litter and without the `excluded` folders."""
+    """By relative name, without litter and without the `excluded` folders.
 
-    def __init__(self, root: Path, excluded: Iterable[str | Path] = ()) -> None:
+    `excluded_real_paths` are more of those, resolved once by a caller that lists many folders.
+    """
+
+    def __init__(
+        self, root: Path, excluded: Iterable[str | Path] = (), excluded_real_paths: Container[str] = ()
+    ) -> None:
         self.root = root
         self.files: dict[str, str] = {}  # Paths as text: for a million files, making a Path takes longer than the walk.
         visited = {os.path.realpath(os.path.expanduser(folder)) for folder in excluded}
@@ -59,15 +64,15 @@ class Listing:
         def fail(error: OSError) -> None:
             raise error
 
+        def is_wanted(folder: Path) -> bool:
+            real_path = os.path.realpath(folder)
+            return not (LITTER.fullmatch(folder.name) or real_path in visited or real_path in excluded_real_paths)
+
         for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
             visited.add(os.path.realpath(folder))
             if len((prefix := Path(folder).relative_to(root)).parts) > MAX_DEPTH:
                 raise TrainingError(f"{root / prefix.parts[0]} is more than {MAX_DEPTH} folders deep")
-            subfolders[:] = [
-                name
-                for name in sorted(subfolders)
-                if not LITTER.fullmatch(name) and os.path.realpath(Path(folder, name)) not in visited
-            ]
+            subfolders[:] = [name for name in sorted(subfolders) if is_wanted(Path(folder, name))]
             relative, whole = "".join(f"{part}/" for part in prefix.parts), os.path.join(folder, "")
             self.files |= {_printable(relative + n): whole + n for n in sorted(names) if not LITTER.fullmatch(n)}
         suffixes = IMAGES | UNSUPPORTED_IMAGES

@@ -1,7 +1,8 @@
 """The weight of each pixel in a masked loss, and masks that would let nothing be learnt."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageChops
@@ -12,9 +13,11 @@ from ..errors import TrainingError
 from .cache import Cache
 from .decoding import on_background, open_image
 from .examples import MASK_LABEL, Example
+from .flaws import refuse_unless_tolerated
 from .threads import map_ahead
 
 FAINT = 4  # Of 255. Segmentation tools write 0 and 1.
+HALF = 128  # Inpainting fills in the pixels that are at least this bright.
 TINT = 48  # Of 255, between a channel and the brightness. JPEG's fringes stay below it.
 WANTED = "white where it applies, on black or transparency"
 
@@ -35,61 +38,101 @@ def open_mask(example: Example, key: str) -> Image.Image:
     return _as_stored(example, key).convert("L")
 
 
-def _flaw_of(mask: Image.Image) -> Literal["faint", "coloured", "none"]:
-    brightness = mask.convert("L")
-    if np.asarray(brightness).max() <= FAINT:
-        return "faint"
-    tint = ImageChops.difference(mask.convert("RGB"), brightness.convert("RGB"))
-    return "coloured" if np.asarray(tint).max() > TINT else "none"
+def brightest(mask: Image.Image) -> int:
+    return int(np.asarray(mask.convert("L")).max())
 
 
-def _warn_of_colour(names: Sequence[str]) -> None:
-    warn(f"only a mask's brightness is read, and there is colour in: {listed(names)}. A mask is {WANTED}")
+def has_colour(image: Image.Image) -> bool:
+    tint = ImageChops.difference(image.convert("RGB"), image.convert("L").convert("RGB"))
+    return bool(np.asarray(tint).max() > TINT)
 
 
-def check_validation_mask(mask: Image.Image, cropped: Image.Image, name: str) -> None:
-    if (flaw := _flaw_of(on_background(mask, "black"))) == "faint":
+def is_two_toned(image: Image.Image) -> bool:
+    """Whether two shades cover nine tenths of it, as in a mask or a map of edges but hardly in a photo."""
+    pixels_by_shade = np.array(image.convert("L").histogram()).reshape(16, 16).sum(axis=1)
+    return bool(np.sort(pixels_by_shade)[-2:].sum() >= 0.9 * pixels_by_shade.sum())
+
+
+def _refuse_colour(names: Sequence[str], tolerated: Collection[str]) -> None:
+    problem = f"only a mask's brightness is read, and there is colour in: {listed(names)}. A mask is {WANTED}"
+    refuse_unless_tolerated("bad_masks", tolerated, problem)
+
+
+def _refuse_dimness(names: Sequence[str], tolerated: Collection[str]) -> None:
+    problem = f"a mask fills in nothing if it is nowhere half as bright as white: {listed(names)}. A mask is {WANTED}"
+    refuse_unless_tolerated("bad_masks", tolerated, problem)
+
+
+def check_validation_mask(mask: Image.Image, cropped: Image.Image, name: str, tolerated: Collection[str]) -> None:
+    mask = on_background(mask, "black")
+    if brightest(mask) <= FAINT:
         raise TrainingError(f"{name} is black, wholly transparent or valued 0 and 1. A mask is {WANTED}")
-    if (brightest := np.asarray(cropped).max()) <= FAINT:  # The crop is already grey.
+    if brightest(cropped) <= FAINT:
         raise TrainingError(
             f"nothing of {name} is left in the centre crop to {cropped.width}x{cropped.height}; "
             f"ask for a size with the shape of {mask.width}x{mask.height}"
         )
-    if flaw == "coloured":
-        _warn_of_colour([name])
-    if brightest < 128:
-        warn(f"{name} is nowhere half as bright as white, so inpainting fills in nothing. A mask is {WANTED}")
+    if has_colour(mask):
+        _refuse_colour([name], tolerated)
+    if brightest(cropped) < HALF:
+        _refuse_dimness([name], tolerated)
 
 
-def check_masks(examples: Sequence[Example], mask_key: str | None, cache: Cache, workers: int) -> None:
-    def flaw(example: Example) -> str:
-        if (source := mask_source(example, mask_key, uses_alpha=True)) is None:
+class MaskUse(NamedTuple):
+    """An example that should have a mask."""
+
+    example: Example
+    source: str | None  # The key of the image that holds the mask, if any does.
+    weights_the_loss: bool  # Otherwise it is an input of the model, as in inpainting.
+
+
+def _flaws_of(uses: Sequence[MaskUse], cache: Cache, workers: int) -> list[str]:
+    """For each use: "missing", "faint", "coloured", "dim" or "none"."""
+
+    def look_at(example: Example, source: str) -> tuple[int, bool]:
+        mask = _as_stored(example, source)
+        return brightest(mask), has_colour(mask)
+
+    def flaw(use: MaskUse) -> str:
+        example, source, weights_the_loss = use
+        if source is None:
             return "missing"
-        question = "flaw", example.hashes[source], source == "image"
-        return memo.answer(question, lambda: _flaw_of(_as_stored(example, source)))
+        question = "brightness and colour", example.hashes[source], source == "image"
+        brightness, is_coloured = memo.answer(question, lambda: look_at(example, source))
+        if brightness <= FAINT:
+            return "faint"
+        if is_coloured:
+            return "coloured"
+        return "dim" if brightness < HALF and not weights_the_loss else "none"
 
     with cache.memo("masks") as memo, ranks.together():
-        mine = list(map_ahead(flaw, ranks.my_share(examples), workers))
-    flaws = list(zip(examples, ranks.gather_shares(mine), strict=True))
-    unmasked, faint, coloured = (
-        [example.name for example, own in flaws if own == kind] for kind in ("missing", "faint", "coloured")
-    )
-    if len(unmasked) == len(examples):
+        mine = list(map_ahead(flaw, ranks.my_share(uses), workers))
+    return ranks.gather_shares(mine)
+
+
+def check_masks(uses: Sequence[MaskUse], cache: Cache, workers: int, tolerated: Collection[str]) -> None:
+    masked_subsets = {use.example.subset for use in uses if use.weights_the_loss and use.source}
+    if any(use.source is None and use.example.subset not in masked_subsets for use in uses):
         raise TrainingError(
             "--masked_loss: no image has an alpha channel or a -masklabel.png file; pass --mask_data_dir",
             on_every_rank=True,
         )
-    if faint:
-        message = (
+    names = defaultdict(list)  # By flaw.
+    for use, flaw in zip(uses, _flaws_of(uses, cache, workers), strict=True):
+        names[flaw].append(use.example.name)
+    if faint := names["faint"]:
+        problem = (
             f"nothing would be learnt from {counted(len(faint), 'image')}, whose masks are black, wholly transparent "
             f"or valued 0 and 1; what counts must be 255: {listed(faint)}"
         )
-        if len(faint) == len(examples):
-            raise TrainingError(message, on_every_rank=True)
-        warn(message)
-    if coloured:
-        _warn_of_colour([f"the mask of {name}" for name in coloured])
-    if unmasked:
+        if len(faint) == len(uses):
+            raise TrainingError(problem, on_every_rank=True)
+        refuse_unless_tolerated("bad_masks", tolerated, problem)
+    if names["coloured"]:
+        _refuse_colour([f"the mask of {name}" for name in names["coloured"]], tolerated)
+    if names["dim"]:
+        _refuse_dimness([f"the mask of {name}" for name in names["dim"]], tolerated)
+    if unmasked := names["missing"]:
         warn(
             f"--masked_loss finds no mask for {counted(len(unmasked), 'image')}, which count whole: {listed(unmasked)}"
         )

@@ -1,10 +1,14 @@
 """Each example's second images, from their own folders or from OneTrainer's mask files."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from ..errors import TrainingError
+from ..options.subsets import subset_specs
 from .examples import MASK_LABEL, Example, Found, ImageFile, LocalImage, PairedImage
+from .flaws import refuse_unless_tolerated
 from .listing import Listing, existing_folder, without_suffix
 
 
@@ -14,29 +18,71 @@ def attach_mask_labels(listing: Listing, examples: Iterable[Example]) -> None:
             example.paired[MASK_LABEL] = LocalImage(listing.use(name))
 
 
+class _Claim(NamedTuple):
+    """An image that has been given a paired file."""
+
+    image: str
+    is_inherited: bool  # Its subset names no folder of such files, and so has the run's.
+
+
 class PairedFolders:
-    """Matches by stem."""
+    """Matches by stem. One serves all subsets, so that it lists a folder once and sees two of them claim one file."""
 
-    def __init__(self, paired: Iterable[PairedImage]) -> None:
-        self.listings = {
-            spec.key: Listing(existing_folder(spec.folder, spec.folder_flag)) for spec in paired if spec.folder
-        }
+    def __init__(self, tolerated: Collection[str]) -> None:
+        self._tolerated = tolerated
+        self._listings: dict[str, Listing] = {}
+        self._claims: dict[tuple[str, str], _Claim] = {}  # By the paired image's key and path.
 
-    def attach(self, found: Found) -> None:
-        """Examples that cannot be paired become problems."""
-        examples, found.examples, namesakes = found.examples, [], defaultdict(set)
-        for example in examples:
+    def _listing(self, folder: str, flag: str) -> Listing:
+        real_path = os.path.realpath(existing_folder(folder, flag))
+        if real_path not in self._listings:
+            self._listings[real_path] = Listing(existing_folder(folder, flag))
+        return self._listings[real_path]
+
+    def attach(self, found: Found, paired: Iterable[PairedImage], inherited: Collection[str]) -> None:
+        """Pair one subset's examples; those that cannot be become problems. `inherited` has the keys of the paired
+        images whose folder the subset takes from the run."""
+        listings = [(spec, self._listing(spec.folder, spec.folder_flag)) for spec in paired if spec.folder]
+        namesakes = defaultdict(set)
+        for example in found.examples:
             namesakes[example.stem].add(example.name)
-        for example in examples:
+        complete = []
+        for example in found.examples:
             try:
-                for key, listing in self.listings.items():
-                    example.paired[key] = _pair_for(example, listing, namesakes[example.stem])
-                found.examples.append(example)
+                for spec, listing in listings:
+                    example.paired[spec.key] = _pair_for(example, listing, namesakes[example.stem])
+                complete.append(example)
             except TrainingError as error:
                 found.problems.append(str(error))
-        for listing in self.listings.values():
+        found.examples = complete
+        for spec, _ in listings:
+            self._claim(complete, spec, is_inherited=spec.key in inherited)
+
+    def _claim(self, examples: Iterable[Example], spec: PairedImage, *, is_inherited: bool) -> None:
+        """Subsets often number their files alike, and then an equal stem does not mean the same scene."""
+        claims = {}
+        clash = None
+        for example in examples:
+            path = example.paired[spec.key].label
+            claims[spec.key, path] = _Claim(example.image.label, is_inherited)
+            earlier = self._claims.get((spec.key, path))
+            if clash or not earlier or not (is_inherited or earlier.is_inherited):
+                continue
+            if os.path.realpath(earlier.image) != os.path.realpath(example.image.label):
+                clash = f"{path} in {spec.folder_flag} could belong to {earlier.image} or to {example.image.label}"
+        self._claims |= claims
+        if clash:
+            option = spec.folder_flag.removeprefix("--")
+            advice = "Give the images different stems"
+            if option in subset_specs():
+                advice += f", or each subset its own {option}"
+            refuse_unless_tolerated("shared_pairs", self._tolerated, f"{clash}. {advice}")
+
+    def name_the_rest(self) -> list[str]:
+        """Warn of the files that no subset has used, and return their paths."""
+        for listing in self._listings.values():
             listing.leave_out(list(listing.files), "file", "not paired with any training image")
-            found.unused += listing.unused
+        return [path for listing in self._listings.values() for path in listing.unused]
 
 
 def _pair_for(example: Example, listing: Listing, namesakes: set[str]) -> ImageFile:

@@ -1,19 +1,25 @@
 """WebDataset shards: which to read, and whether `datasets` will read them whole."""
 
+import json
 import re
 import tarfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import pyarrow
 import torch
 
 from ..console import listed, progress, say
-from ..errors import TrainingError
+from ..errors import TrainingError, summary
 from ..files import hash_values, stamp_of
 from .cache import Cache
 from .listing import SHARD_SUFFIXES, Listing
 
+TEXT_SUFFIXES = ("txt", "text", "transcript")
+JSON_SUFFIXES = ("json", "jsn")
 RULES = (
     "Every sample needs files with the same suffixes, one after the other (tar --sort=name), and its name ends at "
     "the first dot"
@@ -30,17 +36,38 @@ def shards_in(listing: Listing, subfolder: str = "") -> list[str]:
     return [listing.files[name] for name in train or names]
 
 
-def _samples(shard: str) -> Iterator[tuple[str, list[str]]]:
-    """Each one's name and suffixes."""
+def _sample_and_suffix(member: tarfile.TarInfo) -> tuple[str, str] | None:
+    """None for what is no part of a sample, such as a folder or a hidden file."""
+    folder, slash, name = member.name.rpartition("/")
+    stem, _, suffix = name.partition(".")
+    if member.isfile() and suffix and stem and not stem.startswith("__"):
+        return folder + slash + stem, suffix
+    return None
+
+
+def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, shard: str) -> Any:
+    """A text or JSON file's content. Other files are not read."""
+    kind = suffix.rpartition(".")[2].lower()
+    if kind not in (*TEXT_SUFFIXES, *JSON_SUFFIXES):
+        return None
+    file = archive.extractfile(member)
+    assert file is not None
+    try:
+        return json.loads(file.read()) if kind in JSON_SUFFIXES else file.read().decode()
+    except UnicodeDecodeError as error:
+        raise TrainingError(f"in {shard}, {member.name} is not UTF-8 text; save it again as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise TrainingError(f"in {shard}, {member.name} is not valid JSON ({error})") from error
+
+
+def _files(shard: str) -> Iterator[tuple[str, str, Any]]:
+    """For each file: its sample's name, its suffix and its content."""
     try:
         with tarfile.open(shard) as archive:
-            paths = (member.name.rpartition("/") for member in archive if member.isfile())
-            files = ((folder + slash, *name.partition(".")) for folder, slash, name in paths)
-            parts = (
-                (folder + stem, suffix) for folder, stem, _, suffix in files if suffix and stem[:2] not in ("", "__")
-            )
-            for name, own in groupby(parts, key=lambda part: part[0]):
-                yield name, sorted(suffix for _, suffix in own)
+            for member in archive:
+                if parts := _sample_and_suffix(member):
+                    name, suffix = parts
+                    yield name, suffix, _content(archive, member, suffix, shard)
             assert archive.fileobj
             archive.fileobj.seek(archive.offset)
             if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -49,14 +76,54 @@ def _samples(shard: str) -> Iterator[tuple[str, list[str]]]:
         raise TrainingError(f"{shard} is cut short or not a tar file ({str(error).splitlines()[0]})") from error
 
 
-def check_shards(shards: Sequence[str], cache: Cache) -> None:
-    """`datasets` takes its columns from the first samples, and drops any other file without a word."""
-    first, expected = next((sample for shard in shards for sample in _samples(shard)), ("", []))
+def _samples(shard: str) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
+    """For each sample: its name, its sorted suffixes, and its files' contents by suffix."""
+    for name, group in groupby(_files(shard), key=lambda file: file[0]):
+        files = list(group)
+        yield name, sorted(suffix for _, suffix, _ in files), {suffix: content for _, suffix, content in files}
+
+
+def _type_of(values: list[Any], field: str, shard: str) -> pyarrow.DataType:
+    """The type that holds all of the values. Objects are taken field by field, so that an error can name one."""
+    present = [value for value in values if value is not None]
+    if present and all(isinstance(value, dict) for value in present):
+        keys = dict.fromkeys(key for value in present for key in value)
+        types = {key: _type_of([value.get(key) for value in present], f"{field}.{key}", shard) for key in keys}
+        return pyarrow.struct(types)
+    try:
+        return pyarrow.array(values).type
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        raise TrainingError(f"in {shard}, the values of {field} have no one type ({summary(error)})") from error
+
+
+def _check_shard(shard: str, first: str, expected: list[str]) -> pyarrow.Schema:
+    columns = defaultdict(list)
+    for name, suffixes, contents in _samples(shard):
+        if suffixes != expected:
+            found = f"{name} has {', '.join(suffixes)}, but the first sample, {first}, has {', '.join(expected)}"
+            raise TrainingError(f"in {shard}, {found}. {RULES}")
+        for suffix, content in contents.items():
+            columns[suffix].append(content)
+    return pyarrow.schema({suffix: _type_of(values, suffix, shard) for suffix, values in columns.items()})
+
+
+def check_shards(shards: Sequence[str], cache: Cache) -> pyarrow.Schema:
+    """Return the types that hold every sample's text and JSON, by suffix.
+
+    `datasets` takes its columns and their types from the first five samples. It would drop any other file without a
+    word, and cut a later 0.5 down to a whole number.
+    """
+    first, expected, _ = next((sample for shard in shards for sample in _samples(shard)), ("", [], None))
+    schema = pyarrow.schema([])
     for shard in progress(shards, "Checking shards", delay=1):
-        if cache.read(key := hash_values("shard", shard, stamp_of(shard), expected)):
-            continue
-        for name, suffixes in _samples(shard):
-            if suffixes != expected:
-                found = f"{name} has {', '.join(suffixes)}, but the first sample, {first}, has {', '.join(expected)}"
-                raise TrainingError(f"in {shard}, {found}. {RULES}")
-        cache.write(key, {"is_checked": torch.ones(1)})
+        key = hash_values("shard's schema", shard, stamp_of(shard), expected)
+        if (entry := cache.read(key)) is None:
+            serialized = bytearray(_check_shard(shard, first, expected).serialize())
+            entry = {"schema": torch.frombuffer(serialized, dtype=torch.uint8)}
+            cache.write(key, entry)
+        own = pyarrow.ipc.read_schema(pyarrow.py_buffer(entry["schema"].numpy().tobytes()))
+        try:
+            schema = pyarrow.unify_schemas([schema, own], promote_options="permissive")
+        except pyarrow.ArrowException as error:
+            raise TrainingError(f"a field of {shard} has another type in earlier shards ({summary(error)})") from error
+    return schema

@@ -215,6 +215,15 @@ def _as_one_config(shared: Config, subsets: list[Config]) -> Config:
 
 
 def data_options(flags: Settings) -> Config:
+    """kohya reads repeats only from subfolders, and trains on every image in them whatever its name."""
+    config = _folders_and_their_options(flags)
+    config |= {"folder_repeats": "subfolders", "mask_like_files": "train"}
+    if any(table.get("instance_prompt") for table in config.get("subsets") or ()):
+        config["tolerate"] = ["unused_prompt"]  # Class tokens are only for the images that have no caption file.
+    return config
+
+
+def _folders_and_their_options(flags: Settings) -> Config:
     if not (name := flags.text("dataset_config")):
         shared, folders = _images_and_captions(flags), _folders_from_flags(flags)
         folders = [folder if "regularization" in folder else folder | _masks(flags) for folder in folders]

@@ -82,7 +82,9 @@ def _steps(flags: Settings) -> Config:
         "pad_buckets": True,
         "seed": flags.number("seed", int),
         "tokenize_like_comfyui": True,
-        **({"max_token_length": tokens, "merge_token_chunks": True} if tokens > 75 else {}),
+        "keep_backslashes": True,
+        "max_token_length": tokens,
+        "merge_token_chunks": tokens > 75 or None,
     }
     if flags.switch("fused_backward_pass"):
         config |= {"fused_backward": True, "max_grad_norm": 0.0}

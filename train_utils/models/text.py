@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ..errors import TrainingError
 from ..files import hash_values
 
 CHUNK = 75  # CLIP reads 77 tokens, two of which mark the start and the end.
+ESCAPED_BRACKET = re.compile(r"\\([()])")  # In a prompt for ComfyUI or A1111, a bare bracket would give a weight.
 
 
 class Text(NamedTuple):
@@ -31,14 +33,26 @@ def chunks_for(token_count: int) -> int:
 
 
 class Tokenizers:
-    def __init__(self, folders: Sequence[Path], *, like_comfyui: bool = False, merges_chunks: bool = False) -> None:
+    """Both of SDXL's. With `repeats_chunks`, a caption fills spare chunks with copies of itself, not with padding."""
+
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        *,
+        like_comfyui: bool = False,
+        keeps_backslashes: bool = False,
+        merges_chunks: bool = False,
+        repeats_chunks: bool = False,
+    ) -> None:
         for folder in folders:
             if not (folder / "tokenizer.json").exists() and not (folder / "vocab.json").exists():
                 raise TrainingError(f"{folder} holds no tokenizer")
         self.pair = [transformers.CLIPTokenizer.from_pretrained(folder) for folder in folders]
         # Both have one vocabulary, but the second's pad token is `!`, so it cuts that out of the text as padding.
         self.readers = self.pair[:1] * 2 if like_comfyui else self.pair
+        self.keeps_backslashes = keeps_backslashes
         self.merges_chunks = merges_chunks
+        self.repeats_chunks = repeats_chunks and not merges_chunks  # Merged copies would lack their marks.
         self.new_words: dict[str, list[str]] = {}
         self.start_ids: list[list[int]] = []  # For each tokenizer, the tokens from which the new ones start.
         self.is_in_use = False  # Captions have been encoded, so the vocabulary is final.
@@ -47,10 +61,13 @@ class Tokenizers:
         """Of all that a caption's tokens depend on."""
         states = [json.loads(tokenizer.backend_tokenizer.to_str()) for tokenizer in self.readers]
         rules = [state | {"padding": None, "truncation": None} for state in states]  # Each call sets these two.
-        return hash_values(rules, [tokenizer.special_tokens_map for tokenizer in self.pair], self.new_words)
+        special_tokens = [tokenizer.special_tokens_map for tokenizer in self.pair]
+        return hash_values(rules, special_tokens, self.new_words, self.keeps_backslashes, self.repeats_chunks)
 
     def _ids(self, tokenizer: Any, caption: str) -> list[int]:
         """Wherever the tokenizer finds a new word, in any letter case, all of that word's vectors follow."""
+        if not self.keeps_backslashes:
+            caption = ESCAPED_BRACKET.sub(r"\1", caption)
         ids = tokenizer(caption, add_special_tokens=False, verbose=False).input_ids
         runs = {run[0]: run for run in map(tokenizer.convert_tokens_to_ids, self.new_words.values())}
         return [each for first in ids for each in runs.get(first, [first])]
@@ -69,14 +86,22 @@ class Tokenizers:
     def chunks(self, caption: str) -> int:
         return chunks_for(self.length(caption))
 
+    def common_chunks(self, captions: Sequence[str]) -> int:
+        """The fewest chunks that each of the captions can fill."""
+        counts = [self.chunks(caption) for caption in captions]
+        return math.lcm(*counts) if self.repeats_chunks else max(counts)
+
     def __call__(self, caption: str, chunks: int) -> Tensor:
         """[2 tokenizers, chunks, 77]. What does not fit is cut."""
+        both_ids = self.ids(caption)
+        needed = chunks_for(max(map(len, both_ids)))
+        copies = chunks // needed if self.repeats_chunks and chunks % needed == 0 else 1
         rows = []
-        for tokenizer, ids in zip(self.pair, self.ids(caption), strict=True):
-            for start in range(0, chunks * CHUNK, CHUNK):
+        for tokenizer, ids in zip(self.pair, both_ids, strict=True):
+            for start in range(0, chunks // copies * CHUNK, CHUNK):
                 row = [tokenizer.bos_token_id, *ids[start : start + CHUNK], tokenizer.eos_token_id]
                 rows.append(row + [tokenizer.pad_token_id] * (CHUNK + 2 - len(row)))
-        return torch.tensor(rows).view(2, chunks, CHUNK + 2)
+        return torch.tensor(rows).view(2, -1, CHUNK + 2).repeat(1, copies, 1)
 
     def add_words(self, words: Sequence[str], start_text: str) -> None:
         """Each word becomes as many new tokens as `start_text` has, named as `load_textual_inversion` names them."""

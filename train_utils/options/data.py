@@ -1,9 +1,24 @@
 """The options about images and captions, which all scripts share. A class's first docstring line is its heading."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from .pairs import MAX_SIDE
 from .specs import option
+
+# What stops a run, or is put right, unless --tolerate names it. docs/data.md describes each.
+DataFlaw = Literal[
+    "unused_prompt",
+    "placeholder",
+    "markup",
+    "inherited_prompt",
+    "shared_pairs",
+    "identical_pairs",
+    "bad_masks",
+    "raw_mask_latents",
+    "rounded_fields",
+    "path_as_prompt",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +42,24 @@ class DatasetOptions:
         None, "For caption files of several lines: join them, as by default, take the first, or one for each sample."
     )
     caption_extension: str | None = option(None, "Read only caption files that end so; by default .txt and .caption.")
+    folder_repeats: Literal["auto", "subfolders", "off"] = option(
+        "auto",
+        "Whether a name like `10_dog` gives repeats and a caption. `auto` reads the data folder's name or its "
+        "subfolders', and stops if the numbers may be an order.",
+        formerly="subfolders",
+    )
+    mask_like_files: Literal["auto", "skip", "train"] = option(
+        "auto",
+        "For `a_mask.png` or `masks/a.png` beside `a.png`. `auto` skips what looks like a mask, and stops at a photo.",
+        formerly="skip",
+    )
     masked_loss: bool = option(False, "Weight the loss by each image's `-masklabel.png` file or its alpha channel.")
     mask_data_dir: str | None = option(None, "Weight the loss by these masks, matched by stem; white counts fully.")
     max_train_samples: int | None = option(None, "Train on a seeded random subset of this size.", at_least=1)
     skip_bad_images: bool = option(False, "Leave out and count the images that have problems.", exact=False)
+    tolerate: tuple[DataFlaw, ...] = option(
+        (), "Train in spite of these flaws in the data. The error for each names it.", formerly=get_args(DataFlaw)
+    )
     dry_run: bool = option(False, "Show what would be trained, load no weights, and stop.", stored=False)
     dataloader_num_workers: int = option(
         2, "Threads that load ahead; 0 loads in the loop.", at_least=0, at_most=256, exact=False
@@ -42,10 +71,13 @@ class CropOptions:
     """Buckets and crops."""
 
     resolution: int = option(
-        1024, "Buckets have at most this many pixels, squared. The pocket model's is 64.", at_least=16, at_most=8192
+        1024, "Buckets have at most this many pixels, squared. The pocket model's is 64.", at_least=16, at_most=MAX_SIDE
     )
     resolution_height: int | None = option(
-        None, "For a size that is not square: the height, with --resolution as the width.", at_least=16, at_most=8192
+        None,
+        "For a size that is not square: the height, with --resolution as the width.",
+        at_least=16,
+        at_most=MAX_SIDE,
     )
     bucket_step: int | None = option(None, "Bucket sides are multiples of this: 64, or 32 below 512 px.", at_least=8)
     min_bucket_reso: int | None = option(None, "A bucket's shortest side; by default half the resolution.", at_least=8)
@@ -79,7 +111,12 @@ class CropOptions:
 class CaptionOptions:
     """Captions."""
 
-    max_token_length: int = option(75, "Caption tokens read, rounded up to chunks of 75.", at_least=1, at_most=900)
+    max_token_length: int | None = option(
+        None,
+        "Cut or pad every caption to this many tokens, rounded up to chunks of 75. By default each is read whole.",
+        at_least=1,
+        at_most=900,
+    )
     trigger_word: str | None = option(
         None, "Put this in place of `[trigger]`, or in front of every caption that lacks it."
     )
@@ -97,6 +134,9 @@ class CaptionOptions:
     caption_suffix: str | None = option(None, "Put a space and this behind every caption.")
     merge_token_chunks: bool = option(False, "Past 75 tokens, keep only one start and one end mark, as kohya does.")
     tokenize_like_comfyui: bool = option(
-        False, "Read `!` as ComfyUI and kohya do. diffusers' second tokenizer takes it for padding."
+        True, "Read `!` as ComfyUI and kohya do. diffusers' second tokenizer takes it for padding.", formerly=False
+    )
+    keep_backslashes: bool = option(
+        False, "Train the backslash of an escaped bracket, as kohya does. ComfyUI drops it.", formerly=True
     )
     proportion_empty_prompts: float = option(0.0, "The share of samples with an empty caption.", at_least=0, at_most=1)

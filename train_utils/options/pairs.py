@@ -8,6 +8,8 @@ from typing import Any
 
 from ..errors import TrainingError
 
+MAX_SIDE = 8192  # Pixels, of a training or sample image.
+
 
 def compiled(option: str, patterns: Sequence[str]) -> list[re.Pattern[str]]:
     try:
@@ -54,6 +56,10 @@ def width_and_height(flag: str, text: str | None) -> tuple[int, int] | None:
     """From `832x1216`, kohya's `832,1216`, or one number for a square."""
     if text is None:
         return None
-    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:\s*[xX\u00d7,]\s*([1-9]\d{0,3}))?", text.strip())):
+    if not (match := re.fullmatch(r"([1-9]\d{0,8})(?:\s*[xX\u00d7,]\s*([1-9]\d{0,8}))?", text.strip())):
         raise TrainingError(f"{flag} takes a width and a height such as 832x1216, not {text!r}", exit_code=2)
-    return int(match[1]), int(match[2] or match[1])
+    width = int(match[1])
+    height = int(match[2] or match[1])
+    if max(width, height) > MAX_SIDE:
+        raise TrainingError(f"each side of {flag} must be at most {MAX_SIDE:,}, not {text}", exit_code=2)
+    return width, height

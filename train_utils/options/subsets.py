@@ -19,7 +19,7 @@ OVERRIDABLE = """
     resolution resolution_height bucket_step min_bucket_reso max_bucket_reso bucket_no_upscale no_buckets
     center_crop random_crop random_flip trigger_word shuffle_caption keep_tokens keep_tokens_separator
     secondary_separator caption_tag_dropout_rate caption_prefix caption_suffix caption_wildcards
-    proportion_empty_prompts
+    proportion_empty_prompts folder_repeats mask_like_files
     """.split()  # noqa: SIM905
 EITHER_OR = {"center_crop": "random_crop", "random_crop": "center_crop"}
 
