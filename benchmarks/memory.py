@@ -40,8 +40,8 @@ class Case(NamedTuple):
 
 RECIPES = [name for name in recipe_names() if name not in ("gpu-8gb", "mac-16gb")]
 GRID = [
-    *(Case("lora", f"--config {name}", 12) for name in RECIPES),
-    *(Case("lora", f"--config {name} --config gpu-8gb", 8) for name in RECIPES),
+    *(Case("lora", f"--config {name} --max_token_length 225", 12) for name in RECIPES),
+    *(Case("lora", f"--config {name} --config gpu-8gb --max_token_length 225", 8) for name in RECIPES),
     *(Case("lora", "--rank 16 --mixed_precision fp16", card) for card in (8, 12, 16)),
     Case("lora", "--rank 16 --frozen_dtype fp8 --max_memory 4.5GiB"),
     Case("lora", "--rank 16 --train_batch_size 2", 12),

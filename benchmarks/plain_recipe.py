@@ -35,7 +35,7 @@ def _models(opts: Options) -> list[Any]:
 
 
 def _loss(opts: Options, unet: Any, *encoders: Any) -> torch.Tensor:
-    batch, chunks, side = opts.train_batch_size, chunks_for(opts.max_token_length), opts.resolution // 8
+    batch, chunks, side = opts.train_batch_size, chunks_for(opts.max_token_length or 75), opts.resolution // 8
     noise, ones = torch.randn(batch, 4, side, side, device="cuda"), torch.ones(batch, 6, device="cuda")
     states, pooled = (torch.empty(batch, *shape, device="cuda").bfloat16() for shape in ((chunks * 77, 2048), (1280,)))
     with torch.autocast("cuda", torch.bfloat16):

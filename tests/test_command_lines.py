@@ -219,7 +219,7 @@ def test_a_new_token_past_the_cut_or_under_anothers_name_is_named(data):
     Path("set").mkdir()
     Path("set/a.png").write_bytes((data / "p0.png").read_bytes())
     Path("set/a.txt").write_text("toy " * 74 + "zorb")
-    found = load_data(Path("set"), AS_A_REAL_MODEL)
+    found = load_data(Path("set"), f"{AS_A_REAL_MODEL} --max_token_length 75")
     found.base.add_tokens(["zorb"], "red toy")
     with pytest.raises(TrainingError, match="--new_tokens zorb: every caption has it past the cut at 75"):
         found.encode()

@@ -246,7 +246,8 @@ def test_bad_metadata_is_named_with_its_line(file, text, cause, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 def test_a_name_that_is_not_utf8_is_shown_escaped_and_is_never_a_caption(tmp_path):
     folder = images_in(tmp_path / "set" / os.fsdecode(b"1_caf\xe9")).parent
-    assert r"1_caf\xe9/b.png" in (train("lora", folder, "out", "--instance_prompt a") / "report.html").read_text()
+    out = train("lora", folder, "out", "--instance_prompt a")
+    assert r"1_caf\xe9/b.png" in (out / "private" / "dataset.html").read_text()
     with pytest.raises(TrainingError, match="b.png: the caption has a broken character"):
         load_data(folder)
 
@@ -456,11 +457,12 @@ def test_extra_columns_pass_through(tmp_path):
 def test_a_dry_run_loads_no_weights(name, data, monkeypatch, capsys):
     monkeypatch.setattr(BaseModel, "_reader", lambda *_: pytest.fail("weights were read"))
     extra = f"{prior(data)} --class_data_dir undrawn" if name == "dreambooth" else ""
+    extra += f" {AS_A_REAL_MODEL}"
     with pytest.raises(SystemExit) as stop:
         train(name, data, "out", f"--dry_run --resolution 96 --max_train_steps 7 {extra}", validate=True)
     printed = capsys.readouterr().out
     assert stop.value.code == 0
-    for fact in ("images: 5", "96x96: 3", "steps: 7", "upscaled: 4 p0.png", "cache: 0.1 MB"):
+    for fact in ("images: 5", "96x96: 3", "steps: 7", "cut captions: 0", "upscaled: 4 p0.png", "cache: 0.1 MB"):
         assert fact in printed
     assert sorted(path.name for path in Path("out").iterdir()) == ["dry_run.html", "dry_run.png"]
     assert not Path("undrawn").exists()

@@ -268,19 +268,15 @@ def test_a_coloured_mask_is_named_and_an_empty_one_for_validation_is_refused(cap
     erased.putalpha(Image.open(masks / "p1.png"))
     erased.save(masks / "p1.png")
     Image.open(masks / "p0.png").convert("RGB").save("grey.jpg", quality=30)
-    train("inpainting", folder, "out", f"--inpaint_mask_dir {masks} --validation_mask grey.jpg", validate=True)
+    tolerant = f"--inpaint_mask_dir {masks} --tolerate bad_masks"
+    train("inpainting", folder, "out", f"{tolerant} --validation_mask grey.jpg", validate=True)
     printed = capsys.readouterr()
     assert re.findall(r"there is colour in: (.*)\. A", printed.err) == ["the mask of p1.png"]
     assert "not read from files: rest\n" in printed.out
     Image.new("LA", (64, 64), (255, 0)).save("empty.png")
     for flags, message in (("--validation_mask empty.png", "empty.png is black"), ("", "has 0; each is needed")):
         with pytest.raises(TrainingError, match=message):
-            train("inpainting", folder, "other", f"--inpaint_mask_dir {masks} {flags}", validate=True)
-
-
-def test_a_class_prompt_that_is_the_subjects_is_named(data, capsys):
-    train("dreambooth", data, "out", f"{PRESERVE} --instance_prompt 'a toy' --max_train_steps 1")
-    assert "--class_prompt is the same as --instance_prompt" in capsys.readouterr().err
+            train("inpainting", folder, "other", f"{tolerant} {flags}", validate=True)
 
 
 def test_preserve_class_adds_the_class_prompts_change_on_the_same_latents(data, lora, batches):

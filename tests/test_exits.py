@@ -64,7 +64,8 @@ def failing(edits, data, capsys, extra="", **names):
     ids=["in the loss", "before the scheduler", "in the log", "after the loop"],
 )
 def test_a_failure_in_the_users_code_saves_a_checkpoint_that_resumes_exactly(edit, saved, data, unbroken, capsys):
-    assert f"checkpoint-{saved} is saved. Continue with:\n  python" in failing([edit], data, capsys)
+    told = failing([edit], data, capsys)
+    assert f"checkpoint-{saved} is saved. It holds the LoRA so far" in told and "Continue with:\n  python" in told
     assert checkpoints("out") == [saved]
     assert_same_bits(train("lora", data, "out", f"{FLAGS} {RESUME}"), unbroken)
 
@@ -135,7 +136,7 @@ def test_a_log_that_cannot_be_written_ends_nothing_and_catches_up(data, unbroken
 def test_a_signal_during_the_export_waits_for_it(data, unbroken, capsys):
     edit = before(LOG, "export._write = lambda folder, real=export._write: signal.raise_signal(15) or real(folder)")
     told = failing([edit], data, capsys, signal=signal)
-    assert "stopped by SIGTERM. The final weights are saved in out." in told
+    assert "Stopped by SIGTERM. The final weights are saved in out." in told
     assert_same_bits("out", unbroken)
 
 

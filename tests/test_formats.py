@@ -334,7 +334,7 @@ def test_exclamation_marks_can_be_read_as_comfyui_does_and_escaped_brackets_are_
     config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token": "!"}))  # As SDXL's own says.
     stock, comfyui = (
         load_data(data, f"--pretrained_model_name_or_path model {flag}").base.tokenizers
-        for flag in ("", "--tokenize_like_comfyui")
+        for flag in ("--tokenize_like_comfyui false", "")
     )
     pad, mark = stock.pair[0].convert_tokens_to_ids(["!", "!</w>"])
     assert stock("red! toy", 1)[:, 0, 2].tolist() == [mark, pad]
@@ -342,6 +342,6 @@ def test_exclamation_marks_can_be_read_as_comfyui_does_and_escaped_brackets_are_
 
     (shutil.copytree(data, Path("tagged")) / "p3.txt").write_text(r"saber \(fate\), toy")
     with pytest.raises(SystemExit):
-        train("lora", Path("tagged"), "out", "--dry_run")
+        train("lora", Path("tagged"), "out", "--dry_run --keep_backslashes")
     printed = capsys.readouterr()
     assert "escaped brackets: 1 p3.png" in printed.out and "ComfyUI and A1111 strip the backslashes" in printed.err

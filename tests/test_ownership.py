@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 from safetensors import safe_open
 
 from train_utils import TrainingError
@@ -20,6 +21,7 @@ from .support import (
     LORA_FILE,
     ROOT,
     assert_same_bits,
+    make_dataset,
     make_tagged_dataset,
     metrics,
     only_posix,
@@ -277,3 +279,20 @@ def test_sample_gives_the_runs_last_validation_image(kind, data):
     (made,) = Path("samples").glob("out*.png")
     assert abs(pixels(made) - validation_image(out, 3)).max() <= 1
     assert abs(pixels(made) - validation_image(out, 0)).max() > 1
+
+
+def test_after_resuming_with_added_images_epochs_and_scores_follow_the_kept_split(tmp_path, dinov2):
+    folder = make_dataset(tmp_path / "set", [(64, 64)] * 4)
+    flags = f"--validation_split 0.5 --checkpointing_steps 9 --score --score_model {dinov2} --validation_epochs 1"
+    train("lora", folder, "out", f"{flags} --max_train_steps 1", validate=True)
+    for index in range(4):
+        Image.new("RGB", (64, 64), (60 * index, 9, 9)).save(folder / f"new{index}.png")
+        (folder / f"new{index}.txt").write_text("a toy")
+    seen, edit = [], [("    run.finish(saved)\n", "    seen.append((validation.scorer, data))\n")]
+    out = run_copy("lora", edit, folder, "out", f"{flags} {RESUME} --max_train_steps 7", validate=True, seen=seen)
+    ((scorer, found),) = seen
+    assert {each.name for each in scorer.examples} == {each.name for each in found.examples} and len(
+        found.examples
+    ) == 6
+    assert list(read_record(out).snapshots()) == [1, 6, 7]  # A new split would have four images in an epoch.
+    assert sorted({entry.step for entry in read_record(out).files("image")}) == [0, 1, 6, 7]

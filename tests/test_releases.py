@@ -83,7 +83,9 @@ def test_a_released_script_gives_the_released_weights_and_so_does_todays(name, d
 def test_a_stored_checkpoint_resumes_to_the_released_result(folder, data, capsys):
     expected = RESULTS["checkpoints"][folder]
     shutil.copytree(DATA / folder, "stored")
-    assert_as_released(train("lora", data, "out", f"{expected['flags']} --resume_from_checkpoint stored"), expected)
+    # The releases resumed in the precision of these flags, not in the checkpoint's.
+    flags = f"--mixed_precision no {expected['flags']} --resume_from_checkpoint stored"
+    assert_as_released(train("lora", data, "out", flags), expected)
     assert "the images in a step" not in capsys.readouterr().err
 
 

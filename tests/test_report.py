@@ -47,6 +47,7 @@ def out(tmp_path_factory):
     folder = make_dataset(root / "set")
     (folder / "p0.png").rename(folder / "<b>&.png")
     extra = f"--instance_prompt {shlex.quote(HOSTILE)} --validation_prompt {shlex.quote(HOSTILE)} --max_train_steps 5"
+    extra += " --tolerate unused_prompt"
     return train(
         "lora", folder, root / "out", f"{extra} --validation_steps 2 --validation_split 0.2 --seed 1", validate=True
     )
@@ -85,7 +86,8 @@ def test_the_report_alone_in_a_browser(out, page):
     assert page.title() == "out" and page.locator("script").count() == 1 and page.locator("svg").count() == 4
     assert page.locator("#grid img").count() == 2 * 4  # Two prompts at steps 0, 2, 4 and 5.
     text = page.locator("body").inner_text()
-    for words in (HOSTILE, "<b>&.png", "Held-out loss", "gradient checkpointing in 0 of 18", "load_lora_weights"):
+    assert "<b>&.png" not in text
+    for words in (HOSTILE, "Held-out loss", "gradient checkpointing in 0 of 18", "load_lora_weights"):
         assert words in text
     assert [heading.split("\n") for heading in page.locator("th.weights").all_inner_texts()] == [
         ["base model"],
@@ -94,6 +96,15 @@ def test_the_report_alone_in_a_browser(out, page):
     page.locator("#grid a").last.click()
     assert shown(page) == [("data", "step 5")]
     assert page.locator("#viewer p").inner_text() == f"{HOSTILE} (seed 1)" and page.title() == "out"
+
+
+@pytest.mark.slow
+def test_the_report_links_to_the_datasets_page(out, page):
+    page.goto((out / "report.html").resolve().as_uri())
+    page.get_by_text("The dataset's own page").click()
+    text = page.locator("body").inner_text()
+    assert page.title() == "The dataset" and page.locator("script").count() == 0
+    assert "<b>&.png" in text and HOSTILE in text and str(out) in text
 
 
 @pytest.mark.slow
@@ -121,7 +132,7 @@ def test_a_copy_is_shown_beside_its_training_image(page, dinov2):
     assert page.locator("[data-copies]").count() == 4 and page.locator(".pair").count() == 2
     page.locator("[data-copies] a").first.click()
     assert shown(page) == [("copies-0.png", "copies"), ("data", "training image")]
-    assert "00.jpg" in page.locator("#viewer figure:visible").last.inner_text()
+    assert "training image" in page.locator("#viewer figure:visible").last.inner_text()
 
 
 @pytest.mark.slow
@@ -141,7 +152,9 @@ def test_the_card(out):
     card = ModelCard.load(out / "README.md")
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
-    assert " ".join(tag for tag, _ in page.tags) == "h1 p ul li code li code code pre code h2 p img ul li li"
+    assert " ".join(tag for tag, _ in page.tags) == (
+        f"h1 p ul li code li code code p pre code h2 ul {'li ' * 16}h2 p img ul li li"
+    )
 
 
 @pytest.mark.quick

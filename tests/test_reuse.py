@@ -77,12 +77,11 @@ def test_the_advice_for_unreadable_checkpoints_works(data):
     assert metrics(train("lora", data, "out", "--overwrite_output_dir"), "step") == [1, 2, 3]
 
 
-def test_earlier_weights_beside_the_new_ones_are_named(data, capsys):
-    train("lora", data, "out", "--new_tokens '<x>' --trigger_word '<x>'")
-    assert "earlier weights" not in capsys.readouterr().err
-    train("lora", data, "out", "--output_kohya_format false")
-    stale = "not this result: embeddings/x.safetensors, pytorch_lora_weights_kohya.safetensors\n"
-    assert stale in capsys.readouterr().err
+def test_an_extended_runs_earlier_weights_under_other_names_are_set_aside(data):
+    out = train("lora", data, "out", "--checkpointing_steps 3 --output_name first")
+    train("lora", data, "out", f"{RESUME} --max_train_steps 4 --output_name second")
+    assert sorted(path.stem for path in out.glob("*.safetensors")) == ["pytorch_lora_weights", "second"]
+    assert [path.name for path in out.glob("superseded-*/*")] == ["first.safetensors"]
 
 
 def test_before_and_after_never_compares_two_prompts(data):
@@ -95,7 +94,7 @@ def test_before_and_after_never_compares_two_prompts(data):
     draw(f"{RESUME} --max_train_steps 4", "a red circle", "a blue square")
     shown = sorted(path.stem for path in Path("out/validation").glob("step-*"))
     assert shown == ["step-000000-p0-0", "step-000003-p0-0", "step-000004-p0-0", "step-000004-p1-0"]
-    assert [path.read_bytes() for path in Path("out/validation").glob("superseded-*/step-000000-*")] == [old]
+    assert [path.read_bytes() for path in Path("out").glob("superseded-*/validation/step-000000-*")] == [old]
     sheet = np.array(Image.open("out/validation/before_after.png"))
     is_blank = [[bool((sheet[y : y + 128, x : x + 128] == 200).all()) for x in (4, 136)] for y in (4, 136)]
     assert is_blank == [[False, True], [False, False]]

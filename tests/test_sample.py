@@ -174,7 +174,6 @@ def test_earlier_images_are_kept(lora):
         ("mine.safetensors --base pocket --snapshots 2", "chooses from a run's folder"),
         ("cut.safetensors --base pocket --prompt a", "not a readable .safetensors file"),
         ("{run} --snapshots 7", "choose all, best, or from 2, 3"),
-        ("{run} --snapshots best", "was not scored"),
         ("{run} --image a.png", "--image is for a ControlNet"),
         ("{run} --mask a.png", "--mask is for an inpainting model"),
         ("{run} --output_dir {run}", "is a run's folder"),

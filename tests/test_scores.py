@@ -154,7 +154,8 @@ def scored_photos(dinov2):
     prompts = [Prompt(text="a car", size=(256, 256), seed=0, steps=1, guidance_scale=1)] * 4
     scorer = Scorer(ImageEmbedder(SimpleNamespace(score_model=dinov2)), data.examples, prompts, data.cache)
     (page := Page(Path(), prompts, scorer)).judge(columns)
-    page.write(columns)
+    page.choice.write(Path())
+    page.write(Path(), columns)
     return page
 
 

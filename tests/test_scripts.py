@@ -371,7 +371,8 @@ def test_class_images_never_mix_with_the_subjects(data, tmp_path, monkeypatch, c
 
 
 def test_options_that_have_no_effect_are_named_and_not_advertised(data, capsys):
-    out = train("dreambooth", data, "out", "--instance_prompt 'a sks dog' --class_prompt dog --ema_decay 0.9")
+    extra = "--instance_prompt 'a sks dog' --tolerate unused_prompt --class_prompt dog --ema_decay 0.9"
+    out = train("dreambooth", data, "out", extra)
     printed = capsys.readouterr()
     assert re.findall(r"--(\w+) has no effect without --(\w+)", printed.err) == [
         ("ema_decay", "use_ema"),
@@ -446,7 +447,8 @@ def test_tokenizers_stored_as_sdxl_stores_them_give_the_pipelines_embeddings(dat
         (model / name / "tokenizer.json").unlink()
         config = {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77, "pad_token": pad}
         (model / name / "tokenizer_config.json").write_text(json.dumps(config))
-    base, prompt = load_data(data, f"--pretrained_model_name_or_path {model}").base, "A red toy, wow!"
+    base = load_data(data, f"--pretrained_model_name_or_path {model} --tokenize_like_comfyui false").base
+    prompt = "A red toy, wow!"
     states, _, pooled, _ = pipeline(source=model).encode_prompt(prompt)
     tokens = base.tokenizers(prompt, 1)
     assert tokens[0, 0, -1] != tokens[1, 0, -1]

@@ -56,7 +56,7 @@ def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
     (folder / "3.txt").write_text("toy, " + "red " * 80)
     (folder / "notes.md").touch()
     with pytest.raises(SystemExit):
-        encoded(folder, f"{AS_A_REAL_MODEL} --dry_run")
+        encoded(folder, f"{AS_A_REAL_MODEL} --dry_run --max_token_length 75")
     facts = dict(re.findall(r"^  ([a-z -]+): (.*)", capsys.readouterr().out, re.MULTILINE))
     expected = {
         "captions": "9 from caption files",
@@ -78,7 +78,7 @@ def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
     [
         ("lora", "--rank 32 --lora_targets feedforward --train_text_encoder --use_ema"),
         ("controlnet", "--checkpoints_total_limit 5"),
-        ("t2i_adapter", "--optimizer prodigy"),
+        ("t2i_adapter", "--optimizer prodigy --learning_rate 1"),
         ("fine_tune", "--save_precision bf16"),
         ("fine_tune", "--output_single_file --optimizer adafactor"),
     ],
@@ -98,8 +98,13 @@ def test_the_disk_space_is_what_the_run_takes(name, extra, data):
 @pytest.mark.parametrize(
     ("name", "extra", "warning"),
     [
-        ("controlnet", "", r"1 epoch \(the default\) of this dataset is 5 steps, too few to learn from"),
-        ("lora", "--repeats 10", "are 5,000 steps, which with the repeats show each image 1,000 times"),
+        ("controlnet", "", None),
+        ("controlnet", "--num_train_epochs 1", "1 epoch of this dataset is 5 steps, too few to learn from"),
+        (
+            "lora",
+            "--repeats 10 --num_train_epochs 100",
+            "are 5,000 steps, which with the repeats show each image 1,000 times",
+        ),
         ("lora", "", None),
     ],
 )
@@ -136,7 +141,7 @@ def test_a_trial_leaves_the_real_runs_folders_and_repository_alone(data):
         "--resolution 96 --max_train_steps 1 --num_class_images 1 --validation_inference_steps 1 --push_to_hub false"
     )
     out = run_main("dreambooth", split(f"--config a.toml {small} --output_dir out-pocket {RESUME}"))
-    assert (metrics(out, "step"), checkpoints(out)) == ([1], [1]) and list(out.glob("superseded-pocket-*/checkpoint-2"))
+    assert (metrics(out, "step"), checkpoints(out)) == ([1], [1]) and list(out.glob("superseded-*/checkpoint-2"))
     assert [path.name for path in Path("class").iterdir()] == ["class-00000.png"]
     assert Path("class/class-00000.png").read_bytes() != made
     with pytest.raises(TrainingError, match=f"holds a run on {real}; give the pocket model another --output_dir"):
@@ -150,7 +155,7 @@ def test_a_dry_run_on_the_pocket_model_says_what_differs_from_sdxl(data, capsys)
         run_main("lora", flags, demo("lora"))
     said = capsys.readouterr()
     assert stop.value.code == 0 and "--variant has no effect on the pocket model" in said.err
-    assert "for the pocket model at 64 px" in said.out and "and 1 held out;" in said.out
+    assert "for the pocket model at 64 px" in said.out and "and 1 held out." in said.out
 
 
 @pytest.mark.quick

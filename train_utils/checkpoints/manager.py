@@ -15,11 +15,11 @@ from ..errors import TrainingError, summary
 from ..files import remove
 from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
-from ..options import AdapterOptions, ControlOptions
 from ..options.data import CaptionOptions, CropOptions
 from ..options.groups import LossOptions, ModelOptions, NoiseOptions
 from ..options.parser import as_stored, select, stored_values
 from ..options.resuming import with_former_values
+from ..options.scripts import LIBRARY_OPTIONS
 from ..options.specs import specs_of
 from ..run import Run
 from ..run.checkpoint_folders import mark_best, prune
@@ -32,7 +32,6 @@ HELD_OUT_LOSS_OPTIONS = {
     *(name for group in (NoiseOptions, LossOptions) for name in specs_of(group)),
     *("seed", "masked_loss", "mask_data_dir", "use_ema", "subsets"),
 }
-LIBRARY_OPTIONS = specs_of(AdapterOptions).keys() | specs_of(ControlOptions).keys()
 MOST_TIME_FOR_SAVING = 0.05  # A whole model's checkpoints take minutes, so the clock asks for them less often.
 
 

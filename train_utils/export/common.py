@@ -17,6 +17,7 @@ from ..files import link_or_copy, rename, write_tensors
 from ..formats.header import OWN_MARK
 from ..models import BaseModel, TextEncoders
 from ..models.peft_adapters import ADAPTED_COMPONENTS, KOHYA_FILE, LORA_FILE, PEFT_FOLDER
+from ..models.text import ESCAPED_BRACKET
 from ..optimization import Updater
 from ..options.groups import SnapshotOptions
 from ..options.parser import select
@@ -200,9 +201,10 @@ class Export(ABC):
 
     def _example_prompt(self) -> str:
         """One that the user has written to be shown, and never a caption."""
-        if self.data.prompts:
-            return self.data.prompts[0].text
-        return self.data.trigger or "a photo"
+        prompt = self.data.prompts[0].text if self.data.prompts else self.data.trigger or "a photo"
+        if self.base.tokenizers.keeps_backslashes:
+            return prompt
+        return ESCAPED_BRACKET.sub(r"\1", prompt)  # diffusers would read the backslashes as text.
 
     def _set_aside_earlier_results(self, files: list[str]) -> None:
         """A run that was extended may have other files than before, such as under another --output_name."""

@@ -2,7 +2,7 @@
 
 from .. import ranks
 from ..batches.disk_space import as_size, free_bytes
-from ..batches.schedules import SnapshotPlan
+from ..batches.schedules import DueSteps, SnapshotPlan
 from ..console import advice_for, counted, warn
 from ..errors import TrainingError, summary
 from ..options.parser import select
@@ -17,15 +17,18 @@ class Snapshots:
     """What `export` holds, in `snapshots/`: one file where that will do, else a folder. Every rank makes every call."""
 
     def __init__(self, export: Export) -> None:
-        self.export, self.run, self.updater, data = export, export.run, export.updater, export.data
+        self.export, self.run, self.updater = export, export.run, export.updater
         self.plan = select(SnapshotPlan, self.run.opts)
-        self.steps = self.plan.steps(
-            data.total_steps, data.steps_per_epoch, is_small=export.is_small, validates=bool(data.prompts)
-        )
         self.folder, self.size = self.run.output_dir / SNAPSHOTS, export.snapshot_bytes()
         self.reserve = FINAL_BYTES * weight_count(p for p in self.updater.module.parameters() if p.requires_grad)
         self._check_disk(self.steps.count_after(self.run.first_step))
         self.run.has_snapshots = True
+
+    @property
+    def steps(self) -> DueSteps:
+        """Not stored, since resuming may still change the length of an epoch."""
+        data, is_small = self.export.data, self.export.is_small
+        return self.plan.steps(data.total_steps, data.steps_per_epoch, is_small=is_small, validates=bool(data.prompts))
 
     def _free_bytes(self) -> int:
         return ranks.gather(free_bytes(self.folder))[0] - self.reserve

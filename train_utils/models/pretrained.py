@@ -46,7 +46,9 @@ RELEASE_EVERY = 1 << 28
 @dataclass(frozen=True, kw_only=True)
 class BaseModelOptions(ModelOptions, CacheOptions, MemoryOptions):
     tokenize_like_comfyui: bool
+    keep_backslashes: bool
     merge_token_chunks: bool
+    max_token_length: int | None
 
 
 class BaseModel:
@@ -190,7 +192,11 @@ class BaseModel:
         folder = self.repository_for("tokenizer_name").configs() if self.opts.tokenizer_name else self.folder
         own_folders = [folder / name if (folder / name).is_dir() else folder for name in ("tokenizer", "tokenizer_2")]
         return Tokenizers(
-            own_folders, like_comfyui=self.opts.tokenize_like_comfyui, merges_chunks=self.opts.merge_token_chunks
+            own_folders,
+            like_comfyui=self.opts.tokenize_like_comfyui,
+            keeps_backslashes=self.opts.keep_backslashes,
+            merges_chunks=self.opts.merge_token_chunks,
+            repeats_chunks=self.opts.max_token_length is None,
         )
 
     def fetch(self, component: str, *, unrounded: bool = False) -> list[Path]:

@@ -67,7 +67,11 @@ WITHOUT_EFFECT: list[tuple[str, Callable[[Any], object], str]] = [
         lambda opts: not (_anywhere(opts, "shuffle_caption") or _anywhere(opts, "caption_tag_dropout_rate")),
         "without --shuffle_caption or --caption_tag_dropout_rate",
     ),
-    ("merge_token_chunks", lambda opts: opts.max_token_length <= 75, "on training without --max_token_length"),
+    (
+        "merge_token_chunks",
+        lambda opts: opts.max_token_length and opts.max_token_length <= 75,
+        "on training with a --max_token_length of one chunk",
+    ),
     (
         "lr_num_cycles",
         lambda opts: opts.lr_scheduler != "cosine_with_restarts",

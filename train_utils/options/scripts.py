@@ -199,3 +199,6 @@ class ControlOptions(TrainOptions):
     conditioning_image_column: str = option("conditioning_image", "The column of control images.", exact=False)
     conditioning_data_dir: str | None = option(None, "A folder of control images, matched by stem.", exact=False)
     validation_image: tuple[str, ...] = option((), "Controls for validation: one, or one for each prompt.", exact=False)
+
+
+LIBRARY_OPTIONS = specs_of(AdapterOptions).keys() | specs_of(ControlOptions).keys()  # Any other is a script's own.

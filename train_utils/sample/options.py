@@ -7,6 +7,8 @@ from typing import Any, Literal
 from ..options import TrainOptions, option, refuse_if
 from ..options.groups import SamplerName
 from ..options.pairs import width_and_height
+from ..options.parser import ONLY_A_RUN_WRITES
+from ..options.resuming import with_former_values
 from ..options.specs import specs_of
 
 AS_IN_TRAINING = {  # Where the two names differ.
@@ -23,6 +25,7 @@ AS_IN_TRAINING = {  # Where the two names differ.
 # These describe one machine or one model, not the weights.
 NOT_FROM_THE_RUN = ("device", "max_memory", "score", "num_validation_images")
 OF_THE_BASE_MODEL = ("pretrained_vae_model_name_or_path", "revision", "variant", "tokenizer_name", "vae_precision")
+FLAWS_OF_PROMPTS = ("path_as_prompt", "placeholder")
 OF_THE_DATASET = ("dataset_name", "metadata_file", "subsets", "mask_data_dir", "masked_loss", "max_train_samples")
 
 
@@ -100,7 +103,12 @@ class SampleOptions(MachineOptions, JudgingOptions, ImageOptions, WeightOptions)
 
     def over(self, run: Mapping[str, Any]) -> TrainOptions:
         """The run's options, from its config.toml, under these."""
-        known = specs_of(TrainOptions).keys()
+        specs = specs_of(TrainOptions)
+        known = specs.keys()
+        if run.keys() >= ONLY_A_RUN_WRITES:  # Prompts are read as the run read its captions.
+            run = with_former_values(run, specs)
+        if self.prompt:  # What the run let pass in its own prompts is a mistake in these.
+            run = {**run, "tolerate": [flaw for flaw in run.get("tolerate", ()) if flaw not in FLAWS_OF_PROMPTS]}
         left_out = NOT_FROM_THE_RUN + OF_THE_BASE_MODEL * bool(self.base) + OF_THE_DATASET * bool(self.train_data_dir)
         values = {name: value for name, value in run.items() if name in known and name not in left_out}
         # A subset's folders of paired images are options of the run's own script, and are not read here.
