@@ -10,7 +10,7 @@ from diffusers import EDMDPMSolverMultistepScheduler
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
-from train_utils.models import BaseModel, weight_files
+from train_utils.models import BaseModel, pretrained
 from train_utils.models.locate import POCKET_MODEL
 
 from .support import assert_same_bits, metrics, train
@@ -146,11 +146,13 @@ def test_nan_in_an_unused_layer_trains_and_is_exported_but_an_overflow_is_not(so
 
 
 def test_a_file_is_hashed_once_until_it_changes(sound, data, monkeypatch):
-    hashed, real = [], weight_files.hash_file
-    monkeypatch.setattr(weight_files, "hash_file", lambda path: hashed.append(path) or real(path))
+    hashed = []
+    for name in ("hash_file", "sha256_of"):  # For the cache, and for the header.
+        real = getattr(pretrained, name)
+        monkeypatch.setattr(pretrained, name, lambda path, real=real: hashed.append(real) or real(path))
     save_file(sound, "model.safetensors")
     first, _ = train("lora", data, "first", FILE), train("lora", data, "second", FILE)
-    assert len(hashed) == 1
+    assert len(hashed) == len(set(hashed)) == 2
     bias = "first_stage_model.quant_conv.bias"
     save_file(sound | {bias: sound[bias] + 1}, "model.safetensors")
-    assert metrics(train("lora", data, "third", FILE), "loss") != metrics(first, "loss") and len(hashed) == 2
+    assert metrics(train("lora", data, "third", FILE), "loss") != metrics(first, "loss") and len(hashed) == 4

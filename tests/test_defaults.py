@@ -12,6 +12,7 @@ from train_utils import TrainingError
 from train_utils.options import AdapterOptions, option, parse_options, recipes
 from train_utils.options.length import FOR_AN_ADAPTER
 from train_utils.options.parser import to_toml
+from train_utils.pocket.demos import demo
 
 from .support import ROOT, assert_same_bits, make_tagged_dataset, metrics, only_posix, run_main, script, split, train
 from .test_ownership import stop_at
@@ -65,7 +66,7 @@ def test_a_rank_over_a_configs_alpha_is_named(capsys):
     parsed("--config illustrious-pony --rank 32 --lora_alpha 16")
     assert "scale" not in capsys.readouterr().out
     parsed("--config illustrious-pony --rank 32")
-    assert "scale is 0.125, not the config's 0.5. To keep that, pass --lora_alpha 16" in capsys.readouterr().out
+    assert "by 0.125. For the config's own scale of 0.5, pass --lora_alpha 16" in capsys.readouterr().out
 
 
 def test_prodigy_says_what_it_took_and_what_it_left(data, capsys):
@@ -198,4 +199,25 @@ def test_the_config_records_the_rank_that_init_lora_brings(data, reference):
     first = reference("lora", "--rank 2 --lora_alpha 1 --lora_targets feedforward")
     config = config_of(train("lora", data, "out", f"--init_lora {first} --max_train_steps 1"))
     assert (config["rank"], config["lora_alpha"], config["lora_targets"]) == (2, 1, "feedforward")
-    assert "- Rank: 2\n" in Path("out/README.md").read_text()
+    assert "- Rank: `2`\n" in Path("out/README.md").read_text()
+
+
+def test_resuming_never_starts_the_demo(data, reference):
+    def resume(folder):
+        return run_main("lora", split(f"--output_dir {folder} {RESUME}"), demo("lora"))
+
+    with pytest.raises(TrainingError, match="typo holds no run to resume"):
+        resume("typo")
+    Path("killed").mkdir()  # Before its first checkpoint.
+    for name in ("config.toml", "metrics.jsonl"):
+        shutil.copy(reference("lora", "--rank 2") / name, "killed")
+    assert_same_bits(resume("killed"), reference("lora", "--rank 2"))
+
+
+def test_an_edit_to_the_runs_config_is_used_or_stops_the_resumed_run(data):
+    config = train("lora", data, "out", "--checkpointing_steps 3") / "config.toml"
+    config.write_text(config.read_text().replace("max_train_steps = 3", "max_train_steps = 4"))
+    with pytest.raises(TrainingError, match="you have changed max_train_steps in .* add --config out/config.toml"):
+        run_main("lora", split(f"--output_dir out {RESUME}"))
+    run_main("lora", split(f"--output_dir out {RESUME} --config out/config.toml"))
+    assert metrics("out", "step") == [1, 2, 3, 4]

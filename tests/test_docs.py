@@ -186,7 +186,7 @@ def test_a_wheel_installs_the_scripts_and_the_demo_runs_elsewhere(source):
     succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source)
     short = ["--config", "subject", "--max_train_steps", 2, "--validation_inference_steps", 2]
     succeed(*ACCELERATE, "--num_processes", 1, "-m", "train_sdxl_lora", *short, env=install(next(Path().glob("*.whl"))))
-    assert "Rank: 32" in Path("demo-output/lora/README.md").read_text()  # The recipe's.
+    assert "Rank: `32`" in Path("demo-output/lora/README.md").read_text()  # The recipe's.
     assert Path("demo-output/lora/report.html").exists()
 
 

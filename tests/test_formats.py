@@ -17,6 +17,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError, lora_tool
+from train_utils.export.usage import POCKET_CODE
 from train_utils.formats.adapter_files import kohya_tensors
 from train_utils.models import TEXT_TARGETS, UNET_TARGETS, add_adapter
 from train_utils.models.adapter_weights import collect_layers
@@ -225,7 +226,7 @@ def one_file(data, tmp_path_factory):
 def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data, reference):
     single = f"--pretrained_model_name_or_path {one_file / 'model.safetensors'}"
     from_file = train("lora", data, "file", f"{single} --model_config pocket", validate=True)
-    assert f"config={str(POCKET_MODEL)!r}" in (from_file / "README.md").read_text()
+    assert f"from_single_file('model.safetensors', config={POCKET_CODE}" in (from_file / "README.md").read_text()
     from_folder = train("lora", data, "folder", f"--pretrained_model_name_or_path {one_file}")
     assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(reference(), "loss")
     with pytest.raises(TrainingError, match="--model_config stabilityai/.* neither the Hub nor its cache"):
@@ -280,8 +281,8 @@ def test_each_run_ends_by_naming_the_file_for_each_program(data, capsys):
 
 def test_a_dora_run_gives_a_merge_command_that_works(data, capsys):
     out = train("lora", data, "out", "--use_dora")
-    assert re.search("ComfyUI .* DoRA differently.*lora_tool merge", (out / "README.md").read_text())
-    lora_tool.main(re.search(r"DoRA differently.*lora_tool (.*)`", capsys.readouterr().out)[1].split())
+    assert re.search("For A1111, load.*lora_tool merge", (out / "README.md").read_text())
+    lora_tool.main(re.search(r"For A1111, load.*lora_tool (.*)`", capsys.readouterr().out)[1].split())
     assert "model.diffusion_model.out.2.weight" in load_file("merged.safetensors")
 
 

@@ -13,7 +13,7 @@ AXES = [
     ("", "--frozen_dtype fp16", "--frozen_dtype fp8"),
     ("", "--use_dora", "--adapter_type loha", "--adapter_type lokr"),
     ("", "--lora_targets feedforward", "--lora_targets convolutions"),
-    ("", "--optimizer prodigy", "--optimizer adamw8bit", "--optimizer adafactor"),
+    ("", "--optimizer prodigy --learning_rate 1", "--optimizer adamw8bit", "--optimizer adafactor"),
     ("", "--full_bf16", "--fused_backward --max_grad_norm 0"),
     ("", "--train_text_encoder"),
     ("", "--new_tokens '<x>' --trigger_word '<x>'"),

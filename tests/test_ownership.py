@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors import safe_open
 
 from train_utils import TrainingError
+from train_utils.models.locate import POCKET_MODEL
 from train_utils.run.output_folder import read_record
 from train_utils.sample.__main__ import main as sample
 from train_utils.sample.weights import find_source
@@ -296,3 +297,16 @@ def test_after_resuming_with_added_images_epochs_and_scores_follow_the_kept_spli
     ) == 6
     assert list(read_record(out).snapshots()) == [1, 6, 7]  # A new split would have four images in an epoch.
     assert sorted({entry.step for entry in read_record(out).files("image")}) == [0, 1, 6, 7]
+
+
+def test_sample_names_a_renamed_snapshot_and_its_own_flag_for_a_moved_base(data, capsys):
+    shutil.copytree(POCKET_MODEL, "base")
+    out = train("lora", data, "out", "--pretrained_model_name_or_path base --snapshot_steps 2")
+    (out / "snapshots" / "out-000002.safetensors").rename(keeper := out / "snapshots" / "keeper.safetensors")
+    assert [each.step for each in find_source("out", ["all"]).weights] == [3]
+    assert "did not write them under these names: keeper.safetensors" in capsys.readouterr().out
+    (out / "snapshots" / "out-000003.safetensors").unlink()
+    assert [each.path for each in find_source("out/snapshots", ()).weights] == [keeper]
+    Path("base").rename("moved")
+    with pytest.raises(TrainingError, match="give --base in place of the run's base: no such file"):
+        sample(["out", "--prompt", "a toy"])

@@ -36,7 +36,9 @@ def marked(tmp_path):
     for folder in (data, data.with_name("paired")):
         for path in folder.glob("*.png"):
             with Image.open(path) as image:
-                Image.new("RGB", image.size, GREEN).save(folder / f"{MARK}{path.name}")
+                photo = Image.new("RGB", image.size, GREEN)
+            photo.putpixel((0, 0), (*GREEN[:2], GREEN[2] + (folder == data)))  # A pair must differ.
+            photo.save(folder / f"{MARK}{path.name}")
             path.unlink()
         shutil.copy(folder / f"{MARK}p0.png", folder / "p0.png")  # For validation.
     for path in data.glob("*.txt"):
@@ -148,7 +150,7 @@ def test_the_file_the_card_and_the_report_record_the_settings(data):
     report = (out / "report.html").read_text().replace("&#39;", "'")
     for (key, title), value in expected.items():
         assert header[key] == value
-        assert f"- {title}: {value}\n" in card.replace("&#46;", ".")
+        assert f"- {title}: `{value}`\n" in card
         assert f"{title}</th><td>{value}<" in report
     assert json.loads(header["ss_tag_frequency"]) == {"dataset": {"sks": 5}}
     assert "`toy[2].safetensors`" in card and not (out / KOHYA).exists()

@@ -153,7 +153,7 @@ def test_the_card(out):
     page = Page(MarkdownIt().render(card.text))
     assert card.data["instance_prompt"] == HOSTILE and HOSTILE in page.text
     assert " ".join(tag for tag, _ in page.tags) == (
-        f"h1 p ul li code li code code p pre code h2 ul {'li ' * 16}h2 p img ul li li"
+        f"h1 p ul li code li code code p pre code h2 ul {'li code ' * 16}h2 p img ul li li"
     )
 
 

@@ -103,7 +103,7 @@ def test_resuming_from_any_step_is_exact_and_keeps_later_checkpoints(data, capsy
         )
     train("lora", data, "whole", f"{extra} --resume_from_checkpoint checkpoint-3")
     assert_same_bits(whole, "from1")
-    assert (checkpoints(whole), len(list(whole.glob("superseded-*"))), metrics(whole, "step")) == (
+    assert (checkpoints(whole), len(list(whole.glob("superseded-*/checkpoint-*"))), metrics(whole, "step")) == (
         [1, 2, 3, 4, 5],
         2,
         [1, 2, 3, 4, 5],
@@ -373,7 +373,7 @@ def test_the_fused_step_stops_without_saving(data, monkeypatch):
 
 
 def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, reference, monkeypatch, capsys):
-    from huggingface_hub import HfApi, RepoUrl
+    from huggingface_hub import HfApi, ModelInfo, RepoUrl
 
     from train_utils.evaluation import validation
 
@@ -390,6 +390,7 @@ def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, ref
     monkeypatch.setattr(validation, "write_rows", write_rows)
     monkeypatch.setattr(metrics_module.TensorBoardTracker, "log", fail)
     monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
+    monkeypatch.setattr(HfApi, "model_info", lambda *_: ModelInfo(id="a/b", private=True))
     monkeypatch.setattr(HfApi, "upload_folder", fail)
     with pytest.raises(TrainingError, match="upload failed, but the weights are safe"):
         train(

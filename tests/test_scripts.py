@@ -216,7 +216,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
         ("lora", "--pretrained_model_name_or_path=", "is empty"),
         ("controlnet", "--validation_prompt a --validation_image gone.png", "gone.png"),
         ("controlnet", "--controlnet_model_name_or_path ./nowhere", "nowhere: no such file or folder"),
-        ("fine_tune", "--fused_backward", "--max_grad_norm 0"),
+        ("fine_tune", "--fused_backward --max_grad_norm 1", "--max_grad_norm 0"),
         ("fine_tune", "--fused_backward --max_grad_norm 0 --gradient_accumulation_steps 2", "accumulate"),
         ("fine_tune", "--fused_backward --max_grad_norm 0 --mixed_precision fp16", "loss scaling"),
     ],
@@ -412,17 +412,18 @@ def test_wandb_gets_losses_and_images(data):
 
 @pytest.mark.parametrize("name", ["lora", "fine_tune"])
 def test_push_to_hub_uploads_only_weights_and_card(name, data, monkeypatch):
-    from huggingface_hub import HfApi, RepoUrl
+    from huggingface_hub import HfApi, ModelInfo, RepoUrl
     from huggingface_hub.utils import filter_repo_objects
 
     uploaded = []
 
-    def upload_folder(api, *, repo_id, folder_path, allow_patterns):
+    def upload_folder(api, *, repo_id, folder_path, allow_patterns, commit_message):
         assert (api.token, repo_id) == ("hf_secret", "me/mine")
         names = [path.relative_to(folder_path).as_posix() for path in folder_path.rglob("*") if path.is_file()]
         uploaded.extend(filter_repo_objects(names, allow_patterns=allow_patterns))
 
     monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
+    monkeypatch.setattr(HfApi, "model_info", lambda *_: ModelInfo(id="me/mine", private=True))
     monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
     train(
         name,

@@ -103,7 +103,7 @@ def test_the_disk_space_is_what_the_run_takes(name, extra, data):
         (
             "lora",
             "--repeats 10 --num_train_epochs 100",
-            "are 5,000 steps, which with the repeats show each image 1,000 times",
+            "are 5,000 steps, which .* show each image 1,000 times",
         ),
         ("lora", "", None),
     ],

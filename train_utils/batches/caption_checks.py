@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from ..console import counted, listed
+from ..console import counted, listed, shell_command
 from ..dataset.examples import Example, composed
 from ..dataset.find import SourceOptions
 from ..dataset.flaws import refuse_unless_tolerated
@@ -39,10 +39,11 @@ def check_trigger_is_trained(subject: Sequence[Example], loader: Loader, opts: S
         if not all(has_word(caption, word) for caption in loader.captions_of(example) for word in words):
             lacking[by_subset[example.subset].instance_prompt].append(example.name)
     for prompt, names in lacking.items():
+        flag = shell_command(["--trigger_word", str(prompt)])
         problem = (
             f"--instance_prompt is only for images without a caption, so {prompt!r} is not trained with "
-            f"{counted(len(names), 'image')} whose own caption lacks its words: {listed(names)}. To put them in front "
-            "of such captions, pass --trigger_word, or give a subset its trigger_word"
+            f"{counted(len(names), 'image')} whose own caption lacks its words: {listed(names)}. "
+            f"To put those words in front of every caption, pass {flag}, or give a subset its trigger_word"
         )
         refuse_unless_tolerated("unused_prompt", opts.tolerate, problem)
 

@@ -17,10 +17,10 @@ from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
 from ..options.data import CaptionOptions, CropOptions
 from ..options.groups import LossOptions, ModelOptions, NoiseOptions
-from ..options.parser import as_stored, select, stored_values
+from ..options.parser import select, stored_values
 from ..options.resuming import with_former_values
 from ..options.scripts import LIBRARY_OPTIONS
-from ..options.specs import specs_of
+from ..options.specs import as_stored, specs_of
 from ..run import Run
 from ..run.checkpoint_folders import mark_best, prune
 from .rescue import Rescue

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..batches import TrainingData
 from ..batches.captions import tags_of
+from ..console import say
 from ..errors import TrainingError
 from ..files import atomic, write_tensors
 from ..formats.adapter_files import AdapterLayer, write_diffusers, write_kohya
@@ -93,6 +94,8 @@ class LoraExport(Export):
             if not fits
         }
         super().__init__(run, updater, base, data, parts)
+        if data.has_images and not data.trigger:
+            say("The result will name no trigger, since captions stay private; --trigger_word gives it one.")
 
     def _check_parts(self) -> None:
         for part, model in self.parts.items():

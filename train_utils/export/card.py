@@ -11,7 +11,7 @@ from ..models.peft_adapters import LORA_FILE
 from ..models.pretrained import BaseModel
 from ..run import Saved
 from ..run.settings import Setting
-from .guide import LYCORIS
+from .guide import LYCORIS, as_code
 from .usage import DEVICE_AND_DTYPE, TO_DEVICE
 
 PROSE = r"[(']|(?<=\w)-(?=\w)|(?:[:;?!]|(?<!\d)[.)])(?= |$)"  # Left readable. After a digit, . and ) start a list.
@@ -64,7 +64,7 @@ def card_text(
         parts.append(f"Stock diffusers cannot load a {title}, so the code above merges it into the base model first.")
     if title == "DoRA":
         parts.append("Stock diffusers cannot load a DoRA in kohya's format; use the file that the code names.")
-    parts += ["## Settings", "\n".join(f"- {each.title}: {as_markdown_text(each.value)}" for each in settings)]
+    parts += ["## Settings", "\n".join(f"- {each.title}: {as_code(each.value)}" for each in settings)]
     if prompts := data.prompts:
         texts = (f"{prompt.text} ({prompt.note})" if prompt.note else prompt.text for prompt in prompts)
         parts += [

@@ -15,6 +15,7 @@ LYCORIS = ("LoHa", "LoKr")
 
 def as_code(text: str) -> str:
     """In Markdown, whatever backticks it has. A name is the user's text."""
+    text = " ".join(text.split())  # An empty line would end it.
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..errors import TrainingError, summary
-from ..files import cache_root, hash_values
+from ..files import cache_root, hash_file, hash_values
 from ..options.groups import CacheOptions, ScoreOptions
 from ..options.parser import select
 from .locate import Repository
@@ -48,7 +48,7 @@ class ImageEmbedder:
         if not (has_config and str(read_config(config).get("model_type")).startswith("dinov2")):
             raise TrainingError(f"--score_model {self.name} is not a DINOv2 model in transformers' layout")
         files, notes = repository.weight_files(""), cache_root(opts.encoding_cache_dir, opts.cache_dir) / "file-hashes"
-        self.identity = hash_values([remembered_hash(path, notes) for path in files], RESIZED, CROPPED)
+        self.identity = hash_values([remembered_hash(path, notes, hash_file) for path in files], RESIZED, CROPPED)
         self.bytes = sum(path.stat().st_size for path in files) + WORKING_BYTES
 
     @cached_property

@@ -20,7 +20,7 @@ from .. import ranks
 from ..console import progress, say, warn
 from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
 from ..errors import TrainingError
-from ..files import cache_root, hash_values, read_text
+from ..files import cache_root, hash_file, hash_values, read_text
 from ..formats import single_file
 from ..formats.header import Header
 from ..formats.sgm import single_file_key
@@ -221,7 +221,7 @@ class BaseModel:
         """Changes with the component's weights or config, not with its location."""
         config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
         notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes"
-        hashes = [remembered_hash(path, notes) for path in self.fetch(component)]
+        hashes = [remembered_hash(path, notes, hash_file) for path in self.fetch(component)]
         # A cache may hold encodings that were made from this same file without its scales.
         return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
 

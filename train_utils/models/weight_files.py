@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TrainingError
-from ..files import hash_file, hash_values, write_text
+from ..files import hash_values, write_text
 from ..formats import quantized
 from ..formats.single_file import open_tensors
 
@@ -43,7 +43,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remembered_hash(path: Path, folder: Path, hash_with: Callable[[Path], str] = hash_file) -> str:
+def remembered_hash(path: Path, folder: Path, hash_with: Callable[[Path], str]) -> str:
     """A file's content hash, noted in `folder` so that it is read again only after it has changed."""
     status = path.stat()
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]

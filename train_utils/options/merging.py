@@ -52,9 +52,8 @@ def _change_of_scale(lower: Values, upper: Values) -> str | None:
     alpha, old_rank, rank = lower.get("lora_alpha"), lower.get("rank"), upper.get("rank")
     if not (alpha and rank) or rank == old_rank or "lora_alpha" in upper:
         return None
-    note = f"With rank {rank} and the config's lora_alpha of {alpha:g}, the adapter's scale is {alpha / rank:g}"
+    note = f"Rank {rank} with the config's lora_alpha of {alpha:g} scales the adapter by {alpha / rank:g}."
     if not old_rank:
-        return f"{note}."
-    return (
-        f"{note}, not the config's {alpha / old_rank:g}. To keep that, pass --lora_alpha {alpha * rank / old_rank:g}."
-    )
+        return note
+    old_scale = alpha / old_rank
+    return f"{note} For the config's own scale of {old_scale:g}, pass --lora_alpha {old_scale * rank:g}."

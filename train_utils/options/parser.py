@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import re
 import sys
 import tomllib
@@ -19,8 +20,8 @@ from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
 from .merging import merge
 from .recipes import find_config, is_recipe, recipe_names
-from .resuming import find_earlier_run, with_former_values
-from .specs import UNSET, Spec, specs_of
+from .resuming import DATA_OPTIONS, MODEL, find_earlier_run, with_former_values
+from .specs import UNSET, Spec, as_stored, specs_of
 from .suggestions import hint_for
 
 Options = TypeVar("Options")
@@ -186,6 +187,8 @@ class _Configs:
             chosen = {name for name in values if values[name] not in (specs[name].default, specs[name].rules.formerly)}
             chosen -= {specs[name].rules.instead_of for name in values if values[name]}
             values = with_former_values(values, specs)
+        elif is_recipe(path):  # Its settings for sample images, say, are there in case they are needed.
+            chosen = {name for name in values if specs[name].rules.exact}
         self.values = merge(self.values, values, specs, say)
         self.chosen = (self.chosen - values.keys()) | chosen
         self.from_recipes -= values.keys()
@@ -222,13 +225,29 @@ def _read_command(
     return flags, configs
 
 
+def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], default_output_dir: str) -> dict[str, Any]:
+    """A run that died before its first checkpoint starts again from its config, unless the command gives data."""
+    folder = given.get("output_dir", default_output_dir)
+    path = Path(os.path.expanduser(folder), "config.toml")
+    has_data = any(given.get(name) for name in DATA_OPTIONS)
+    if given.get("resume_from_checkpoint") != "latest" or has_data or not os.path.isfile(path):
+        return dict(given)
+    table = read_toml(path, "the run's config")
+    is_for_another_model = MODEL in given and given[MODEL] != table.get(MODEL)
+    if is_for_another_model or not table.keys() >= ONLY_A_RUN_WRITES:
+        return dict(given)
+    say(f"Options that are not given are taken from {path}.")
+    stored = with_former_values({name: table[name] for name in table.keys() & specs.keys()}, specs)
+    return merge(stored | {"output_dir": folder}, given, specs, say)
+
+
 def _over_checkpoint(
     given: Mapping[str, Any], from_recipes: set[str], specs: Mapping[str, Spec], default_output_dir: str
 ) -> dict[str, Any]:
     """`given`, over the options of the checkpoint that it resumes, if there is one."""
     earlier = find_earlier_run(given, specs, default_output_dir)
     if earlier is None:
-        return dict(given)
+        return _over_config_of_run(given, specs, default_output_dir)
     # A recipe may change between releases as defaults do, so it too leaves what a run trains alone.
     kept = {name for name in from_recipes & earlier.options.keys() & given.keys() if specs[name].rules.exact}
     say(f"Options that are not given are taken from {earlier.checkpoint}.")
@@ -277,15 +296,6 @@ def select(kind: type[Options], opts: object) -> Options:
     """Only the options that `kind` declares. One that the script does not have keeps `kind`'s default."""
     names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
     return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
-
-
-def as_stored(value: Any) -> Any:
-    """In the types of JSON and TOML."""
-    if isinstance(value, tuple | list):
-        return list(map(as_stored, value))
-    if isinstance(value, dict):
-        return dict(value)
-    return str(value) if isinstance(value, Path) else value
 
 
 def stored_values(opts: Any) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrainingError
-from .specs import Spec
+from .specs import Spec, as_stored
 from .trial import POCKET
 
 MODEL = "pretrained_model_name_or_path"
+DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir", "subsets")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def with_former_values(stored: Mapping[str, Any], specs: Mapping[str, Spec]) -> 
     An option whose default is None is left alone, since config.toml leaves out every such value.
     """
     former = {
-        name: spec.rules.formerly
+        name: as_stored(spec.rules.formerly)
         for name, spec in specs.items()
         if spec.rules.formerly is not None and spec.default is not None
     }
@@ -62,7 +63,7 @@ def _is_a_trial_in_the_way(earlier: EarlierRun, given: Mapping[str, Any]) -> boo
     """A real run moves a trial's files aside, and starts from the beginning."""
     if given["resume_from_checkpoint"] != "latest" or earlier.options.get(MODEL) != POCKET:
         return False
-    if MODEL not in given and (given.get("train_data_dir") or given.get("instance_data_dir")):
+    if MODEL not in given and any(given.get(name) for name in DATA_OPTIONS):
         raise TrainingError(
             f"{earlier.checkpoint} is from a trial on the pocket model. To continue the trial, add --{MODEL} {POCKET}; "
             "to start the real run, leave out --resume_from_checkpoint",

@@ -132,6 +132,15 @@ class Spec:
         raise TrainingError(f"--{self.name} takes {KINDS[self.kind]}, not {given!r}{TYPE_HINTS.get(self.name, '')}")
 
 
+def as_stored(value: Any) -> Any:
+    """In the types of JSON and TOML."""
+    if isinstance(value, tuple | list):
+        return list(map(as_stored, value))
+    if isinstance(value, dict):
+        return dict(value)
+    return str(value) if isinstance(value, Path) else value
+
+
 def _holds(value: Any, relation: str, bound: float) -> bool:
     tests = {"at least": value >= bound, "above": value > bound, "at most": value <= bound, "below": value < bound}
     return tests[relation]

@@ -40,8 +40,9 @@ def shrunk(stored: Mapping[str, Any], flags: Mapping[str, Any], defaults: Mappin
     """In place of the config's values. Flags still override them."""
     values = {name: value for name, value in stored.items() if name not in ONLY_FOR_THE_REAL_MODEL}
     for name, most in AT_MOST.items():
-        if name in defaults and ((now := values.get(name, defaults[name])) is None or now > most):
+        if (values.get(name, defaults.get(name)) or 0) > most:
             values[name] = most
+    values.setdefault("max_train_steps", AT_MOST["max_train_steps"])
     values["resolution"] = POCKET_RESOLUTION
     if "output_dir" in stored:
         values["output_dir"] = stored["output_dir"].rstrip("/\\") + "-pocket"

@@ -12,6 +12,7 @@ from PIL import Image
 from ..console import say
 from ..errors import TrainingError
 from ..files import cache_root, read_text, write_png, write_text
+from ..options.resuming import DATA_OPTIONS
 from ..options.trial import POCKET
 from .shapes import BACKGROUNDS, COLOURS, Scene
 
@@ -22,7 +23,6 @@ SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
 # A new input starts with zero weights, which need long steps to grow within a short lesson.
 NEW_INPUT_LESSON = {"learning_rate": 4e-3, "adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
-DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir", "subsets")
 
 
 def scenes(count: int, seed: int) -> list[Scene]:
@@ -147,6 +147,9 @@ def demo(
         has_data = any(option in given for option in (*DATA_OPTIONS, *data_options))
         if has_data or given.get("pretrained_model_name_or_path", POCKET) != POCKET:
             return {}
+        asks_for_pocket = "pretrained_model_name_or_path" in given
+        if given.get("resume_from_checkpoint") and "output_dir" in given and not asks_for_pocket:
+            raise TrainingError(f"{given['output_dir']} holds no run to resume, and no data is given to start one")
         say(f"No data is given, so this is the demo: the built-in pocket model learns {topic}.")
         folder = cache_root(given.get("encoding_cache_dir"), given.get("cache_dir")) / "demo-data-v1" / name
         return {

@@ -9,12 +9,17 @@ from .. import ranks
 from ..console import say
 from ..errors import TrainingError, require
 from ..files import check_name, check_path, lies_in
+from ..formats.checkpoint import Checkpoint
 from ..options import TrainOptions, refuse_if
 from ..options.effects import check_effects, warn_of_no_effect
 from ..options.optimizer_classes import check_arguments, finds_one_rate, optimizer_class
 from ..options.pairs import keyword_arguments
+from ..options.parser import given_names, stored_values
+from ..options.specs import UNSET
 from ..precision import devices
 from ..precision.manager import AutocastManager
+from .record import CONFIG_FILE, Record
+from .unrecorded_folders import config_in
 
 LEAST_FACTOR = 0.01  # For Prodigy's rate. Recipes go down to 0.1; a rate for Adam is far below.
 PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
@@ -78,6 +83,24 @@ def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
         raise TrainingError(f"--scale_weight_norms needs whole weights, which {ranks.engine_name()} shards; use DDP")
     if opts.checkpointing_steps and ranks.count() == 1 and _started_by_accelerate():
         say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
+
+
+def check_config_edits_are_used(opts: TrainOptions, record: Record, resumed: Checkpoint) -> None:
+    """People edit a run's config.toml before resuming, but the options come from the checkpoint."""
+    if record.owns(CONFIG_FILE) or resumed.folder.resolve().parent != record.folder.resolve():
+        return
+    in_use, stored, given = stored_values(opts), resumed.state["options"], given_names(opts)
+    config = config_in(record.folder)
+    ignored = [
+        name
+        for name in config.keys() & in_use.keys() - given - {"output_dir"}
+        if config[name] not in (in_use[name], stored.get(name), UNSET)
+    ]
+    refuse_if(
+        ignored,
+        f"you have changed {', '.join(sorted(ignored))} in {record.folder / CONFIG_FILE}, which is not read unless "
+        f"it is given. To use it, add --config {record.folder / CONFIG_FILE}; to go on as before, rename that file",
+    )
 
 
 def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None:

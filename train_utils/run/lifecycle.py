@@ -25,11 +25,18 @@ from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from .checkpoint_folders import checkpoints_in
-from .checks import check_new_run, check_options, check_output_dir, check_paths, check_snapshots_are_written
+from .checks import (
+    check_config_edits_are_used,
+    check_new_run,
+    check_options,
+    check_output_dir,
+    check_paths,
+    check_snapshots_are_written,
+)
 from .hub import Upload, UploadOptions
 from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
-from .output_folder import Claim, choose_run_id, holds_a_trial
+from .output_folder import Claim, choose_run_id, holds_a_trial, read_record
 from .record import CHOICE_FILE, CONFIG_FILE, METRICS_FILE, REPORT_FILE, SNAPSHOTS, RunFiles
 from .resume_point import find_resume_point
 from .settings import Settings
@@ -91,6 +98,8 @@ class Run:
         self.resumed = find_resume_point(select(OutputOptions, opts), self.output_dir, has_trial=has_trial)
         if self.resumed is None:
             check_new_run(opts)
+        else:
+            check_config_edits_are_used(opts, read_record(self.output_dir), self.resumed)
         self.must_resume = self.resumed is not None  # Until `Checkpoints.resume` has restored it.
         self.first_step = self.steps_done = self.resumed.step if self.resumed else 0
         self.id: str = ranks.gather(choose_run_id(self.output_dir, self.resumed))[0]
@@ -165,6 +174,8 @@ class Run:
         """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
         check_snapshots_are_written(self.opts, self.has_snapshots)
         self.open_output()
+        if self.steps_done >= total:
+            say(f"All {total:,} steps are done already, so nothing is trained. A higher --max_train_steps goes on.")
         rescuer.follow(self._rescue)
         with self._stop.listening(), progress(None, "Training", total=total, initial=self.steps_done) as bar:
             self._bar, self.exported_step = bar, None

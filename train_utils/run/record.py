@@ -170,7 +170,7 @@ class RunFiles(Record):
     def make_room(self, name: str) -> None:
         """Before something is written there."""
         if (self.folder / name).exists() and not self.owns(name):
-            self.set_aside([name], f"{name} is not as this run wrote it, so it is kept; it is")
+            self.set_aside([name], f"The run writes a new {name}. The one that you changed or put there is")
 
     def delete(self, name: str) -> None:
         if self.owns(name):

@@ -23,6 +23,7 @@ from ..batches.validation_inputs import (
 from ..console import counted, say
 from ..dataset.cache import Cache
 from ..dataset.find import SourceOptions, find_examples
+from ..errors import TrainingError
 from ..evaluation.comparison import BASE_LABEL, Column
 from ..evaluation.page import PRIVATE, Page
 from ..evaluation.sampler import parameters
@@ -45,7 +46,7 @@ from ..run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
 from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
-from .options import OF_THE_BASE_MODEL, SampleOptions
+from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
 from .weights import SIDE_MODELS, Source, Weights
 
 GRID, SCORES = "grid.png", "scores.json"
@@ -128,7 +129,14 @@ class Sampling:
                 own["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
             opts = replace(opts, **own)  # type: ignore[arg-type]
         latents = 1 if self.kind in SIDE_MODELS else None
-        return BaseModel(select(BaseModelOptions, opts), self.precision, self.budget, input_latents=latents)
+        try:
+            return BaseModel(select(BaseModelOptions, opts), self.precision, self.budget, input_latents=latents)
+        except TrainingError as error:  # It names the scripts' flags, and this command's differ.
+            message = str(error)
+            for flag in ("base", "vae"):
+                source = f"--{flag}" if getattr(self.flags, flag) else f"give --{flag} in place of the run's"
+                message = message.replace(f"--{AS_IN_TRAINING[flag]}", source)
+            raise TrainingError(message, exit_code=error.exit_code) from error
 
     def _recorded_inputs(self) -> list[ValidationInput]:
         """In place of a run's prompts file, which may have moved or changed since."""

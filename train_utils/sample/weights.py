@@ -114,6 +114,9 @@ def _snapshots(record: Record, wanted: Sequence[str], will_score: bool) -> list[
         return [_newest(record)]
     if not paths:
         raise TrainingError(f"{record.folder} has no snapshots; --snapshot_steps makes a run write them")
+    if "all" in wanted and (others := sorted(set((record.folder / SNAPSHOTS).glob(FILES)) - set(paths.values()))):
+        names = listed([path.name for path in others])
+        say(f"Left out, since the run did not write them under these names: {names}. Name a file to sample it.")
     steps: set[int] = set()
     for word in wanted:
         if word == "all":
@@ -155,7 +158,7 @@ def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = F
         found = _snapshots(read_record(path), snapshots, will_score)
     elif is_run:
         found = [_newest(read_record(path))]
-    elif run and path.name == SNAPSHOTS:
+    elif run and path.name == SNAPSHOTS and read_record(run).snapshots():
         found = _snapshots(read_record(run), snapshots or ["all"], will_score)
     elif path.is_dir() and not _kind_of(path) and not any(path.glob("state-*")) and any(path.glob(FILES)):
         found = _in_training_order(sorted(path.glob(FILES)))
