@@ -128,7 +128,8 @@ def _data_flags(script: str, folder: Path) -> list[Any]:
         "inpainting": ["--validation_image", data / "0.jpg"],
         "instruct_pix2pix": ["--original_image_data_dir", data, "--val_image_url_or_path", data / "0.jpg"],
     }
-    return ["--train_data_dir", data, "--instance_prompt", "a toy", "--repeats", 8, *own.get(script, [])]
+    shared = ["--train_data_dir", data, "--instance_prompt", "a toy", "--repeats", 8]
+    return [*shared, "--tolerate", "identical_pairs", *own.get(script, [])]  # Nothing has to be learnt.
 
 
 def on_standin(module: str, arguments: list[Any], card: int | None = None) -> dict[str, Any]:

@@ -72,6 +72,8 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
     run = [*shared, "--pretrained_model_name_or_path", model, "--output_dir", out, "--train_batch_size", 1]
     run += ["--max_train_steps", 1000, "--learning_rate", 1e-5]
     ours = [sys.executable, ROOT / SCRIPTS[method], *run, "--train_data_dir", data, "--device", args.device]
+    ours += ["--tolerate", "identical_pairs"]  # The images stand in for their own controls, since only time counts.
+    ours += ["--checkpointing_minutes", 0, "--overwrite_output_dir"]
     ours += ["--encoding_cache_dir", args.work_dir / "cache", "--report_to", "none", "--caption_column", "text"]
     ours += {
         "fine_tune": [],
