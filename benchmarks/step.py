@@ -73,7 +73,7 @@ def contenders(method: str, args: argparse.Namespace, model: Path, data: Path) -
     run += ["--max_train_steps", 1000, "--learning_rate", 1e-5]
     ours = [sys.executable, ROOT / SCRIPTS[method], *run, "--train_data_dir", data, "--device", args.device]
     ours += ["--tolerate", "identical_pairs"]  # The images stand in for their own controls, since only time counts.
-    ours += ["--checkpointing_minutes", 0, "--overwrite_output_dir"]
+    ours += ["--checkpointing_minutes", 0]  # A save would count as a slow step.
     ours += ["--encoding_cache_dir", args.work_dir / "cache", "--report_to", "none", "--caption_column", "text"]
     ours += {
         "fine_tune": [],

@@ -173,9 +173,10 @@ def in_one_process(reference):
 def test_sharded_training_equals_one_process_and_resumes_across_process_counts(engine, data, in_one_process):
     extra, one = FINE_TUNE, in_one_process["fine_tune"]
     alone = f"{COMMON} {extra} --gradient_accumulation_steps 2"
+    unaccumulated = f"{extra} --gradient_accumulation_steps 1"  # The checkpoint has 2, for its one process.
     jobs = [
         job("fine_tune", data, "two", extra, validate=True),
-        job("fine_tune", data, "one-then-two", f"{extra} --resume_from_checkpoint {one}/checkpoint-2"),
+        job("fine_tune", data, "one-then-two", f"{unaccumulated} --resume_from_checkpoint {one}/checkpoint-2"),
         job("fine_tune", data, "two-then-two", f"{extra} --resume_from_checkpoint two/checkpoint-2"),
         job("fine_tune", data, "bf16", f"{extra} --mixed_precision bf16", validate=True),
         job("fine_tune", data, "nan", "--max_train_steps 20", "nan"),

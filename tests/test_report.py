@@ -131,8 +131,8 @@ def test_a_copy_is_shown_beside_its_training_image(page, dinov2):
     assert page.locator("th.chosen b").inner_text() == "subject" and page.locator("svg").count() == 3
     assert page.locator("[data-copies]").count() == 4 and page.locator(".pair").count() == 2
     page.locator("[data-copies] a").first.click()
-    assert shown(page) == [("copies-0.png", "copies"), ("data", "training image")]
-    assert "training image" in page.locator("#viewer figure:visible").last.inner_text()
+    assert shown(page) == [("copies-0.png", "copies"), ("training-1.jpg", "training image 1")]
+    assert report.scorer.examples[0].name == "00.jpg"
 
 
 @pytest.mark.slow
