@@ -28,8 +28,9 @@ from .console import advice_for, clear_errors, say
 from .errors import TrainingError, summary
 from .evaluation.validation_images import image_path
 from .export.card import loading_code
-from .export.common import EXPORTS
+from .export.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 from .formats.checkpoint import Checkpoint
+from .models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from .options import TrainOptions
 from .options.trial import OTHER_WEIGHTS, POCKET, POCKET_RESOLUTION
 from .private import accelerate_private
@@ -37,6 +38,7 @@ from .run import Run
 
 __all__ = ["SmokeTestFailure", "smoke_test"]
 
+EXPORTS = (LORA_FILE, KOHYA_FILE, f"{PEFT_FOLDER}/*", "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE, EXTRA_FILE)
 HALFWAY, LAST_STEP = 2, 4
 UNLESS_GIVEN = {  # They suit a run of a few steps.
     "train_batch_size": 2,

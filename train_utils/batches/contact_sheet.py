@@ -42,10 +42,15 @@ def tile_for(loader: Loader, sample: Sample) -> Tile:
     return Tile(sample_thumbnail(loader, sample, TILE), sample.example.name, bucket, caption)
 
 
-def data_url(image: Image.Image, side: int) -> str:
+def as_jpeg(image: Image.Image, side: int) -> bytes:
+    """The image, scaled so that its longer side is `side`."""
     buffer = io.BytesIO()
     ImageOps.contain(image.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return buffer.getvalue()
+
+
+def data_url(image: Image.Image, side: int) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(as_jpeg(image, side)).decode()
 
 
 @cache

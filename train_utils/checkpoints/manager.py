@@ -27,9 +27,9 @@ from .rescue import Rescue
 from .script_state import pack_state, restore_state
 
 IMAGES_AND_CAPTIONS = ("the set of images", "the images' content", "the captions")
+HELD_OUT_LOSS_GROUPS = (ModelOptions, CropOptions, CaptionOptions, NoiseOptions, LossOptions)
 HELD_OUT_LOSS_OPTIONS = {
-    *(name for group in (ModelOptions, CropOptions, CaptionOptions) for name in specs_of(group)),
-    *(name for group in (NoiseOptions, LossOptions) for name in specs_of(group)),
+    *(name for group in HELD_OUT_LOSS_GROUPS for name in specs_of(group)),
     *("seed", "masked_loss", "mask_data_dir", "use_ema", "subsets"),
 }
 MOST_TIME_FOR_SAVING = 0.05  # A whole model's checkpoints take minutes, so the clock asks for them less often.

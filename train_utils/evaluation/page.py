@@ -5,16 +5,15 @@ People pass it on, so it holds only generated images. It links to the user's pho
 
 import base64
 import hashlib
-import io
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from ..batches.contact_sheet import data_url, page_template
+from ..batches.contact_sheet import as_jpeg, data_url, page_template
 from ..batches.validation_inputs import Prompt
 from ..files import write_text
 from ..run.record import REPORT_FILE
@@ -51,16 +50,21 @@ def _score_charts(scores: Mapping[Column, Scores], references: References, choic
     return charts
 
 
-def _as_jpeg(image: Image.Image, side: int) -> bytes:
-    buffer, side = io.BytesIO(), min(side, max(image.size))
-    ImageOps.contain(image.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
-    return buffer.getvalue()
+def _without_enlarging(image: Image.Image, side: int) -> int:
+    return min(side, max(image.size))
 
 
 def _link_to_private(destination: Path, name: str, content: bytes) -> str:
     (destination / PRIVATE).mkdir(parents=True, exist_ok=True)
     (destination / PRIVATE / name).write_bytes(content)
     return f"{PRIVATE}/{name}"
+
+
+def _link_to_given_image(destination: Path, prompt: Prompt, index: int) -> str | None:
+    if prompt.given is None:
+        return None
+    thumbnail = as_jpeg(prompt.given, _without_enlarging(prompt.given, THUMBNAIL))
+    return _link_to_private(destination, f"given-p{index}.jpg", thumbnail)
 
 
 class Page:
@@ -83,11 +87,13 @@ class Page:
     def _make_thumbnail(self, path: Path, written_at: int) -> dict[str, Any]:
         with Image.open(path) as image:
             link = quote(path.relative_to(self.folder).as_posix())
-            return {"url": data_url(image, min(THUMBNAIL, max(image.size))), "link": link, "size": image.size}
+            url = data_url(image, _without_enlarging(image, THUMBNAIL))
+            return {"url": url, "link": link, "size": image.size}
 
     def _make_training_image(self, number: int) -> bytes:
         assert self.scorer
-        return _as_jpeg(self.scorer.image_of(self.scorer.examples[number]), LARGE)
+        image = self.scorer.image_of(self.scorer.examples[number])
+        return as_jpeg(image, _without_enlarging(image, LARGE))
 
     def _original(self, destination: Path, number: int) -> dict[str, str]:
         url = _link_to_private(destination, f"training-{number + 1}.jpg", self._training_image(number))
@@ -109,8 +115,7 @@ class Page:
         return [
             {
                 "prompt": prompt,
-                "given": prompt.given
-                and _link_to_private(destination, f"given-p{index}.jpg", _as_jpeg(prompt.given, THUMBNAIL)),
+                "given": _link_to_given_image(destination, prompt, index),
                 "seeds": {
                     prompt.seed + number: [self._cell(column, index, number) for column in columns]
                     for number in range(len(columns[0].images[index]))

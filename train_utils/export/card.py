@@ -11,7 +11,7 @@ from ..models.peft_adapters import LORA_FILE
 from ..models.pretrained import BaseModel
 from ..run import Saved
 from ..run.settings import Setting
-from .guide import LYCORIS, as_code
+from .guide import LYCORIS, as_code, fence_for
 from .usage import DEVICE_AND_DTYPE, TO_DEVICE
 
 PROSE = r"[(']|(?<=\w)-(?=\w)|(?:[:;?!]|(?<!\d)[.)])(?= |$)"  # Left readable. After a digit, . and ) start a list.
@@ -48,7 +48,7 @@ def card_text(
         tags=["stable-diffusion-xl", "text-to-image", tag],
         instance_prompt=data.trigger,
     )
-    fence = "`" * max([3, *(len(run_of) + 1 for run_of in re.findall("`+", saved.usage))])
+    fence = fence_for(saved.usage, at_least=3)
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {as_markdown_text(name)}",

@@ -16,7 +16,7 @@ from ..errors import TrainingError, summary
 from ..files import link_or_copy, rename, write_tensors
 from ..formats.header import OWN_MARK
 from ..models import BaseModel, TextEncoders
-from ..models.peft_adapters import ADAPTED_COMPONENTS, KOHYA_FILE, LORA_FILE, PEFT_FOLDER
+from ..models.peft_adapters import ADAPTED_COMPONENTS
 from ..models.text import ESCAPED_BRACKET
 from ..optimization import Updater
 from ..options.groups import SnapshotOptions
@@ -26,12 +26,10 @@ from ..run import Run, Saved
 from ..run.record import CARD_FILE
 from ..run.settings import Setting
 from .card import card_text
-from .guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE, comfyui_file, programs_for
+from .guide import EXTRA_FILE, MODEL_FILE, comfyui_file, programs_for
 from .structure import weight_count
 from .usage import Usage
 from .whole_models import weights_of
-
-EXPORTS = (LORA_FILE, KOHYA_FILE, f"{PEFT_FOLDER}/*", "embeddings/*", MODEL_FILE, "unet", SINGLE_FILE, EXTRA_FILE)
 
 
 def components(unet: nn.Module, text_encoders: TextEncoders | None) -> dict[str, nn.Module]:
@@ -51,6 +49,7 @@ class Export(ABC):
         self.run, self.updater, self.base, self.data, self.parts = run, updater, base, data, parts
         self.opts = opts = select(SnapshotOptions, run.opts)
         self.name = opts.output_name or run.output_dir.resolve().name
+        self._named_file = f"{opts.output_name}.safetensors" if opts.output_name else None
         self.dtype = DTYPES[opts.save_precision] if opts.save_precision else None
         names = {parameter: name for name, parameter in updater.module.named_parameters()}
         trained = [parameter for parameter in names if parameter.requires_grad]
@@ -103,7 +102,7 @@ class Export(ABC):
         return self.run.settings.at(self.updater.steps_done)
 
     def _header(self) -> dict[str, str]:
-        """It goes wherever the file goes, so it holds no caption, file name or path."""
+        """The header goes wherever the file goes, so it holds no caption, file name or path."""
         config, (width, height) = self.base.scheduler_config, self.data.image_size
         predicts_v = config["prediction_type"] == "v_prediction"
         for_loading = {
@@ -166,9 +165,9 @@ class Export(ABC):
         """With --output_name, the file for ComfyUI takes that name, so that two results can lie in its folder."""
         files = self._write_all(folder)
         usual = comfyui_file(self.title, files)
-        if not (self.opts.output_name and usual):
+        named = self._named_file
+        if not (named and usual):
             return files
-        named = f"{self.opts.output_name}.safetensors"
         if usual == MODEL_FILE:  # diffusers needs that name too.
             link_or_copy(folder / usual, folder / named)
             return [*files, named]
@@ -231,7 +230,6 @@ class Export(ABC):
             warn(f"the weights are saved, but README.md is not ({summary(error)})")
 
     def _guide(self, files: list[str], folder: Path) -> list[str]:
-        named = f"{self.opts.output_name}.safetensors"
-        for_comfyui = named if self.opts.output_name and named in files else comfyui_file(self.title, files)
+        for_comfyui = self._named_file if self._named_file in files else comfyui_file(self.title, files)
         lines = programs_for(self.title, files, folder, for_comfyui)
         return lines + [f"Warning: {caveat}." for caveat in self.caveats]

@@ -13,10 +13,16 @@ EXTRA_FILE = "extra_weights.safetensors"
 LYCORIS = ("LoHa", "LoKr")
 
 
+def fence_for(text: str, at_least: int = 1) -> str:
+    """More backticks than `text` has in a row, so that nothing in it ends the code."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(longest + 1, at_least)
+
+
 def as_code(text: str) -> str:
     """In Markdown, whatever backticks it has. A name is the user's text."""
     text = " ".join(text.split())  # An empty line would end it.
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    fence = fence_for(text)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 

@@ -53,7 +53,7 @@ class Usage:
         return f"{self._folder}/{name}"
 
     def _source(self, repository: Repository) -> str:
-        """As Python."""
+        """The Python expression that names the repository."""
         if repository.local_path == POCKET_MODEL:
             return POCKET_CODE
         return repr(self._path(repository.local_path) if repository.local_path else repository.name)
@@ -165,6 +165,6 @@ class Usage:
 
     def pipeline(self, pipeline_class: str) -> str:
         code = f"pipe = diffusers.{pipeline_class}.from_pretrained({self._location!r}, {DTYPE})\n"
-        return self._finish(
-            code, **{"image": self._as_python(Path("source.png"))} if "Pix2Pix" in pipeline_class else {}
-        )
+        if "Pix2Pix" in pipeline_class:
+            return self._finish(code, image=self._as_python(Path("source.png")))
+        return self._finish(code)

@@ -20,7 +20,7 @@ from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
 from .merging import merge
 from .recipes import find_config, is_recipe, recipe_names
-from .resuming import DATA_OPTIONS, MODEL, find_earlier_run, with_former_values
+from .resuming import MODEL, find_earlier_run, is_written_by_a_run, names_data, with_former_values
 from .specs import UNSET, Spec, as_stored, specs_of
 from .suggestions import hint_for
 
@@ -39,7 +39,6 @@ MOST_NEEDED = """
     optimizer rank lora_alpha lora_targets train_text_encoder validation_prompt validation_image val_image_url_or_path
     resume_from_checkpoint dry_run validation_steps gradient_accumulation_steps checkpointing_steps max_memory seed
     """.split()  # noqa: SIM905 (--help starts with the first twenty that a script has)
-ONLY_A_RUN_WRITES = {"model_config", "lr_power", "debug_loss", "tracker_project_name"}  # All of them together.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -183,7 +182,7 @@ class _Configs:
 
     def add(self, path: Path, values: dict[str, Any], specs: Mapping[str, Spec]) -> None:
         chosen = set(values)
-        if values.keys() >= ONLY_A_RUN_WRITES:  # A run's own config.toml also lists what nobody chose.
+        if is_written_by_a_run(values):  # A run's own config.toml also lists what nobody chose.
             chosen = {name for name in values if values[name] not in (specs[name].default, specs[name].rules.formerly)}
             chosen -= {specs[name].rules.instead_of for name in values if values[name]}
             values = with_former_values(values, specs)
@@ -229,12 +228,11 @@ def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], def
     """A run that died before its first checkpoint starts again from its config, unless the command gives data."""
     folder = given.get("output_dir", default_output_dir)
     path = Path(os.path.expanduser(folder), "config.toml")
-    has_data = any(given.get(name) for name in DATA_OPTIONS)
-    if given.get("resume_from_checkpoint") != "latest" or has_data or not os.path.isfile(path):
+    if given.get("resume_from_checkpoint") != "latest" or names_data(given) or not os.path.isfile(path):
         return dict(given)
     table = read_toml(path, "the run's config")
     is_for_another_model = MODEL in given and given[MODEL] != table.get(MODEL)
-    if is_for_another_model or not table.keys() >= ONLY_A_RUN_WRITES:
+    if is_for_another_model or not is_written_by_a_run(table):
         return dict(given)
     say(f"Options that are not given are taken from {path}.")
     stored = with_former_values({name: table[name] for name in table.keys() & specs.keys()}, specs)

@@ -13,12 +13,22 @@ from .trial import POCKET
 
 MODEL = "pretrained_model_name_or_path"
 DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir", "subsets")
+ONLY_A_RUN_WRITES = {"model_config", "lr_power", "debug_loss", "tracker_project_name"}
 
 
 @dataclass(frozen=True)
 class EarlierRun:
     checkpoint: Path
     options: dict[str, Any]
+
+
+def is_written_by_a_run(config: Mapping[str, Any]) -> bool:
+    """A run writes every option that has a value, including a set that nobody would choose all together."""
+    return config.keys() >= ONLY_A_RUN_WRITES
+
+
+def names_data(given: Mapping[str, Any]) -> bool:
+    return any(given.get(name) for name in DATA_OPTIONS)
 
 
 def with_former_values(stored: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
@@ -63,7 +73,7 @@ def _is_a_trial_in_the_way(earlier: EarlierRun, given: Mapping[str, Any]) -> boo
     """A real run moves a trial's files aside, and starts from the beginning."""
     if given["resume_from_checkpoint"] != "latest" or earlier.options.get(MODEL) != POCKET:
         return False
-    if MODEL not in given and any(given.get(name) for name in DATA_OPTIONS):
+    if MODEL not in given and names_data(given):
         raise TrainingError(
             f"{earlier.checkpoint} is from a trial on the pocket model. To continue the trial, add --{MODEL} {POCKET}; "
             "to start the real run, leave out --resume_from_checkpoint",

@@ -50,7 +50,10 @@ class TrainOptions(
 
     def _take_from_checkpoint(self) -> None:
         """As `parse_options` does, for options that are built in Python."""
-        specs, passed = specs_of(type(self)), {name: getattr(self, name) for name in vars(self)["_passed"]}
+        if not self.resume_from_checkpoint:
+            return
+        specs = specs_of(type(self))
+        passed = {name: getattr(self, name) for name in vars(self)["_passed"]}
         if earlier := find_earlier_run(passed, specs, self.output_dir):
             values = merge(earlier.options, passed, specs)
             self.default_to(**values)

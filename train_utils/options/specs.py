@@ -122,7 +122,8 @@ class Spec:
                 value = self.kind(given)
             except (ValueError, OverflowError):
                 value = None
-        if type(value) is self.kind and not (isinstance(value, float) and not math.isfinite(value)):
+        is_finite = math.isfinite(value) if isinstance(value, float) else True
+        if type(value) is self.kind and is_finite:
             return value
         if self.kind not in KINDS:
             raise TrainingError(

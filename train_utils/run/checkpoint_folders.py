@@ -15,7 +15,7 @@ FILE_MANAGERS_OWN = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 def state_of(folder: Path) -> dict[str, Any] | None:
-    """None if it is damaged, or another program's."""
+    """The checkpoint's state, or None if it is damaged or another program's."""
     try:
         return Checkpoint.open(folder, verify=False).state
     except DamagedCheckpoint:

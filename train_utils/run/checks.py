@@ -23,6 +23,14 @@ from .unrecorded_folders import config_in
 
 LEAST_FACTOR = 0.01  # For Prodigy's rate. Recipes go down to 0.1; a rate for Adam is far below.
 PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
+NAMES_TO_CREATE = (  # The run makes a file or folder from each.
+    "output_dir",
+    "logging_dir",
+    "tracker_project_name",
+    "encoding_cache_dir",
+    "class_data_dir",
+    "output_name",
+)
 
 
 def _started_by_accelerate() -> bool:
@@ -114,14 +122,7 @@ def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None
 
 
 def check_paths(opts: TrainOptions) -> None:
-    for name in (
-        "output_dir",
-        "logging_dir",
-        "tracker_project_name",
-        "encoding_cache_dir",
-        "class_data_dir",
-        "output_name",
-    ):
+    for name in NAMES_TO_CREATE:
         check_name(f"--{name}", str(getattr(opts, name, None) or ""))
     for name, value in (pair for values in (vars(opts), *opts.subsets) for pair in values.items()):
         if value and isinstance(value, str) and name.endswith(PATH_OPTIONS):

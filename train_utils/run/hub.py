@@ -37,7 +37,7 @@ class Upload:
             ) from error
 
     def _check_repository(self) -> None:
-        """Creating one that exists changes neither its visibility nor its files."""
+        """The repository may have existed, and creating it then changes neither its visibility nor its files."""
         info = self.api.model_info(self.repository)
         self.is_private = bool(info.private)
         if not (self.is_private or self.opts.hub_public_repo):

@@ -162,12 +162,13 @@ class Run:
             self.files.set_aside(
                 [CHOICE_FILE], f"The steps to come are not scored, so {CHOICE_FILE} is out of date and"
             )
-        self.files.write_text(CONFIG_FILE, to_toml(self.resolved_options))
+        options = self.resolved_options
+        self.files.write_text(CONFIG_FILE, to_toml(options))
 
         self.files.make_room(METRICS_FILE)
         self.files.add_logs([self.metrics.path])
         earlier_events = self.metrics.event_files()
-        self.metrics.open(stored_values(self.resolved_options))
+        self.metrics.open(stored_values(options))
         self.files.add_logs(self.metrics.event_files() - earlier_events)
 
     def steps(self, total: int) -> Iterator[int]:
@@ -206,11 +207,8 @@ class Run:
                     self._stop_on_signal(number)
 
     def _stop_on_signal(self, number: int) -> NoReturn:
-        self.stop(
-            f"stopped by {'Ctrl-C' if number == signal.SIGINT else signal.Signals(number).name}",
-            exit_code=128 + number,
-            on_every_rank=True,
-        )
+        cause = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        self.stop(f"stopped by {cause}", exit_code=128 + number, on_every_rank=True)
 
     def stop(self, problem: str, advice: str = "", **details: Any) -> NoReturn:
         """Save what can be saved, and raise an error that says what is on disk. `details` are the error's."""

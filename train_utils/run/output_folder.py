@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,7 +102,7 @@ class Claim:
         return [name for name in EVERY_RUNS_FILES if (self.folder / name).exists() and name not in recorded]
 
     def check(self) -> None:
-        """It changes nothing."""
+        """Refuse a folder that cannot be taken, without changing anything in it."""
         if self.overwrite:
             return
         others = self._other_checkpoints()
@@ -166,13 +167,13 @@ class Claim:
             aside = self._set_aside(entries, checkpoints, copied=context)
             say(f"What the run had written after step {step} is kept in {aside}.")
 
-    def _set_aside(self, entries: list[Entry], others: list[str], copied: list[Entry] | None = None) -> Path:
-        """With their entries and their config, so that the new folder can be sampled as any run's."""
+    def _set_aside(self, entries: list[Entry], others: list[str], copied: Sequence[Entry] = ()) -> Path:
+        """Move files to a new folder, with their entries and config, so that it can be sampled as any run's."""
         aside = new_aside_folder(self.folder)
         aside.mkdir()
         if entries or copied:
-            write_entries(aside, [*entries, *(copied or [])])
-        for entry in copied or []:
+            write_entries(aside, [*entries, *copied])
+        for entry in copied:
             shutil.copyfile(self.folder / entry.path, aside / entry.path)
         names = [*(entry.path for entry in entries), *others]
         for name in names:

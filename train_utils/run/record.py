@@ -99,12 +99,12 @@ class Record:
         return entry is not None and entry.fingerprint != UNKNOWN
 
     def files(self, kind: Kind) -> list[Entry]:
-        """Without those that have been changed or removed."""
+        """The recorded files of that kind, without those that have been changed or removed."""
         names = (name for name, entries in self._entries.items() if entries[-1].kind == kind)
         return list(filter(None, map(self._matching, names)))
 
     def all_files(self) -> list[Entry]:
-        """With those that the user has changed since."""
+        """Every recorded file that is still there, even if the user has changed it."""
         present = (name for name in self._entries if (self.folder / name).is_file())
         return [self._matching(name) or self._entries[name][-1] for name in present]
 
@@ -113,7 +113,8 @@ class Record:
         found = {}
         for entry in self.files("snapshot"):
             parts = entry.path.split("/")
-            found[entry.step] = self.folder.joinpath(*parts[: 2 if parts[0] == SNAPSHOTS else 1])
+            depth = 2 if parts[0] == SNAPSHOTS else 1
+            found[entry.step] = self.folder.joinpath(*parts[:depth])
         return dict(sorted(found.items()))
 
 
@@ -168,7 +169,7 @@ class RunFiles(Record):
         say(f"{what} now in {self._aside}.")
 
     def make_room(self, name: str) -> None:
-        """Before something is written there."""
+        """Set aside what is under that name, unless it is as a run wrote it."""
         if (self.folder / name).exists() and not self.owns(name):
             self.set_aside([name], f"The run writes a new {name}. The one that you changed or put there is")
 

@@ -62,7 +62,7 @@ def how_to_continue(path: Path) -> str | None:
 
 
 def ways_on(paths: Sequence[Path]) -> str:
-    """The first keeps everything."""
+    """Advice on two ways past these checkpoints, starting with the one that deletes nothing."""
     flag = next(filter(None, map(how_to_continue, paths)), None)
     keep = f"To go on from its weights, pass {flag} and" if flag else "To start afresh, pass"
     return (

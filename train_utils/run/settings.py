@@ -29,7 +29,7 @@ class Setting:
 
 
 class Settings:
-    """Read from the model and the optimizer that the script has built, which may differ from its flags."""
+    """The settings as read from the model and the optimizer that the script built, which may differ from its flags."""
 
     def __init__(
         self, options: object, precision: str, data: TrainingData, model: nn.Module, optimizer: Optimizer

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import TrainingError
 from ..files import read_text
 from ..formats.single_file import open_tensors
-from ..options.parser import ONLY_A_RUN_WRITES
+from ..options.resuming import is_written_by_a_run
 from .checkpoint_folders import checkpoints_in, state_of
 from .record import (
     BEST_FILE,
@@ -41,7 +41,7 @@ def config_in(folder: Path) -> dict[str, Any]:
     """Its config.toml if a run wrote that, else nothing."""
     with suppress(OSError, ValueError, TrainingError):
         config = tomllib.loads(read_text(folder / CONFIG_FILE))
-        if config.keys() >= ONLY_A_RUN_WRITES:
+        if is_written_by_a_run(config):
             return config
     return {}
 
@@ -80,6 +80,17 @@ def _of_steps(folder: Path, last_step: int) -> Iterator[Found]:
             yield folder / CHOICE_FILE, "choice", last_step
 
 
+def _names_of_weights(folder: Path) -> tuple[str, ...]:
+    """The names that the folder's kind of result may have."""
+    if any((folder / name).exists() for name in ADAPTER_FILES):
+        return ADAPTER_FILES
+    if (folder / "config.json").exists():
+        return MODEL_FILES
+    if (folder / "model_index.json").exists():
+        return PIPELINE_FILES
+    return ()
+
+
 def _results(folder: Path, last_step: int) -> Iterator[Found]:
     card = (folder / CARD_FILE).read_bytes() if (folder / CARD_FILE).is_file() else b""
     stated = re.search(rb"trained for (\d+) steps", card)
@@ -88,15 +99,12 @@ def _results(folder: Path, last_step: int) -> Iterator[Found]:
         return
     if stated:
         yield folder / CARD_FILE, "card", step
-    for names in (ADAPTER_FILES, MODEL_FILES, PIPELINE_FILES):
-        is_this_kind = any((folder / name).exists() for name in (names if names is ADAPTER_FILES else names[:1]))
-        if is_this_kind:
-            yield from ((folder / name, "result", step) for name in (*names, "extra_weights.safetensors"))
-            return
+    if names := _names_of_weights(folder):
+        yield from ((folder / name, "result", step) for name in (*names, "extra_weights.safetensors"))
 
 
 def infer_entries(folder: Path) -> list[Entry]:
-    """None unless a run has left its config and metrics, or a checkpoint."""
+    """There are no entries unless a run has left its config and metrics, or a checkpoint."""
     config = config_in(folder)
     states = list(filter(None, map(state_of, checkpoints_in(folder).values())))
     if not (states or (config and (folder / METRICS_FILE).is_file())):

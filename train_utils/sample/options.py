@@ -7,8 +7,7 @@ from typing import Any, Literal
 from ..options import TrainOptions, option, refuse_if
 from ..options.groups import SamplerName
 from ..options.pairs import width_and_height
-from ..options.parser import ONLY_A_RUN_WRITES
-from ..options.resuming import with_former_values
+from ..options.resuming import is_written_by_a_run, with_former_values
 from ..options.specs import specs_of
 
 AS_IN_TRAINING = {  # Where the two names differ.
@@ -105,7 +104,7 @@ class SampleOptions(MachineOptions, JudgingOptions, ImageOptions, WeightOptions)
         """The run's options, from its config.toml, under these."""
         specs = specs_of(TrainOptions)
         known = specs.keys()
-        if run.keys() >= ONLY_A_RUN_WRITES:  # Prompts are read as the run read its captions.
+        if is_written_by_a_run(run):  # Prompts are read as the run read its captions.
             run = with_former_values(run, specs)
         if self.prompt:  # What the run let pass in its own prompts is a mistake in these.
             run = {**run, "tolerate": [flaw for flaw in run.get("tolerate", ()) if flaw not in FLAWS_OF_PROMPTS]}

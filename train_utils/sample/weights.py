@@ -35,7 +35,7 @@ class Weights:
 @dataclass(frozen=True)
 class Source:
     weights: list[Weights]  # All of one kind, the most trained last.
-    run: Mapping[str, Any]  # The options that they were trained with; empty for someone else's files.
+    run: Mapping[str, Any]  # The options that they were trained with, as far as their run or header tells.
     run_folder: Path | None = None
 
 
@@ -76,10 +76,12 @@ def _at(path: Path, step: int | None = None) -> Weights:
     if (kind := _kind_of(path)) is None:
         advice = "; docs/runs.md shows how to export one" * any(path.glob("state-*.safetensors"))
         raise TrainingError(f"{path} holds no exported weights{advice}")
-    path = path.parent if kind in SIDE_MODELS and path.is_file() else path
-    if kind == "textual inversion" and path.is_file():  # Its word is known only from its run.
-        path = path.resolve().parent.parent if path.resolve().parent.name == "embeddings" else path
-    return Weights(path, kind, path.stem if path.is_file() else path.resolve().name, step or _stated_step(path))
+    if kind in SIDE_MODELS and path.is_file():
+        path = path.parent
+    if kind == "textual inversion" and path.is_file() and path.resolve().parent.name == "embeddings":
+        path = path.resolve().parent.parent  # Its word is known only from its run.
+    name = path.stem if path.is_file() else path.resolve().name
+    return Weights(path, kind, name, step or _stated_step(path))
 
 
 def _in_training_order(files: Sequence[Path]) -> list[Weights]:
@@ -158,8 +160,8 @@ def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = F
         found = _snapshots(read_record(path), snapshots, will_score)
     elif is_run:
         found = [_newest(read_record(path))]
-    elif run and path.name == SNAPSHOTS and read_record(run).snapshots():
-        found = _snapshots(read_record(run), snapshots or ["all"], will_score)
+    elif run and path.name == SNAPSHOTS and (record := read_record(run)).snapshots():
+        found = _snapshots(record, snapshots or ["all"], will_score)
     elif path.is_dir() and not _kind_of(path) and not any(path.glob("state-*")) and any(path.glob(FILES)):
         found = _in_training_order(sorted(path.glob(FILES)))
     else:
