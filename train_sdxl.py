@@ -21,9 +21,18 @@ from train_utils.evaluation import Validation
 from train_utils.export import PipelineExport, Snapshots
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
-from train_utils.options import TrainOptions, option, parse_options, refuse_if
+from train_utils.options import TrainOptions, When, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
+
+NO_MULTIPLIER = When(
+    "while --timestep_bias_multiplier is 1",
+    lambda opts: opts.timestep_bias_strategy != "none" and opts.timestep_bias_multiplier == 1,
+)
+NO_PORTION = When(
+    "without --timestep_bias_strategy earlier or later", lambda opts: opts.timestep_bias_strategy in ("none", "range")
+)
+NO_RANGE = When("without --timestep_bias_strategy range", lambda opts: opts.timestep_bias_strategy != "range")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +40,14 @@ class Options(TrainOptions):
     """Full fine-tune."""
 
     timestep_bias_strategy: Literal["none", "earlier", "later", "range"] = option(
-        "none", "Which timesteps to sample more often. Earlier ones have less noise."
+        "none", "Which timesteps to sample more often. Earlier ones have less noise.", ignored=[NO_MULTIPLIER]
     )
     timestep_bias_multiplier: float = option(1.0, "How much more often.", above=0, needs="timestep_bias_strategy")
-    timestep_bias_portion: float = option(0.25, "The share that counts as earlier or later.", at_least=0, at_most=1)
-    timestep_bias_begin: int = option(0, "The first timestep of the range.", at_least=0)
-    timestep_bias_end: int = option(1000, "The first timestep past the range.", at_least=1)
+    timestep_bias_portion: float = option(
+        0.25, "The share that counts as earlier or later.", at_least=0, at_most=1, ignored=[NO_PORTION]
+    )
+    timestep_bias_begin: int = option(0, "The first timestep of the range.", at_least=0, ignored=[NO_RANGE])
+    timestep_bias_end: int = option(1000, "The first timestep past the range.", at_least=1, ignored=[NO_RANGE])
     output_single_file: bool = option(False, "Also write the model as one .safetensors file.", exact=False)
 
     output_dir: str = "sdxl-model-finetuned"

@@ -30,7 +30,9 @@ class Options(ControlOptions):
     """ControlNet."""
 
     control_from: Literal["canny", "blur", "gray"] | None = option(
-        None, "Make the control images from the training images; --validation_image then takes photos."
+        None,
+        "Make the control images from the training images; --validation_image then takes photos.",
+        overrides=["conditioning_image_column"],
     )
     controlnet_model_name_or_path: str | None = option(None, "Continue this ControlNet instead of copying the UNet.")
 

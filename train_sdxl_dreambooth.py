@@ -7,7 +7,6 @@ With neither a model nor data, it runs a demo on a built-in tiny model.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 from diffusers import UNet2DConditionModel
@@ -31,30 +30,26 @@ from train_utils.models import (
     add_text_adapters,
 )
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
-from train_utils.options import AdapterOptions, option, parse_options, refuse_if
+from train_utils.options import ADAPTER_SHAPE, AdapterOptions, ClassOptions, option, parse_options, refuse_if
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(AdapterOptions):
+class Options(ClassOptions, AdapterOptions):
     """DreamBooth."""
 
     instance_data_dir: str | None = option(
-        None, "The subject's images; the same as --train_data_dir.", exact=False, instead_of="train_data_dir"
-    )
-    with_prior_preservation: bool = option(False, "Also train on images of the class, so that it does not drift.")
-    preserve_class: bool = option(False, "Without class images: hold the class prompt's prediction to the base's.")
-    class_prompt: str | None = option(None, "What the subject is, such as `a dog`; the class images' caption.")
-    class_data_dir: str | None = option(None, "The class images. Missing ones are generated into it.", exact=False)
-    num_class_images: int = option(100, "How many class images to use.", at_least=1)
-    prior_loss_weight: float = option(1.0, "The weight of the class's loss.", at_least=0)
-    sample_batch_size: int = option(4, "Class images generated at once.", at_least=1, exact=False)
-    prior_generation_precision: Literal["no", "fp32", "fp16", "bf16"] | None = option(
-        None, "The precision for generating them; by default that of training.", exact=False
+        None,
+        "The subject's images; the same as --train_data_dir.",
+        exact=False,
+        instead_of="train_data_dir",
+        essential=True,
     )
     do_edm_style_training: bool = option(False, "Measure the error of the denoised latents. On for EDM models.")
-    train_full_unet: bool = option(False, "Train all weights instead of an adapter, by default at 5e-6.")
+    train_full_unet: bool = option(
+        False, "Train all weights instead of an adapter, by default at 5e-6.", overrides=ADAPTER_SHAPE
+    )
     output_single_file: bool = option(False, "With --train_full_unet, also write one .safetensors file.", exact=False)
 
     output_dir: str = "lora-dreambooth-model"

@@ -36,15 +36,25 @@ class Options(TrainOptions):
     edit_prompt_column: str = option(
         "edit_prompt", "The column of instructions.", exact=False, instead_of="caption_column"
     )
-    original_image_data_dir: str | None = option(None, "A folder of source images, matched by stem.", exact=False)
+    original_image_data_dir: str | None = option(
+        None,
+        "A folder of source images, matched by stem.",
+        exact=False,
+        overrides=["original_image_column"],
+        essential=True,
+    )
     conditioning_dropout_prob: float = option(
         0.0,
         "The chance each of dropping the instruction, the source, and both; 0.05 is usual.",
         at_least=0,
         at_most=0.33,
     )
-    val_image_url_or_path: tuple[str, ...] = option((), "Sources for validation: one, or one a prompt.", exact=False)
-    validation_image_guidance_scale: float = option(1.5, "Guidance towards the source.", at_least=0, exact=False)
+    val_image_url_or_path: tuple[str, ...] = option(
+        (), "Sources for validation: one, or one a prompt.", exact=False, essential=True
+    )
+    validation_image_guidance_scale: float = option(
+        1.5, "Guidance towards the source.", at_least=0, exact=False, needs="validation_prompt"
+    )
     non_ema_revision: str | None = option(None, "The weights come from --revision.", obsolete=True)
 
     output_dir: str = "instruct-pix2pix-model"

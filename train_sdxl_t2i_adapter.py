@@ -30,7 +30,9 @@ class Options(ControlOptions):
     """T2I-Adapter."""
 
     control_from: Literal["canny", "blur", "gray"] | None = option(
-        None, "Make the control images from the training images; --validation_image then takes photos."
+        None,
+        "Make the control images from the training images; --validation_image then takes photos.",
+        overrides=["conditioning_image_column"],
     )
     adapter_model_name_or_path: str | None = option(None, "Continue this adapter instead of starting a new one.")
     detection_resolution: int | None = option(None, "Control images are used as they are.", obsolete=True)

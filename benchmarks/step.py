@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
+from train_utils.commands.doctor.finding import TOLERANCE
 from train_utils.console import clear_errors
-from train_utils.doctor.finding import TOLERANCE
 from train_utils.precision import devices
 from train_utils.precision.manager import DTYPES
 
@@ -135,7 +135,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=4, help="Timed steps in each round.")
     parser.add_argument("--warmup", type=int, default=0, help="Untimed steps after the first.")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--images", "--pictures", type=Path, help="A folder of photos; by default, drawn shapes.")
+    parser.add_argument("--images", type=Path, help="A folder of photos; by default, drawn shapes.")
     parser.add_argument("--variant", action="append", default=[], help="Also time ours with these flags: --variant=...")
     parser.add_argument("--only", help="Time only the contenders whose names match this pattern.")
     parser.add_argument(

@@ -13,10 +13,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from train_utils.errors import TrainingError
-from train_utils.evaluation.validation_images import decode_latents
 from train_utils.memory.budget import VAE_TILE
 from train_utils.models.latents import in_tiles, scale_latents
 from train_utils.precision import devices
+from train_utils.sampling.images import decode_latents
 
 WAYS = {  # The dtype, and the side of a tile. The first is what the others are compared with.
     "fp32": (torch.float32, None),

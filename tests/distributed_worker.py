@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from train_utils import TrainingError, ranks
-from train_utils.batches.encodings import Encodings
+from train_utils.loading.encodings import Encodings
 from train_utils.options import parse_options
 
 from .support import script, spare_the_collector

@@ -28,7 +28,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from benchmarks.step import SCRIPTS as SCRIPT_FILES
 from train_utils import AutocastManager
 from train_utils.batches import TrainingData
-from train_utils.from_kohya.__main__ import main as from_kohya
+from train_utils.commands.from_kohya.main import main as from_kohya
 from train_utils.memory.budget import MemoryBudget
 from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
@@ -132,7 +132,7 @@ def without_comments(code):
 
 def edited(name, edits, folder=ROOT):
     """The path of a copy of the script in which each (old, new) pair of `edits` is replaced. Comments do not count."""
-    code = without_comments((folder / SCRIPT_FILES[name]).read_text())
+    code = without_comments((folder / script_path(name).relative_to(ROOT)).read_text())
     for old, new in (map(without_comments, edit) for edit in edits):
         assert code.count(old) == 1, old
         code = code.replace(old, new)

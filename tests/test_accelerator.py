@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from train_utils import AutocastManager, TrainingError, log_validation, unify_attention_dtypes
 from train_utils.batches import training_data
-from train_utils.doctor.__main__ import main as doctor
+from train_utils.commands.doctor.main import main as doctor
 from train_utils.evaluation import validation
 from train_utils.models import BaseModel
 from train_utils.precision import attention, devices

@@ -8,7 +8,10 @@ import re
 
 import pytest
 
-from .support import METHODS, ROOT
+from train_utils.options import AdapterOptions, ClassOptions, ControlOptions
+from train_utils.options.specs import specs_of
+
+from .support import METHODS, ROOT, script
 
 pytestmark = pytest.mark.quick
 
@@ -77,22 +80,23 @@ def test_each_private_api_has_a_test():
 
 def test_no_part_reaches_through_two_others():
     parts = "run|updater|data|base|engine|loader|encodings|memory|budget|precision|metrics|state|opts|tokenizers"
-    chains = {f"{module}: {ast.unparse(node)}" for module, node in attributes() if not module.startswith("compat")}
+    chains = {f"{module}: {ast.unparse(node)}" for module, node in attributes()}
     assert [chain for chain in chains if re.search(rf"\b(({parts})\.){{3}}\w+$", chain)] == []
 
 
-def test_only_the_run_and_the_commands_take_all_options():
-    takers = {module for module, tree in LIBRARY.items() if re.search(r"\b(Train|Adapter)Options\b", ast.unparse(tree))}
-    assert takers - {"options.__init__", "options.scripts"} == {
-        "run.lifecycle",
-        "run.checks",
-        "lora_tool",
-        "sample.options",
-        "sample.sampling",
-        "from_kohya.translation",
-        "doctor.training_step",
-        "testing",
-    }
+def test_the_library_names_no_flag_that_one_script_declares():
+    """Otherwise it would treat scripts differently, and a new one would be taken for an old one."""
+    shared = {name for group in (AdapterOptions, ControlOptions, ClassOptions) for name in specs_of(group)}
+    own = {name for method in METHODS for name in specs_of(script(method).Options) if "_" in name} - shared
+    # These speak of particular scripts by design: the commands, the demos and the list of diffusers' flags.
+    exempt = ("commands", "pocket", "options.diffusers_flags", "options.suggestions")
+    found = set()
+    for module, tree in LIBRARY.items():
+        for node in ast.walk(tree):
+            name = getattr(node, "attr", None) or getattr(node, "value", None)
+            if isinstance(name, str) and name in own and not module.startswith(exempt):
+                found.add((module, name))
+    assert "control_from" in own and found == set()
 
 
 @pytest.mark.parametrize("file", FILES)

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.probe import OperatorCount
 from train_utils import AutocastManager, TrainingError
-from train_utils.batches import loader
-from train_utils.doctor.__main__ import main as doctor
+from train_utils.commands.doctor.main import main as doctor
+from train_utils.loading import loader
 from train_utils.models import BaseModel
 from train_utils.optimization.engine import Engine
 from train_utils.precision import devices

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
 from train_utils.batches import PairedImage
-from train_utils.batches.encodings import Encodings
+from train_utils.loading.encodings import Encodings
 from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.demos import scenes

@@ -23,7 +23,7 @@ from train_utils.models.locate import POCKET_MODEL
 from train_utils.models.peft_adapters import TEXT_TARGETS, UNET_TARGETS, add_text_adapters
 from train_utils.optimization.per_parameter import round_stochastically
 from train_utils.options import TrainOptions
-from train_utils.options.groups import LayerOptions
+from train_utils.options.adapter import LayerOptions
 from train_utils.pocket.architecture import POCKET, build_unet
 from train_utils.speed import quantization
 from train_utils.speed.fused_unet import UNetFusion

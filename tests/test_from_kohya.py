@@ -14,8 +14,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
-from train_utils.from_kohya.__main__ import main
-from train_utils.from_kohya.verdicts import NO_EFFECT, REFUSED
+from train_utils.commands.from_kohya.main import main
+from train_utils.commands.from_kohya.verdicts import NO_EFFECT, REFUSED
 from train_utils.options import kohya_flags, parse_options
 
 from .support import ROOT, SCRIPTS, load_data, metrics, run_copy, run_main, script, split, train, translated, weights

@@ -16,16 +16,16 @@ import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig
 from torch import nn
 
-from train_utils.batches.buckets import Buckets
+from train_utils.commands.from_kohya.blocks import BLOCKS
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
 from train_utils.formats.adapter_files import kohya_name
 from train_utils.formats.sgm import unet_name
-from train_utils.from_kohya.blocks import BLOCKS
+from train_utils.loading.buckets import Buckets
 from train_utils.models import TEXT_TARGETS, UNET_TARGETS, TextEncoders, add_adapter, add_text_adapters
 from train_utils.models.adapter_weights import adapter_layers, adapter_parameters
 from train_utils.models.kohya_adapters import NormLimit
 from train_utils.optimization import make_lr_scheduler, make_optimizer, parameter_groups
-from train_utils.options.groups import LayerOptions
+from train_utils.options.adapter import LayerOptions
 from train_utils.pocket.architecture import build_scheduler, sdxl_skeletons
 
 from .support import ROOT, script, translated

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from train_utils import cache as cache_command
+from train_utils.commands import cache as cache_command
 from train_utils.dataset import inspection, memo
 from train_utils.dataset.cache import Cache
 from train_utils.errors import TrainingError

@@ -10,7 +10,8 @@ from PIL import Image, ImageFilter
 
 from train_utils import TrainingError
 from train_utils.batches import PairedImage
-from train_utils.batches.contact_sheet import sample_thumbnail
+from train_utils.checks.contact_sheet import sample_thumbnail
+from train_utils.dataset.find import repeats_of
 from train_utils.options.subsets import Subset
 
 from .support import ROOT, encoded, load_data
@@ -23,7 +24,7 @@ PHOTO = ROOT / "tests" / "data" / "photos" / "rc_car" / "00.jpg"
 
 
 def repeats(data):
-    counts = data.source_opts.repeats_of(data.examples)
+    counts = repeats_of(data.examples, data.opts)
     return {Path(example.name).parent.name: count for example, count in zip(data.examples, counts, strict=True)}
 
 

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.workload import SIZES, write_configs
 from train_utils import TrainingError
-from train_utils.doctor.__main__ import main as doctor
-from train_utils.models import cpu_time
+from train_utils.checks import cpu_time
+from train_utils.commands.doctor.main import main as doctor
 from train_utils.models.locate import Repository
 from train_utils.precision import devices, nvidia
 from train_utils.precision.unused_gpu import check_gpu_is_used

@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 
 from train_utils import TrainingError
 from train_utils.batches import CONTROL_MAKERS, PairedImage, ValidationInput
+from train_utils.commands.sample.main import main as sample
 from train_utils.options import TrainOptions, parse_options
 from train_utils.pocket.demos import demo, scenes, write_image
-from train_utils.sample.__main__ import main as sample
 
 from .support import (
     ROOT,

@@ -13,10 +13,10 @@ from PIL import Image
 from safetensors import safe_open
 
 from train_utils import TrainingError
+from train_utils.commands.sample.main import main as sample
+from train_utils.commands.sample.weights import find_source
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.run.output_folder import read_record
-from train_utils.sample.__main__ import main as sample
-from train_utils.sample.weights import find_source
 
 from .support import (
     LORA_FILE,

@@ -17,8 +17,8 @@ from PIL import Image
 from safetensors import safe_open
 
 from train_utils import TrainingError, lora_tool
+from train_utils.commands.sample.main import main as sample
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.sample.__main__ import main as sample
 
 from .support import METHODS, from_kohya, make_dataset, pixels, prior, run_copy, train, validation_image
 

@@ -17,10 +17,10 @@ from huggingface_hub import try_to_load_from_cache
 from PIL import Image, ImageOps
 
 from train_utils import TrainingError
-from train_utils.evaluation.validation_images import decode_latents
 from train_utils.models import pretrained
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.architecture import Dimensions, build_vae
+from train_utils.sampling.images import decode_latents
 
 from .support import ROOT, encoded, relative
 

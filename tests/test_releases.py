@@ -8,45 +8,27 @@ compared within 1% of the change, and bit for bit only with today's script on th
 import ast
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
 
-from train_utils import TrainingError
-
 from .support import (
+    EXAMPLES,
     ROOT,
-    SCRIPT_FILES,
+    SCRIPTS,
     assert_same_bits,
     flat,
     metrics,
-    pipeline,
     prior,
     run_copy,
-    succeed,
     train,
     validation_image,
     weights,
 )
 
 DATA = ROOT / "tests" / "data"
-RELEASED = DATA / "scripts-080620e"
+RELEASED = DATA / "scripts-0ccda05"
 RESULTS = json.loads((DATA / "release-results.json").read_text())
-# All that the scripts of 7841258 changed.
-REPEATING_LOOP = (
-    """        for batch in data.batches(step):
-            with updater.accumulate(batch), run.precision.autocast():
-                losses = compute_loss(updater.model, batch, schedule, opts)
-            updater.backward(losses, batch)
-""",
-    """        for batch in updater.batches(step):
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-""",
-)
 
 
 def projections(out):
@@ -61,7 +43,7 @@ def assert_as_released(out, expected):
     assert metrics(out, "lr") == pytest.approx(expected["lr"], rel=1e-9)
 
 
-@pytest.mark.parametrize("name", SCRIPT_FILES)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_a_released_script_gives_the_released_weights_and_so_does_todays(name, data):
     expected = RESULTS["scripts"][name]
     flags = expected["flags"].replace("PRIOR", prior(data))
@@ -76,7 +58,7 @@ def test_a_released_script_gives_the_released_weights_and_so_does_todays(name, d
         p.relative_to(new) for p in new.rglob("*")
     )
     resume = f"{flags} --resume_from_checkpoint new/checkpoint-2"
-    assert_same_bits(run_copy(name, [REPEATING_LOOP], data, "resumed", resume, folder=RELEASED), new)
+    assert_same_bits(run_copy(name, [], data, "resumed", resume, folder=RELEASED), new)
 
 
 @pytest.mark.parametrize("folder", RESULTS["checkpoints"])
@@ -94,34 +76,31 @@ def test_a_change_since_a_version_1_checkpoint_is_named(data, capsys):
     assert "the images in a step" in capsys.readouterr().err
 
 
-def test_a_released_loop_saves_when_it_runs_out_of_memory(data):
-    failing = ("    noise = batch", "    if batch.places[0][-1] == 2:\n        raise MemoryError\n    noise = batch")
-    with pytest.raises(TrainingError, match="checkpoint-2 is saved.*Try: --gradient_checkpointing"):
-        run_copy("lora", [failing], data, "out", folder=RELEASED)
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_released_example_gives_todays_weights(name, data, reference):
+    old = run_copy(name, [], data, "old", validate=True, folder=RELEASED)
+    assert_same_bits(old, reference(name, validate=True))
+    assert np.array_equal(validation_image(old, 3), validation_image(reference(name, validate=True), 3))
 
 
-def test_an_edited_released_script_exports_what_it_trained_and_keeps_its_documented_calls(data, reference):
-    teacher = ("        super().__init__()\n", "        super().__init__()\n        self.teacher = teacher\n")
-    own = "    with updater.evaluating():\n"
-    own += "        seen.append((updater.module.training, updater.opts.rank, base.opts.seed))\n"
-    edits, seen = [teacher, ("    validation.finish()\n", f"{own}    validation.finish()\n")], []
-    names = {"teacher": pipeline().unet.requires_grad_(False), "seen": seen}
-    assert_same_bits(run_copy("lora", edits, data, "out", folder=RELEASED, **names), reference())
-    assert seen == [(False, 4, 0)]
+def test_a_released_script_saves_when_its_loop_fails(data, capsys):
+    failing = ("    noise = sample", "    if batch.places[0][-1] == 2:\n        raise MemoryError\n    noise = sample")
+    with pytest.raises(SystemExit):
+        run_copy("lora", [failing], data, "out", folder=RELEASED, as_typed=True)
+    assert "checkpoint-2 is saved" in capsys.readouterr().err
+
+
+def test_a_released_script_has_a_dry_run(data, capsys):
+    with pytest.raises(SystemExit) as stop:
+        run_copy("dreambooth", [], data, "out", f"--dry_run {prior(data)}", folder=RELEASED)
+    assert stop.value.code == 0 and "class images: 3" in capsys.readouterr().out
 
 
 @pytest.mark.quick
 def test_every_name_that_a_released_script_imports_is_there():
-    nodes = [node for path in RELEASED.glob("*.py") for node in ast.parse(path.read_text()).body]
+    nodes = [node for path in RELEASED.rglob("*.py") for node in ast.parse(path.read_text()).body]
     imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("train_utils")]
     names = {(node.module, alias.name) for node in imports for alias in node.names}
     assert names
     for module, name in names:
         assert getattr(__import__(module, fromlist=[name]), name) is not None
-
-
-def test_an_old_path_works_as_the_first_import_beside_a_stale_folder(tmp_path):
-    shutil.copytree(ROOT / "train_utils", "train_utils", ignore=shutil.ignore_patterns("model"))
-    (tmp_path / "train_utils" / "data" / "__pycache__").mkdir(parents=True, exist_ok=True)
-    code = "import train_utils.data as data; print(data.Companion('a', 'b').kind)"
-    assert succeed(sys.executable, "-c", code, env={"PYTHONPATH": str(tmp_path)}).stdout.split() == ["pixels"]

@@ -16,7 +16,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from train_utils.batches.contact_sheet import GAP, TILE, Tile, as_image
+from train_utils.checks.contact_sheet import GAP, TILE, Tile, as_image
 from train_utils.export.card import as_markdown_text
 
 from .support import make_dataset, script, train

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from train_utils import TrainingError, lora_tool
-from train_utils.sample.__main__ import main
+from train_utils.commands.sample.main import main
 
 from .support import SCRIPTS, pipeline, pixels, python, split, train, validation_image
 from .test_snapshots import image_of
@@ -54,7 +54,7 @@ def test_every_result_and_snapshot_gives_its_validation_image(name, extra, data)
     # A new T2I-Adapter is random, so step 0 is not the base model's image.
     untrained = image_of(pipeline()) if name == "t2i_adapter" else validation_image(out, 0, last)
     assert same(folder / f"base-model-p{last}-0.png", untrained)
-    assert ("starting weights" in (out / "report.html").read_text()) == (name == "t2i_adapter")
+    assert ("starting weights" in (out / "report.html").read_text()) == (name in ("controlnet", "t2i_adapter"))
     assert same(folder / f"out-000002-p{last}-0.png", validation_image(out, 2, last))
     assert same(sample("out", "final") / f"out-p{last}-0.png", validation_image(out, 3, last))
     assert abs(validation_image(out, 2, last) - validation_image(out, 3, last)).max() > 2

@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from train_utils.batches.validation_inputs import Prompt
-from train_utils.evaluation.sampler import parameters, sample_latents
-from train_utils.models.samplers import SAMPLERS, set_steps
+from train_utils.diffusion.samplers import SAMPLERS, set_steps
 from train_utils.options import TrainOptions
+from train_utils.sampling.denoising import parameters, sample_latents
+from train_utils.sampling.prompts import Prompt
 
 from .support import base_model, latents_of, pipeline, relative
 

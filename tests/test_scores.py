@@ -12,13 +12,13 @@ from PIL import Image, ImageFilter, ImageOps
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from train_utils import TrainingError
-from train_utils.batches.validation_inputs import Prompt
 from train_utils.evaluation.choice import beats, choose
 from train_utils.evaluation.comparison import Column
 from train_utils.evaluation.page import Page
 from train_utils.evaluation.scorer import Scorer
 from train_utils.evaluation.scores import References, Scores
 from train_utils.models.image_embedder import ImageEmbedder, pixels_of
+from train_utils.sampling.prompts import Prompt
 
 from .support import ROOT, assert_same_bits, load_data, metrics, spy_on_updater, train
 

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from train_utils import TrainingError
 from train_utils.batches import ValidationInput
-from train_utils.batches.prompt_files import read_prompts
-from train_utils.batches.schedules import DueSteps
-from train_utils.batches.validation_inputs import Prompt, fill_columns
 from train_utils.models.locate import POCKET_MODEL
+from train_utils.options.due_steps import DueSteps
 from train_utils.run.output_folder import read_record
+from train_utils.sampling.prompt_files import read_prompts
+from train_utils.sampling.prompts import Prompt, fill_columns
 
 from .support import load_data, pipeline, pixels, run_copy, train, validation_image, weights
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from train_utils import AutocastManager, TrainingError, ranks
-from train_utils.doctor import __main__ as doctor
-from train_utils.doctor import operators
+from train_utils.commands.doctor import main as doctor
+from train_utils.commands.doctor import operators
 
 from .support import assert_same_bits, run_copy, spy_on_updater, train
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from train_utils.batches.buckets import Crop, make_buckets, nearest_bucket
 from train_utils.batches.order import Order, cut_into_batches
+from train_utils.loading.buckets import Crop, make_buckets, nearest_bucket
 
 pytestmark = pytest.mark.quick
 

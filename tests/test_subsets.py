@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from train_utils import TrainingError
-from train_utils.batches.captions import caption_for_sample
 from train_utils.batches.order import Order
 from train_utils.dataset.find import regularization_repeats
+from train_utils.loading.captions import caption_for_sample
 from train_utils.options.data import CaptionOptions
 
 from .support import assert_same_bits, encoded, load_data, metrics, run_main, train

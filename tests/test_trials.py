@@ -10,16 +10,15 @@ import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 from train_utils import TrainingError
-from train_utils.batches.disk_space import DiskOptions, most_checkpoints, output_bytes
+from train_utils.batches import training_data
+from train_utils.checks.disk_space import most_checkpoints
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.options import parse_options
-from train_utils.options.parser import select
 from train_utils.pocket.demos import demo
 
 from .support import (
     AS_A_REAL_MODEL,
     ROOT,
-    base_model,
     encoded,
     flags_for,
     load_data,
@@ -83,13 +82,16 @@ def test_a_dry_run_names_what_is_wrong_with_a_dataset(capsys):
         ("fine_tune", "--output_single_file --optimizer adafactor"),
     ],
 )
-def test_the_disk_space_is_what_the_run_takes(name, extra, data):
+def test_the_disk_space_is_what_the_run_takes(name, extra, data, monkeypatch):
+    forecasts = []
     extra += " --checkpointing_steps 2 --snapshot_steps 2"
-    opts = parse_options(script(name).Options, flags_for(name, data, "out", extra))
-    final, checkpoint, snapshot = output_bytes(disk := select(DiskOptions, opts), base_model(opts))
+    monkeypatch.setattr(training_data, "forecast_disk_space", lambda *arguments: forecasts.extend(arguments))
+    with pytest.raises(SystemExit):
+        train(name, data, "dry", f"{extra} --dry_run")
+    opts, (final, checkpoint, snapshot), _ = forecasts
     sizes = {path: path.stat().st_size for path in train(name, data, "out", extra).rglob("*.safetensors")}
     others = [sum(size for path, size in sizes.items() if word in str(path)) for word in ("checkpoint", "snapshots")]
-    assert (final, most_checkpoints(disk, 3) * checkpoint, 2 * snapshot) == pytest.approx(
+    assert (final, most_checkpoints(opts, 3) * checkpoint, 2 * snapshot) == pytest.approx(
         (sum(sizes.values()) - sum(others), *others), rel=0.08
     )
 

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from . import compat
 from .errors import TrainingError
 from .precision.attention import unify_attention_dtypes
 from .precision.manager import AutocastManager, refuse_bf16_on_mps
@@ -11,8 +10,6 @@ if TYPE_CHECKING:
     from .evaluation.validation_images import log_validation
 
 __all__ = ["AutocastManager", "TrainingError", "log_validation", "refuse_bf16_on_mps", "unify_attention_dtypes"]
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -58,6 +58,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def as_size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
 def shell_command(words: Sequence[str]) -> str:
     """To paste into this system's shell. Double quotes are the only ones that both cmd and PowerShell read."""
     if platform.system() != "Windows":

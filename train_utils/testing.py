@@ -31,8 +31,9 @@ from .export.card import loading_code
 from .export.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 from .formats.checkpoint import Checkpoint
 from .models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
-from .options import TrainOptions
-from .options.trial import OTHER_WEIGHTS, POCKET, POCKET_RESOLUTION
+from .options import ClassOptions, TrainOptions
+from .options.specs import optional_group, specs_of
+from .options.trial import POCKET, POCKET_RESOLUTION, names_other_weights
 from .private import accelerate_private
 from .run import Run
 
@@ -103,8 +104,8 @@ def _confined(output_dir: Path) -> Iterator[None]:
     check_options, start_run = TrainOptions.__post_init__, Run.__init__
 
     def confine(opts: TrainOptions) -> None:
-        changes: dict[str, Any] = {name: None for name in OTHER_WEIGHTS if getattr(opts, name, None)}
-        if getattr(opts, "class_data_dir", None):  # Missing class images would be written there.
+        changes: dict[str, Any] = dict.fromkeys(filter(names_other_weights, specs_of(type(opts))))
+        if optional_group(ClassOptions, opts).class_data_dir:  # Missing class images would be written there.
             changes |= {"class_data_dir": str(output_dir.with_name("class")), "num_class_images": 2}
         if not opts.validation_prompt:
             changes["validation_prompt"] = ("a red circle",)

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..checks.summary import describe_length, name_cut_texts
 from ..console import counted, say
 from ..dataset.examples import Example, Found, LocalImage, PairedImage, clean_captions
 from ..errors import TrainingError
 from ..files import hash_values
 from ..models import BaseModel
-from ..options import refuse_if
+from ..options import TrainOptions, refuse_if
 from ..options.effects import warn_of_no_effect
-from .summary import describe_length, name_cut_texts
 from .training_data import TrainingData, ValidationInputs
 
 NEED_IMAGES = ("train_data_dir", "dataset_name", "subsets", "mask_data_dir", "score")
@@ -30,14 +30,14 @@ class PromptData(TrainingData):
 
     def __init__(
         self,
-        options: object,
+        options: TrainOptions,
         base: BaseModel,
         rows: Sequence[Mapping[str, Any]],
         *,
         validation_inputs: ValidationInputs | None = None,
     ) -> None:
         for name in NEED_IMAGES:
-            refuse_if(getattr(options, name, None), f"this script trains on prompts alone, so drop --{name}")
+            refuse_if(getattr(options, name), f"this script trains on prompts alone, so drop --{name}")
         if not rows or not all(isinstance(row.get("prompt"), str) for row in rows):
             raise TrainingError('PromptData needs at least one row, each with a "prompt"', on_every_rank=True)
         warn_of_no_effect(options, WITHOUT_EFFECT, "on prompts without images")
@@ -62,7 +62,9 @@ class PromptData(TrainingData):
             name_cut_texts([text for text, count in token_counts.items() if count > limit], "prompt", self.loader)
         return {"prompts": len(self.examples), "held out": len(self.held_out), "steps": self.total_steps}
 
-    def _dry_run(self) -> None:
+    def _show_dry_run(self, forecast: Mapping[str, str]) -> None:
         for row in self.rows:
             say("  " + "; ".join(f"{column}: {value}" for column, value in row.items()))
+        for name, value in forecast.items():
+            say(f"  {name}: {value}")
         say("Nothing was trained.")

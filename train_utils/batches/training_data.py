@@ -3,47 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from torch import nn
 
 from .. import ranks
-from ..console import counted, say, warn
-from ..dataset.examples import Example, Found, PairedImage, Transform, clean_captions
-from ..dataset.find import (
-    SourceOptions,
-    choose_held_out,
-    find_class_examples,
-    find_examples,
-    mask_uses,
-    regularization_repeats,
-)
-from ..dataset.threads import map_ahead
-from ..errors import TrainingError
-from ..files import hash_values
-from ..memory.budget import Workload
-from ..models import BaseModel
-from ..models.cpu_time import state_cpu_time
-from ..options.effects import warn_of_no_effect
-from ..options.groups import StepOptions
-from ..options.length import UsualLength
-from ..options.parser import select
-from ..options.subsets import largest_side
-from ..precision.devices import longest_reduction
-from .augmentation import check_keys
-from .batch import Batch
-from .buckets import Buckets, Size
-from .caption_checks import check_captions_are_plain, check_prompts_are_filled, check_trigger_is_trained
-from .columns import ANY_NUMBER, check_numeric, columns_in
-from .disk_space import DiskOptions
-from .dry_run import closer_look, disk_facts, show_dry_run
-from .encodings import EncodingOptions, Encodings
-from .image_checks import check_masks_survive_crops, check_pairs_differ
-from .loader import LoadedSample, Loader, LoaderOptions, Sample
-from .order import Order, cut_into_batches
-from .summary import (
+from ..checks.captions import check_captions_are_plain, check_trigger_is_trained
+from ..checks.cpu_time import state_cpu_time
+from ..checks.disk_space import cache_bytes, has_adapter, output_bytes
+from ..checks.dry_run import closer_look, forecast_disk_space, show_dry_run
+from ..checks.images import check_masks_survive_crops, check_pairs_differ
+from ..checks.options import check_model_flags
+from ..checks.summary import (
     caption_flaws,
     check_length,
     check_new_tokens,
@@ -55,27 +29,49 @@ from .summary import (
     describe_length,
     image_flaws,
 )
-from .validation_inputs import (
-    PromptOptions,
+from ..console import as_size, counted, say, warn
+from ..dataset.examples import Example, Found, PairedImage, Transform, clean_captions
+from ..dataset.find import (
+    choose_held_out,
+    find_class_examples,
+    find_examples,
+    mask_uses,
+    open_cache,
+    regularization_repeats,
+    repeats_of,
+)
+from ..dataset.threads import map_ahead
+from ..errors import TrainingError
+from ..files import hash_values
+from ..loading.augmentation import check_keys
+from ..loading.batch import Batch
+from ..loading.buckets import Buckets, Size
+from ..loading.captions import check_prompts_are_filled
+from ..loading.columns import ANY_NUMBER, check_numeric, columns_in
+from ..loading.encodings import Encodings
+from ..loading.loader import LoadedSample, Loader, Sample
+from ..memory.budget import Workload
+from ..models import BaseModel
+from ..options import ClassOptions, TrainOptions
+from ..options.due_steps import DueSteps, snapshot_steps
+from ..options.effects import warn_of_no_effect
+from ..options.specs import optional_group, specs_of
+from ..options.subsets import largest_side
+from ..precision.devices import longest_reduction
+from ..sampling.prompts import (
+    Prompt,
     ValidationInput,
     encode_images,
     fill_columns,
     inputs_from_flags,
     prepare_prompts,
 )
+from .order import Order, cut_into_batches
 
-COLUMN_FLAGS = ("image_column", "caption_column", "edited_image_column", "edit_prompt_column")
+COLUMN_FLAGS = ("image_column", "caption_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
 
 ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]], Sequence[ValidationInput]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class StreamOptions(StepOptions):
-    fused_backward: bool
-    usual_length: UsualLength
-    num_validation_images: int
-    validation_inference_steps: int
 
 
 class TrainingData:
@@ -92,7 +88,7 @@ class TrainingData:
 
     def __init__(
         self,
-        options: object,
+        options: TrainOptions,
         base: BaseModel,
         paired: Sequence[PairedImage] = (),
         *,
@@ -106,71 +102,93 @@ class TrainingData:
         validation_images: Sequence[str] | None = None,
         other_prompts: Sequence[str] = (),
     ) -> None:
-        self.opts, self.source_opts = opts, source = select(StreamOptions, options), select(SourceOptions, options)
-        self.base, self.tokenizers, self.trains_text, self.is_encoded = base, base.tokenizers, trains_text, False
-        if any(own.mask_data_dir for own in source.by_subset()):
-            mask = PairedImage("mask", "mask", source.mask_data_dir, ("loss_mask",), folder_flag="--mask_data_dir")
+        self.opts = options
+        self.base = base
+        self.tokenizers = base.tokenizers
+        self.trains_text = trains_text
+        self.is_encoded = False
+        self.image_size = options.image_size
+        self.trigger_word = options.trigger_word
+        self.resolution = largest_side(options)
+        self.samples_per_step = options.train_batch_size * options.gradient_accumulation_steps * ranks.count()
+        check_model_flags(options, base)
+
+        # Which images a sample has, and how they are read.
+        if any(subset.mask_data_dir for subset in options.by_subset()):
+            mask = PairedImage("mask", "mask", options.mask_data_dir, ("loss_mask",), folder_flag="--mask_data_dir")
             paired = [*paired, mask]
-        own = PairedImage(
+        training_image = PairedImage(
             "image",
             forms=("latents", "pixels") if pixels else ("latents",),
             transform=transform,
             for_validation=None if validation_images is None else tuple(validation_images),
         )
-        check_keys(specs := [own, *paired] if self.has_images else [])
-        self.cache = source.open_cache()
-        mask_keys = [spec.key for spec in specs if spec.is_mask and "raw_mask_latents" not in source.tolerate]
-        self.encodings = Encodings(select(EncodingOptions, options), base, self.cache, mask_keys)
-        self.loader = Loader(crops := select(LoaderOptions, options), self.encodings, specs, trains_text, other_prompts)
-        self.image_size, self.trigger_word = crops.image_size, crops.trigger_word
-        self.resolution = largest_side(crops)
-        multiple = math.lcm(base.latent_stride, size_multiple)
-        self._buckets = [Buckets(own, multiple) for own in crops.by_subset()]
+        specs = [training_image, *paired] if self.has_images else []
+        check_keys(specs)
+        self.cache = open_cache(options)
+        mask_keys = [spec.key for spec in specs if spec.is_mask and "raw_mask_latents" not in options.tolerate]
+        self.encodings = Encodings(options, base, self.cache, mask_keys)
+        self.loader = Loader(options, self.encodings, specs, trains_text, other_prompts)
+
+        size_multiple = math.lcm(base.latent_stride, size_multiple)
+        self._buckets = [Buckets(subset, size_multiple) for subset in options.by_subset()]
         self.buckets = self._buckets[0].sizes
+        self.prompts = self._validation_prompts(validation_inputs, size_multiple)
 
-        asked = select(PromptOptions, options)
-        if not opts.num_validation_images:
-            inputs: Sequence[ValidationInput] = []
-        elif validation_inputs is None or callable(validation_inputs):
-            inputs = (validation_inputs or list)(inputs_from_flags(asked, specs, multiple))
-        else:
-            inputs = validation_inputs
-        self.prompts = prepare_prompts(inputs, asked, self.loader.specs, self.buckets, multiple, base.scheduler_config)
-        if asked.score and not self.prompts:
-            raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
-
+        # The examples.
         self._found = self._find(paired, prefers_instance_prompt)
         self._subject = [example for example in self._found.examples if not example.is_class]
         self.regularization = [example for example in self._found.examples if example.is_class]
-        self._check_examples(paired)
         self.class_examples: list[Example] = []
+        self._check_examples(paired)
         self.numeric_columns = numeric_columns
-        limits = numeric_columns if isinstance(numeric_columns, Mapping) else {}
-        self.check_column = cache(lambda name: check_numeric(name, self.all_examples, limits.get(name, ANY_NUMBER)))
-        self.samples_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
+        self.check_column = cache(self._check_column)
+
+        # Their order, and the run's length.
         self.streams: dict[str, tuple[list[Example], Order]] = {}
-        self._hold_out(choose_held_out(self._subject, source))
+        self._hold_out(choose_held_out(self._subject, options))
         fill_columns(self.prompts, self.all_examples)
         self.total_steps = self._length()
-        self._disk_opts = select(DiskOptions, options)
-        self._check_flags(options, has_new_input=any("loss_mask" not in spec.forms for spec in paired))
         self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
+
+        self._check_flags(has_new_input=any("loss_mask" not in spec.forms for spec in paired))
         per_rank = self.samples_per_step // ranks.count()
-        state_cpu_time(base, self.resolution, self.total_steps, per_rank, opts.validation_inference_steps)
+        state_cpu_time(base, self.resolution, self.total_steps, per_rank, options.validation_inference_steps)
+
+    def _validation_prompts(self, given: ValidationInputs | None, size_multiple: int) -> list[Prompt]:
+        opts = self.opts
+        specs = self.loader.specs
+        inputs: Sequence[ValidationInput]
+        if not opts.num_validation_images:
+            inputs = []
+        elif given is None:
+            inputs = inputs_from_flags(opts, specs, size_multiple)
+        elif callable(given):
+            inputs = given(inputs_from_flags(opts, specs, size_multiple))
+        else:
+            inputs = given
+        prompts = prepare_prompts(inputs, opts, specs, self.buckets, size_multiple, self.base.scheduler_config)
+        if opts.score and not prompts:
+            raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
+        return prompts
+
+    def _check_column(self, name: str) -> None:
+        limits = self.numeric_columns if isinstance(self.numeric_columns, Mapping) else {}
+        check_numeric(name, self.all_examples, limits.get(name, ANY_NUMBER))
 
     def _find(self, paired: Sequence[PairedImage], prefers_instance_prompt: bool) -> Found:
-        return find_examples(self.source_opts, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
+        return find_examples(self.opts, paired, self.cache, prefers_instance_prompt=prefers_instance_prompt)
 
     def _check_examples(self, paired: Sequence[PairedImage]) -> None:
         """Stop on data that would train the wrong thing, before the script generates any class images."""
         examples = self._found.examples
         check_captions_are_plain(examples, self.loader)
-        check_prompts_are_filled(self.loader.other_prompts.values(), self.source_opts.tolerate)
+        check_prompts_are_filled(self.loader.other_prompts.values(), self.opts.tolerate)
         if not self.has_images:
             return
-        check_trigger_is_trained(self._subject, self.loader, self.source_opts)
+        check_trigger_is_trained(self._subject, self.loader, self.opts)
         check_pairs_differ(self._subject, self.loader)
-        if uses := mask_uses(examples, self.source_opts, paired):
+        if uses := mask_uses(examples, self.opts, paired):
             check_masks_survive_crops(uses, self.loader, self.bucket_of)
 
     @property
@@ -178,18 +196,20 @@ class TrainingData:
         _, order = self.streams["main"]
         return order.steps_per_epoch
 
-    def _check_flags(self, options: object, *, has_new_input: bool) -> None:
+    def _check_flags(self, *, has_new_input: bool) -> None:
+        opts = self.opts
         if not self._found.has_table:
-            warn_of_no_effect(options, COLUMN_FLAGS, "on a folder without a metadata file")
-        if not self.opts.num_validation_images:
-            warn_of_no_effect(options, ["validation_prompt"], "with --num_validation_images 0")
+            aliases = [name for name, spec in specs_of(type(opts)).items() if spec.rules.instead_of in COLUMN_FLAGS]
+            warn_of_no_effect(opts, [*COLUMN_FLAGS, *aliases], "on a folder without a metadata file")
+        if not opts.num_validation_images:
+            warn_of_no_effect(opts, ["validation_prompt"], "with --num_validation_images 0")
         elif not self.prompts:
-            flags = ["num_validation_images", "validation_image_guidance_scale"]
-            flags += ["validation_negative_prompt", "validation_size", "validation_sampler"]
-            flags += ["validation_steps", "validation_epochs"] * (not self.held_out)
-            if not getattr(options, "with_prior_preservation", False):  # Class images are generated with these too.
+            flags = ["num_validation_images", "validation_negative_prompt", "validation_size", "validation_sampler"]
+            if not self.held_out:
+                flags += ["validation_steps", "validation_epochs"]
+            if not optional_group(ClassOptions, opts).with_prior_preservation:  # Class images use these too.
                 flags += ["validation_inference_steps", "validation_guidance_scale"]
-            warn_of_no_effect(options, flags, "without --validation_prompt")
+            warn_of_no_effect(opts, flags, "without --validation_prompt")
         if self.opts.num_train_epochs and not self.opts.max_train_steps:
             check_length(self.total_steps, self.opts.num_train_epochs, self._passes(), has_new_input=has_new_input)
 
@@ -211,8 +231,8 @@ class TrainingData:
     def _hold_out(self, held_out: list[Example]) -> None:
         ids = set(map(id, held_out))
         self.examples, self.held_out = [e for e in self._subject if id(e) not in ids], held_out
-        repeats = self.source_opts.repeats_of(self.examples)
-        repeats += regularization_repeats(self.source_opts.repeats_of(self.regularization), sum(repeats))
+        repeats = repeats_of(self.examples, self.opts)
+        repeats += regularization_repeats(repeats_of(self.regularization, self.opts), sum(repeats))
         mixed = [*self.examples, *self.regularization][: len(repeats)]
         self.streams["main"] = (mixed, self._order(mixed, repeats, "main"))
 
@@ -248,7 +268,7 @@ class TrainingData:
 
     def add_class_images(self, folder: str, caption: str, limit: int) -> None:
         """Prior preservation: each step then also holds one class image for each instance image."""
-        found = find_class_examples(self.source_opts, folder, caption, limit, self.cache)
+        found = find_class_examples(self.opts, folder, caption, limit, self.cache)
         check_captions_are_plain(found.examples, self.loader)
         self.class_examples = found.examples
         self._found.unused += found.unused
@@ -267,7 +287,7 @@ class TrainingData:
 
     @cached_property
     def used_instance_prompt(self) -> str | None:
-        by_subset = self.source_opts.by_subset()
+        by_subset = self.opts.by_subset()
         subsets = sorted({example.subset for example in self.examples})
         for given in dict.fromkeys(filter(None, (by_subset[index].instance_prompt for index in subsets))):
             prompt = " ".join(clean_captions(given, "--instance_prompt"))
@@ -317,12 +337,13 @@ class TrainingData:
         held_out = f" and {len(self.held_out)} held out" if self.held_out else ""
         length = describe_length(self.total_steps, self.samples_per_step, "image")
         say(f"{counted(len(self.examples), 'image')} ({counts['buckets']}){held_out}. {length}")
-        if self.source_opts.subsets:
-            say(f"In an epoch: {count_subsets(*self.streams['main'], self.source_opts.by_subset())}")
+        if self.opts.subsets:
+            examples, order = self.streams["main"]
+            say(f"In an epoch: {count_subsets(examples, order.slots, self.opts.by_subset())}")
         say(f"Captions: {(sources := count_caption_sources(self._subject))}")
         flaws = caption_flaws(self.all_examples, self.loader, self._measure_captions())
         flaws |= image_flaws(self.all_examples, self.bucket_of)
-        if self.source_opts.instance_prompt and not self.used_instance_prompt:
+        if self.opts.instance_prompt and not self.used_instance_prompt:
             warn("--instance_prompt is unused, since every image has its own caption")
         if self.tokenizers.new_words:
             check_new_tokens(set(self.captions()), self.loader, self.tokenizers)
@@ -341,29 +362,47 @@ class TrainingData:
             "unused files": self._found.unused,
         }
 
-    def _dry_run(self) -> None:
-        examples, own, loader = self.all_examples, self._subject, self.loader
-        facts = self.summary | closer_look(own, list(map(self.bucket_of, own)), loader)
-        buckets = list(map(self.bucket_of, examples))
-        disk = self._disk_opts
-        due = disk.steps(
-            self.total_steps, self.steps_per_epoch, is_small=disk.trains_adapter, validates=bool(self.prompts)
-        )
-        facts |= disk_facts(disk, self.base, loader, examples, buckets, due)
+    def dry_run(self, build_model: Callable[[], nn.Module] | None = None, *, single_file: bool = False) -> NoReturn:
+        """Describe the data and the run, and exit.
+
+        `build_model` is called without any weights, and its result gives the disk space. `single_file` is the export's.
+        """
+        self.summary = self._check()
+        forecast = {}
+        if build_model:
+            with self.base.without_weights():
+                model = build_model()
+            sizes = output_bytes(self.opts, self.base, model, single_file=single_file)
+            snapshots = self.snapshot_steps(is_small=has_adapter(model))
+            forecast["disk space"] = forecast_disk_space(self.opts, sizes, snapshots)
+        self._show_dry_run(forecast)
+        raise SystemExit(0)
+
+    def snapshot_steps(self, *, is_small: bool) -> DueSteps:
+        """The steps that get a snapshot. `is_small` weights get one at each validation."""
+        validates = bool(self.prompts)
+        return snapshot_steps(self.opts, self.total_steps, self.steps_per_epoch, is_small=is_small, validates=validates)
+
+    def _show_dry_run(self, forecast: Mapping[str, str]) -> None:
+        facts = self.summary | closer_look(self._subject, list(map(self.bucket_of, self._subject)), self.loader)
+        cached = cache_bytes(self.base, self.loader, self.all_examples, list(map(self.bucket_of, self.all_examples)))
+        facts["cache"] = f"{as_size(cached)} in {self.cache.folder}"
+        facts |= forecast
         if self.base.is_pocket:
             say(
                 f"These figures are for the pocket model at {self.resolution} px. A dry run on the real model gives "
                 "its buckets, token counts and disk space, and loads no weights either."
             )
         epoch = (sample for step in range(1, self.steps_per_epoch + 1) for sample in self.samples(step))
-        show_dry_run(facts, epoch, self.loader, Path(self.source_opts.output_dir).expanduser())
+        show_dry_run(facts, epoch, self.loader, Path(self.opts.output_dir).expanduser())
 
     def encode(self) -> None:
         """Encode what the cache lacks and release the encoders. With `--dry_run`, describe the run and exit instead."""
-        self.summary, loader, encodings = self._check(), self.loader, self.encodings
-        if self.source_opts.dry_run:
-            self._dry_run()
-            raise SystemExit(0)
+        if self.opts.dry_run:
+            self.dry_run()
+        self.summary = self._check()
+        loader = self.loader
+        encodings = self.encodings
         self.tokenizers.is_in_use = True
         self.base.check_unet()
         for component in ("vae", *(() if self.trains_text else ("text_encoder", "text_encoder_2"))):
@@ -438,7 +477,7 @@ class TrainingData:
             return [(list(map(self.loader.load, samples)), share) for samples, share in batches]
 
         if self._ahead is None or self._ahead[0] != step:
-            workers = self.source_opts.dataloader_num_workers
+            workers = self.opts.dataloader_num_workers
             self._ahead = (step, map_ahead(load, map(self._my_batches, count(step)), workers))
         self._ahead = (step + 1, self._ahead[1])
         with ranks.together():

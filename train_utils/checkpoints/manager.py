@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..formats.checkpoint import Checkpoint, scratch_folder, write_checkpoint
 from ..optimization import Updater
 from ..options.data import CaptionOptions, CropOptions
 from ..options.groups import LossOptions, ModelOptions, NoiseOptions
-from ..options.parser import select, stored_values
+from ..options.parser import stored_values
 from ..options.resuming import with_former_values
 from ..options.scripts import LIBRARY_OPTIONS
 from ..options.specs import as_stored, specs_of
@@ -33,15 +32,6 @@ HELD_OUT_LOSS_OPTIONS = {
     *("seed", "masked_loss", "mask_data_dir", "use_ema", "subsets"),
 }
 MOST_TIME_FOR_SAVING = 0.05  # A whole model's checkpoints take minutes, so the clock asks for them less often.
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointOptions:
-    checkpointing_steps: int
-    checkpointing_minutes: float
-    checkpoints_total_limit: int | None
-    lr_scheduler: str
-    lr_warmup_ratio: float | None
 
 
 class Checkpoints:
@@ -60,7 +50,7 @@ class Checkpoints:
         also_write: Callable[[Path], object] | None = None,
     ) -> None:
         self.run, self.updater, self.training, self.data = run, updater, updater.state, data
-        self.opts = select(CheckpointOptions, run.opts)
+        self.opts = run.opts
         self.state, self.also_write, self.total_steps = {} if state is None else state, also_write, data.total_steps
         self.inputs = self._fingerprint()
         self.best: dict[str, Any] | None = run.resumed.state["best"] if run.resumed else None  # Lowest held-out loss.

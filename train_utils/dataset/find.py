@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -11,9 +11,10 @@ from .. import ranks
 from ..console import listed, warn
 from ..errors import TrainingError
 from ..files import lies_in
-from ..options.data import DatasetOptions
-from ..options.groups import CacheOptions
-from ..options.subsets import Subset, SubsetOptions
+from ..options import ClassOptions, TrainOptions, refuse_if
+from ..options.data import source_of
+from ..options.specs import optional_group
+from ..options.subsets import Subset
 from ..randomness import seed_at
 from .cache import Cache
 from .examples import Example, Found, PairedImage, Request
@@ -25,29 +26,18 @@ from .masks import MaskUse, check_masks, mask_source
 from .pairs import PairedFolders
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceOptions(DatasetOptions, SubsetOptions, CacheOptions):
-    seed: int
-    repeats: int
-    validation_split: float
-    output_dir: str
-    class_data_dir: str | None = None
-
-    @property
-    def source(self) -> str:
-        return self.dataset_name or self.train_data_dir or ""
-
-    def open_cache(self) -> Cache:
-        return Cache(self, [own.source for own in self.by_subset()])
-
-    def repeats_of(self, examples: Sequence[Example]) -> list[int]:
-        """How often each is in an epoch."""
-        by_subset = [own.repeats for own in self.by_subset()]
-        return [example.repeats * by_subset[example.subset] for example in examples]
+def open_cache(opts: TrainOptions) -> Cache:
+    return Cache(opts, [source_of(subset) for subset in opts.by_subset()])
 
 
-def _read(opts: SourceOptions, request: Request, cache: Cache) -> Found:
-    for source in (opts.source, *(paired.folder for paired in request.paired)):
+def repeats_of(examples: Sequence[Example], opts: TrainOptions) -> list[int]:
+    """How often each example is in an epoch."""
+    by_subset = [subset.repeats for subset in opts.by_subset()]
+    return [example.repeats * by_subset[example.subset] for example in examples]
+
+
+def _read(opts: TrainOptions, request: Request, cache: Cache) -> Found:
+    for source in (source_of(opts), *(paired.folder for paired in request.paired)):
         for flag, target in (("--output_dir", opts.output_dir), ("--encoding_cache_dir", cache.folder)):
             if source and lies_in(target, source):
                 raise TrainingError(f"{target} is inside the dataset {source}; set {flag} to a folder outside it")
@@ -68,18 +58,23 @@ def _choose(examples: list[Example], number: int, seed: int, purpose: str) -> li
     return sorted(examples, key=lambda example: (seed_at(seed, purpose, example.stem), example.stable_name))[:number]
 
 
-def _check(found: Found, opts: SourceOptions, cache: Cache, where: str) -> None:
+def _check(found: Found, opts: TrainOptions, cache: Cache, where: str) -> None:
     found.examples.sort(key=lambda example: (example.stem, example.stable_name, example.captions))
     inspect(found, cache, opts, where)
 
 
 def _paired_for(subset: Subset, paired: Sequence[PairedImage]) -> tuple[PairedImage, ...]:
     """A subset may have its own folder of them. Without a folder of masks, it has none."""
+    flags = [spec.folder_flag for spec in paired]
+    for key in subset.paired_folders:
+        refuse_if(
+            f"--{key}" not in flags, f"a subset has {key}, but this run reads no paired images from such a folder"
+        )
     own = (replace(spec, folder=subset.get(spec.folder_flag.removeprefix("--"), spec.folder)) for spec in paired)
     return tuple(spec for spec in own if spec.folder or spec.folder_flag != "--mask_data_dir")
 
 
-def _subset_folders(opts: SourceOptions) -> frozenset[str]:
+def _subset_folders(opts: TrainOptions) -> frozenset[str]:
     """One subset's folder may lie in another's, and is then not part of that."""
     if not opts.subsets:
         return frozenset()
@@ -87,16 +82,17 @@ def _subset_folders(opts: SourceOptions) -> frozenset[str]:
     return frozenset(given + [os.path.realpath(os.path.expanduser(folder)) for folder in given])
 
 
-def _fallback_caption(subset: Subset, opts: SourceOptions) -> str | None:
+def _fallback_caption(subset: Subset, opts: TrainOptions) -> str | None:
     """The run's --instance_prompt names the subject, and regularization images show anything but the subject."""
     if subset.own.regularization and "inherited_prompt" not in opts.tolerate:
         return subset.get("instance_prompt")
     return opts.instance_prompt
 
 
-def _read_subset(subset: Subset, opts: SourceOptions, shared: Request, pairs: PairedFolders, cache: Cache) -> Found:
+def _read_subset(subset: Subset, opts: TrainOptions, shared: Request, pairs: PairedFolders, cache: Cache) -> Found:
     """`opts` have the subset's values. The run's own data is the subset that is empty."""
-    excluded = [opts.class_data_dir] if opts.class_data_dir else []
+    class_folder = optional_group(ClassOptions, opts).class_data_dir
+    excluded = [class_folder] if class_folder else []
     if not subset.own.recursive:
         excluded += map(str, existing_folder(subset["train_data_dir"], "the data folder").iterdir())
     request = replace(
@@ -119,9 +115,9 @@ def _read_subset(subset: Subset, opts: SourceOptions, shared: Request, pairs: Pa
     pairs.attach(found, request.paired, inherited)
     if found.unread_columns and not all(example.has_own_caption for example in found.examples):
         columns = listed(list(dict.fromkeys(found.unread_columns)))
-        warn(f"no captions are read from the table in {opts.source}; --caption_column chooses one of: {columns}")
+        warn(f"no captions are read from the table in {source_of(opts)}; --caption_column chooses one of: {columns}")
     if opts.subsets and not (found.examples or found.problems):
-        raise TrainingError(f"{opts.source} holds no images")
+        raise TrainingError(f"{source_of(opts)} holds no images")
     return found
 
 
@@ -136,7 +132,7 @@ def _distinct_endings(folders: set[Path], taken: set[str]) -> dict[Path, str]:
     return {folder: next(filter(is_distinct, own), own[-1]) for folder, own in endings.items()}
 
 
-def _mark_subsets(examples: dict[int, list[Example]], opts: SourceOptions) -> None:
+def _mark_subsets(examples: dict[int, list[Example]], opts: TrainOptions) -> None:
     """Give each example its subset's index, and a name that starts with its subset's folder."""
     folders = [Path(subset["train_data_dir"]).expanduser().resolve() for subset in opts.subsets]
     own_subfolders = {example.name.partition("/")[0] for example in examples.get(0, []) if "/" in example.name}
@@ -150,7 +146,7 @@ def _mark_subsets(examples: dict[int, list[Example]], opts: SourceOptions) -> No
             example.is_class = is_class
 
 
-def mask_uses(examples: Sequence[Example], opts: SourceOptions, paired: Sequence[PairedImage]) -> list[MaskUse]:
+def mask_uses(examples: Sequence[Example], opts: TrainOptions, paired: Sequence[PairedImage]) -> list[MaskUse]:
     """Every mask that is read from a file, and every example for which --masked_loss finds none."""
     by_subset = opts.by_subset()
     loss_key = next((spec.key for spec in paired if "loss_mask" in spec.forms), None)
@@ -172,7 +168,7 @@ def regularization_repeats(repeats: Sequence[int], wanted: int) -> list[int]:
 
 
 def find_examples(
-    opts: SourceOptions, paired: Sequence[PairedImage], cache: Cache, *, prefers_instance_prompt: bool
+    opts: TrainOptions, paired: Sequence[PairedImage], cache: Cache, *, prefers_instance_prompt: bool
 ) -> Found:
     """Of every subset. Regularization images come last, and only those that an epoch has room for."""
     paired = [spec for spec in paired if not spec.make]
@@ -190,7 +186,7 @@ def find_examples(
     examples_by_subset = {}
     with ranks.together():
         for index, (subset, own) in enumerate(zip(opts.all_subsets, opts.by_subset(), strict=True)):
-            if opts.subsets and not own.source:
+            if opts.subsets and not source_of(own):
                 continue  # The run has no data of its own beside the subsets.
             part = _read_subset(subset, own, request, pairs, cache)
             examples_by_subset[index] = part.examples
@@ -201,10 +197,10 @@ def find_examples(
         raise TrainingError("every subset has regularization = true, so there is nothing to learn", on_every_rank=True)
     if opts.max_train_samples:
         found.examples = _choose(found.examples, opts.max_train_samples, opts.seed, "subset")
-    _check(found, opts, cache, "the subsets" if opts.subsets else opts.source)
+    _check(found, opts, cache, "the subsets" if opts.subsets else source_of(opts))
     if available := regularization.examples or regularization.problems:
-        wanted = sum(opts.repeats_of(found.examples))
-        used = len(regularization_repeats(opts.repeats_of(regularization.examples), wanted))
+        wanted = sum(repeats_of(found.examples, opts))
+        used = len(regularization_repeats(repeats_of(regularization.examples, opts), wanted))
         if used < len(regularization.examples):
             warn(f"only {used} of {len(available)} regularization images are used; repeat the others more to use all")
         del regularization.examples[used:]
@@ -215,7 +211,7 @@ def find_examples(
     return found
 
 
-def choose_held_out(examples: list[Example], opts: SourceOptions) -> list[Example]:
+def choose_held_out(examples: list[Example], opts: TrainOptions) -> list[Example]:
     count = max(1, round(opts.validation_split * len(examples))) if opts.validation_split else 0
     chosen = _choose(examples, count, opts.seed, "held out")
     subset_of = {example.hashes["image"]: example.subset for example in chosen}
@@ -226,11 +222,11 @@ def choose_held_out(examples: list[Example], opts: SourceOptions) -> list[Exampl
     return chosen
 
 
-def find_class_examples(opts: SourceOptions, folder: str, caption: str, limit: int, cache: Cache) -> Found:
+def find_class_examples(opts: TrainOptions, folder: str, caption: str, limit: int, cache: Cache) -> Found:
     with ranks.together():
         request = Request(
             fallback_caption=caption,
-            excluded_folders=(opts.source,),
+            excluded_folders=(source_of(opts),),
             caption_lines=opts.caption_lines,
             caption_extension=opts.caption_extension,
             folder_repeats=opts.folder_repeats,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ..errors import TrainingError
-from ..options.subsets import subset_specs
+from ..options.subsets import PAIRED_FOLDER
 from .examples import MASK_LABEL, Example, Found, ImageFile, LocalImage, PairedImage
 from .flaws import refuse_unless_tolerated
 from .listing import Listing, existing_folder, without_suffix
@@ -74,7 +74,7 @@ class PairedFolders:
         if clash:
             option = spec.folder_flag.removeprefix("--")
             advice = "Give the images different stems"
-            if option in subset_specs():
+            if option.endswith(PAIRED_FOLDER):
                 advice += f", or each subset its own {option}"
             refuse_unless_tolerated("shared_pairs", self._tolerated, f"{clash}. {advice}")
 

@@ -13,10 +13,10 @@ from urllib.parse import quote
 
 from PIL import Image
 
-from ..batches.contact_sheet import as_jpeg, data_url, page_template
-from ..batches.validation_inputs import Prompt
+from ..checks.contact_sheet import as_jpeg, data_url, page_template
 from ..files import write_text
 from ..run.record import REPORT_FILE
+from ..sampling.prompts import Prompt
 from .charts import chart
 from .choice import Choice, choose
 from .comparison import Column

@@ -8,12 +8,12 @@ from typing import Any
 
 from .. import ranks
 from ..batches import TrainingData
-from ..batches.contact_sheet import data_url, page_template, sample_thumbnail
-from ..batches.loader import Sample
-from ..batches.summary import describe
+from ..checks.contact_sheet import data_url, page_template, sample_thumbnail
+from ..checks.summary import describe
 from ..console import warn
 from ..errors import summary
 from ..files import write_text
+from ..loading.loader import Sample
 from ..run import Run, Saved
 from .charts import chart
 from .comparison import Column

@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..batches.validation_inputs import Prompt
 from ..console import progress, say
 from ..dataset.cache import Cache
 from ..dataset.decoding import on_background, open_image
 from ..dataset.examples import Example
 from ..files import hash_values
 from ..models.image_embedder import ImageEmbedder
+from ..sampling.prompts import Prompt
 from .comparison import Column
 from .scores import References, Scores
 

@@ -5,29 +5,30 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from diffusers import UNet2DConditionModel
 from PIL import Image
 from torch import Tensor, nn
 
 from .. import ranks
 from ..batches import Batch, TrainingData
-from ..batches.schedules import ValidationPlan
-from ..batches.validation_inputs import Prompt
 from ..console import advice_for, listed, say, shell_command, warn
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
+from ..models.adapter_flags import continues_an_adapter
 from ..models.text import Text
 from ..optimization import Updater
-from ..options.groups import ValidationOptions
-from ..options.parser import select
+from ..options.due_steps import validation_interval
 from ..precision.devices import release_memory
 from ..run import Run, Saved
-from .comparison import Column
+from ..sampling.denoising import parameters, sample_latents
+from ..sampling.images import sample_rows
+from ..sampling.prompts import Prompt
+from .comparison import BASE_LABEL, Column
 from .page import Page
 from .report import OWN_LIKENESS, Report
-from .sampler import parameters, sample_latents
 from .scorer import Scorer
-from .validation_folder import StartOptions, columns_in, set_aside_other_prompts, write_before_after
-from .validation_images import sample_rows, send_to_tracker, write_rows
+from .validation_folder import columns_in, set_aside_other_prompts, write_before_after
+from .validation_images import send_to_tracker, write_rows
 
 
 class Validation:
@@ -54,14 +55,14 @@ class Validation:
             raise TrainingError(f"image_guidance needs {missing[0]!r} for each validation prompt", on_every_rank=True)
         self.run, self.updater, self.data, self.loss, self.precision = run, updater, data, loss, run.precision
         self.base, self.text_encoders, self.image_guidance = base, text_encoders, image_guidance or {}
-        self.images_per_prompt = select(ValidationOptions, run.opts).num_validation_images
+        self.images_per_prompt = run.opts.num_validation_images
         self._has_opened = False
 
     # What follows from the data is made on first use: resuming may still change which images are held out.
 
     @cached_property
     def interval(self) -> int:
-        return select(ValidationPlan, self.run.opts).validation_interval(self.data.steps_per_epoch)
+        return validation_interval(self.run.opts, self.data.steps_per_epoch)
 
     @cached_property
     def scorer(self) -> Scorer | None:
@@ -218,5 +219,12 @@ class Validation:
             say(f"Step {step}: {scores}")
 
     def _columns(self) -> list[Column]:
-        start = select(StartOptions, self.run.opts)
+        start = BASE_LABEL if _starts_as_base(self.updater.module) else "starting weights"
         return columns_in(self.run.files, len(self.data.prompts), self.images_per_prompt, start)
+
+
+def _starts_as_base(model: nn.Module) -> bool:
+    """Whether the model surely draws what the base model draws until it is trained."""
+    base_parts = [part for part in model.modules() if isinstance(part, UNet2DConditionModel | TextEncoders)]
+    in_base = {parameter for part in base_parts for parameter in part.parameters()}
+    return in_base.issuperset(model.parameters()) and not continues_an_adapter(model)

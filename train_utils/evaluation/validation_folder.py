@@ -2,18 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
 
-from ..batches.disk_space import ABSENT
-from ..batches.validation_inputs import Prompt, ValidationInput
 from ..errors import TrainingError
 from ..files import hash_values, read_text, write_png
 from ..run.record import Record, RunFiles
-from .comparison import BASE_LABEL, Column
+from ..sampling.prompts import Prompt, ValidationInput
+from .comparison import Column
 from .page import PRIVATE
 from .validation_images import image_path
 
@@ -64,30 +62,14 @@ def set_aside_other_prompts(files: RunFiles, prompts: Sequence[Prompt]) -> None:
     files.write_text(PROMPTS_FILE, json.dumps(now, indent=1) + "\n")
 
 
-@dataclass(frozen=True, kw_only=True)
-class StartOptions:
-    """What makes step 0 differ from the base model."""
-
-    init_lora: str | None = None
-    controlnet_model_name_or_path: str | None = None
-    adapter_model_name_or_path: str | None = ABSENT  # Even a new T2I-Adapter has an effect.
-
-    @property
-    def label(self) -> str:
-        is_base = (
-            not (self.init_lora or self.controlnet_model_name_or_path) and self.adapter_model_name_or_path == ABSENT
-        )
-        return BASE_LABEL if is_base else "starting weights"
-
-
-def columns_in(record: Record, prompts: int, images_per_prompt: int, start: StartOptions) -> list[Column]:
+def columns_in(record: Record, prompts: int, images_per_prompt: int, start_label: str) -> list[Column]:
     """One for each step that has sample images."""
     output_dir = record.folder
     steps = sorted({entry.step for entry in record.files("image")})
     files = {step: path.relative_to(output_dir).as_posix() for step, path in record.snapshots().items()}
     return [
         Column(
-            label=f"step {step}" if step else start.label,
+            label=f"step {step}" if step else start_label,
             images=tuple(
                 tuple(image_path(output_dir, step, index, number) for number in range(images_per_prompt))
                 for index in range(prompts)

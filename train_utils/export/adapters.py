@@ -12,11 +12,11 @@ from diffusers import UNet2DConditionModel
 from torch import nn
 
 from ..batches import TrainingData
-from ..batches.captions import tags_of
 from ..console import say
 from ..errors import TrainingError
 from ..files import atomic, write_tensors
 from ..formats.adapter_files import AdapterLayer, write_diffusers, write_kohya
+from ..loading.captions import tags_of
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_weights import (
     adapter_layers,
@@ -28,6 +28,8 @@ from ..models.adapter_weights import (
 from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER, embedding_files
 from ..models.pretrained import read_config
 from ..optimization import Updater
+from ..options.adapter import AdapterFlags
+from ..options.specs import optional_group
 from ..run import Run
 from .common import Export, components
 from .structure import first_difference
@@ -77,10 +79,8 @@ class LoraExport(Export):
         if not isinstance(unet, UNet2DConditionModel):
             raise TrainingError(f"a LoraExport takes SDXL's UNet, not a {type(unet).__name__}", on_every_rank=True)
         parts: dict[str, Any] = components(unet, text_encoders)
-        self.text_encoders, self.writes_kohya = (
-            text_encoders,
-            getattr(run.opts, "output_kohya_format", None) is not False,
-        )
+        self.text_encoders = text_encoders
+        self.writes_kohya = optional_group(AdapterFlags, run.opts).output_kohya_format is not False
         self.adapters = [(part, name) for part, model in parts.items() for name in trained_adapters(model)]
         has_one_each = len(self.adapters) == len(dict(self.adapters))
         titles = {_title_of(parts[part].peft_config[name]): None for part, name in self.adapters}

@@ -19,8 +19,6 @@ from ..models import BaseModel, TextEncoders
 from ..models.peft_adapters import ADAPTED_COMPONENTS
 from ..models.text import ESCAPED_BRACKET
 from ..optimization import Updater
-from ..options.groups import SnapshotOptions
-from ..options.parser import select
 from ..precision.manager import DTYPES
 from ..run import Run, Saved
 from ..run.record import CARD_FILE
@@ -47,7 +45,7 @@ class Export(ABC):
         self, run: Run, updater: Updater, base: BaseModel, data: TrainingData, parts: Mapping[str, nn.Module]
     ) -> None:
         self.run, self.updater, self.base, self.data, self.parts = run, updater, base, data, parts
-        self.opts = opts = select(SnapshotOptions, run.opts)
+        self.opts = opts = run.opts
         self.name = opts.output_name or run.output_dir.resolve().name
         self._named_file = f"{opts.output_name}.safetensors" if opts.output_name else None
         self.dtype = DTYPES[opts.save_precision] if opts.save_precision else None

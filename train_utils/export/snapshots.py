@@ -1,11 +1,10 @@
 """Ready-to-use weights from during the run, to compare and to choose from."""
 
 from .. import ranks
-from ..batches.disk_space import as_size, free_bytes
-from ..batches.schedules import DueSteps, SnapshotPlan
-from ..console import advice_for, counted, warn
+from ..console import advice_for, as_size, counted, warn
 from ..errors import TrainingError, summary
-from ..options.parser import select
+from ..files import free_bytes
+from ..options.due_steps import DueSteps, asks_for_snapshots
 from ..run.record import SNAPSHOTS
 from .common import Export
 from .structure import weight_count
@@ -18,7 +17,6 @@ class Snapshots:
 
     def __init__(self, export: Export) -> None:
         self.export, self.run, self.updater = export, export.run, export.updater
-        self.plan = select(SnapshotPlan, self.run.opts)
         self.folder, self.size = self.run.output_dir / SNAPSHOTS, export.snapshot_bytes()
         self.reserve = FINAL_BYTES * weight_count(p for p in self.updater.module.parameters() if p.requires_grad)
         self._check_disk(self.steps.count_after(self.run.first_step))
@@ -27,8 +25,7 @@ class Snapshots:
     @property
     def steps(self) -> DueSteps:
         """Not stored, since resuming may still change the length of an epoch."""
-        data, is_small = self.export.data, self.export.is_small
-        return self.plan.steps(data.total_steps, data.steps_per_epoch, is_small=is_small, validates=bool(data.prompts))
+        return self.export.data.snapshot_steps(is_small=self.export.is_small)
 
     def _free_bytes(self) -> int:
         return ranks.gather(free_bytes(self.folder))[0] - self.reserve
@@ -40,7 +37,7 @@ class Snapshots:
                 f"has {as_size(max(0, free))} free beside the final weights. Make them rarer, pass --save_precision "
                 "fp16, or choose another --output_dir"
             )
-            if self.plan.is_asked_for:
+            if asks_for_snapshots(self.run.opts):
                 raise TrainingError(problem, on_every_rank=True)
             warn(f"{problem}; those without room are left out")
 

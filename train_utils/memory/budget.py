@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..errors import TrainingError
-from ..options.effects import finds_one_rate
-from ..options.groups import MemoryOptions
-from ..options.parser import select
-from ..options.subsets import SubsetOptions, largest_side
+from ..options import TrainOptions
+from ..options.adapter import AdapterFlags
+from ..options.optimizer_classes import finds_one_rate
+from ..options.specs import optional_group, with_values
+from ..options.subsets import largest_side
 from ..precision import devices
 from ..precision.manager import AutocastManager
 from .footprint import Arithmetic, Footprint
@@ -27,22 +28,6 @@ CUDA_GAPS = (0.03, 0.06)
 HEAP_GAPS = 0.2  # What the host's allocator leaves empty between activations, when it keeps freed memory for reuse.
 JOINED_BELOW = 1 << 20  # Smaller weights are copied into flat ones for Prodigy's or 8-bit Adam's update.
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "sgd": 4}  # For each trained number.
-
-
-@dataclass(frozen=True, kw_only=True)
-class BudgetOptions(MemoryOptions, SubsetOptions):
-    """With the other options that change what a run needs, or which advice applies to it."""
-
-    resolution: int
-    resolution_height: int | None
-    random_crop: bool
-    train_batch_size: int
-    optimizer: str
-    use_ema: bool
-    no_fusion: bool
-    compile: bool
-    adapter_type: str = "lora"
-    use_dora: bool = False
 
 
 def state_kind(optimizer: str) -> str:
@@ -157,9 +142,9 @@ def _applicable(advice: Sequence[tuple[object, str]]) -> str:
 class MemoryBudget:
     """Create it before any weights load: what the process holds by then is taken as fixed."""
 
-    def __init__(self, opts: object, precision: AutocastManager) -> None:
-        own, self.precision = select(BudgetOptions, opts), precision
-        self.opts = replace(own, optimizer=state_kind(own.optimizer))
+    def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
+        self.precision = precision
+        self.opts = with_values(opts, optimizer=state_kind(opts.optimizer))
         asked = self.opts.max_memory
         self.limit = parse_size(asked) if asked else devices.memory_available(precision.device)
         # Libraries that load on first use, and their workspaces.
@@ -172,10 +157,10 @@ class MemoryBudget:
 
     def expect(self, optimizer: torch.optim.Optimizer, *, has_ema: bool) -> None:
         """Plan for what the script has built, whatever the flags say."""
-        self.opts = replace(self.opts, optimizer=state_kind(type(optimizer).__name__), use_ema=has_ema)
+        self.opts = with_values(self.opts, optimizer=state_kind(type(optimizer).__name__), use_ema=has_ema)
 
     def expect_stock_blocks(self) -> None:
-        self.opts = replace(self.opts, no_fusion=True)
+        self.opts = with_values(self.opts, no_fusion=True)
 
     def prepare_for_loading(self) -> None:
         if self.opts.frozen_dtype:  # Or the wide tensors leave holes between the narrow ones, which training fills.
@@ -203,7 +188,8 @@ class MemoryBudget:
     def _weight_advice(self, trains_much: bool, is_resuming: bool = False) -> list[tuple[object, str]]:
         """Only flags that this run would accept. A checkpoint ties it to its optimizer."""
         opts, device, is_fp32 = self.opts, self.precision.device, self.precision.weight_dtype == torch.float32
-        is_plain = opts.adapter_type == "lora" and not opts.use_dora
+        adapter = optional_group(AdapterFlags, opts)
+        is_plain = adapter.adapter_type == "lora" and not adapter.use_dora
         has_bf16 = device.type != "mps" and devices.has_bf16(device)
         steps_alone = trains_much and opts.optimizer != "prodigy"
         leaves_fp16 = " --mixed_precision bf16" * self.precision.scaler.is_enabled()

@@ -12,28 +12,17 @@ from torch import nn
 from ..console import warn
 from ..errors import TrainingError
 from ..formats.adapter_files import AdapterLayer
-from ..options.groups import LayerOptions
+from ..options import TrainOptions
+from ..options.adapter import AdapterFlags, LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
-from ..options.parser import given_names, select
+from ..options.parser import given_names
+from ..options.specs import optional_group
 from .adapter_weights import trained_adapters
 from .layer_patterns import TEXT_TARGETS, UNET_TARGETS, adaptable_layers, pattern_name
 
 T = TypeVar("T")
 
 ORIGINS = "adapter_origins"  # The attribute in which a model keeps one `Origin` for each of its adapters.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdapterFlags(LayerOptions):
-    """The options that say what an adapter looks like. A script may lack any of them."""
-
-    init_lora: str | None = None
-    adapter_type: str | None = None
-    use_dora: bool | None = None
-    rank: int | None = None
-    lora_alpha: float | None = None
-    lokr_factor: int | None = None
-    lora_targets: str | None = None
 
 
 class Origin(NamedTuple):
@@ -134,7 +123,7 @@ def options_from_init_lora(model: nn.Module, options: object) -> dict[str, Any]:
     }
     if targets := _smallest_targets(layers):
         values["lora_targets"] = targets
-    for (option, pattern), value in _ranks_and_alphas(layers, select(AdapterFlags, options)).items():
+    for (option, pattern), value in _ranks_and_alphas(layers, optional_group(AdapterFlags, options)).items():
         if not pattern:
             values[option] = value
     return {option: value for option, value in values.items() if hasattr(options, option)}
@@ -195,8 +184,8 @@ def _option_contradictions(model: nn.Module, opts: AdapterFlags, given: frozense
         yield f"--lokr_factor {factor}, where it has another"
 
 
-def _problems(model: nn.Module, options: object) -> Iterator[str]:
-    opts = select(AdapterFlags, options)
+def _problems(model: nn.Module, options: TrainOptions) -> Iterator[str]:
+    opts = optional_group(AdapterFlags, options)
     if isinstance(options, LayerOptions):  # Otherwise, an option with such a name is the script's own affair.
         asked = dataclasses.asdict(opts)
         flags = [f"--{name}" for name, default in dataclasses.asdict(LayerOptions()).items() if asked[name] != default]
@@ -218,9 +207,14 @@ def _problems(model: nn.Module, options: object) -> Iterator[str]:
             )
 
 
-def check_adapter_flags(model: nn.Module, options: object, *, is_resumed: bool) -> None:
+def check_adapter_flags(model: nn.Module, options: TrainOptions, *, is_resumed: bool) -> None:
     """Stop a run whose adapters ignore a flag. A resumed one goes on, since it must train what it began with."""
     for problem in _problems(model, options):
         if not is_resumed:
             raise TrainingError(problem, on_every_rank=True)
         warn(problem)
+
+
+def continues_an_adapter(model: nn.Module) -> bool:
+    """Whether some adapter in `model` began with the weights of --init_lora."""
+    return any(_continued_parts(model))

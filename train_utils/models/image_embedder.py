@@ -1,6 +1,5 @@
 """DINOv2's view of an image: a unit vector, near those of images that show the same thing."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from ..errors import TrainingError, summary
 from ..files import cache_root, hash_file, hash_values
-from ..options.groups import CacheOptions, ScoreOptions
-from ..options.parser import select
+from ..options import TrainOptions
 from .locate import Repository
 from .pretrained import read_config
 from .weight_files import remembered_hash
@@ -23,11 +21,6 @@ from .weight_files import remembered_hash
 RESIZED, CROPPED = 256, 224
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 WORKING_BYTES = 100 << 20  # For one image at a time.
-
-
-@dataclass(frozen=True, kw_only=True)
-class EmbedderOptions(ScoreOptions, CacheOptions):
-    """Which model, and where it is kept."""
 
 
 def pixels_of(image: Image.Image) -> Tensor:
@@ -40,8 +33,8 @@ def pixels_of(image: Image.Image) -> Tensor:
 class ImageEmbedder:
     """Creating it downloads the model. It runs on the host in fp32, so it takes no VRAM and scores alike everywhere."""
 
-    def __init__(self, options: object) -> None:
-        opts = select(EmbedderOptions, options)
+    def __init__(self, options: TrainOptions) -> None:
+        opts = options
         repository = Repository(opts.score_model, "--score_model", cache_dir=opts.cache_dir, token=opts.hub_token)
         self.name, self.folder = opts.score_model, repository.configs()
         has_config = (config := self.folder / "config.json").is_file()

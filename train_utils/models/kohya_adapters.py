@@ -13,7 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
-from ..options.groups import LayerOptions
+from ..options.adapter import LayerOptions
 from ..private import torch_private
 from ..speed.dropout import InnerDropout, kept
 from .adapter_weights import adapter_layers, adapter_parameters

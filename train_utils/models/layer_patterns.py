@@ -11,7 +11,7 @@ from torch import nn
 
 from ..console import warn
 from ..errors import TrainingError
-from ..options.groups import LayerOptions
+from ..options.adapter import LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
 
 ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")

@@ -19,8 +19,8 @@ from ..errors import TrainingError
 from ..files import hash_values, is_reserved_on_windows
 from ..formats.adapter_files import Adapter, bundled_words, read_adapter
 from ..formats.single_file import open_tensors
-from ..options.groups import LayerOptions
-from ..options.parser import select
+from ..options.adapter import LayerOptions
+from ..options.specs import optional_group
 from ..private import peft_private
 from .adapter_flags import record_origin
 from .adapter_weights import FILE_KINDS, inject, load_layers
@@ -128,7 +128,7 @@ def _add(
     component: str, model: nn.Module, config: Any, initial: InitialLora | None, name: str, options: object
 ) -> bool:
     """False if the patterns leave this component out."""
-    opts = select(LayerOptions, options)
+    opts = optional_group(LayerOptions, options)
     stored = initial.adapter.get(component, {}) if initial else {}
     if initial and stored:
         _continue_from(initial, component, model, config, name)

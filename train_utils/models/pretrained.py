@@ -3,8 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,36 +19,27 @@ from torch import Tensor, nn
 from .. import ranks
 from ..console import progress, say, warn
 from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
+from ..diffusion.samplers import make_scheduler
 from ..errors import TrainingError
 from ..files import cache_root, hash_file, hash_values, read_text
 from ..formats import single_file
 from ..formats.header import Header
 from ..formats.sgm import single_file_key
 from ..memory.budget import VAE_TILE, MemoryBudget
-from ..options.effects import warn_of_no_effect
-from ..options.groups import CacheOptions, LayerOptions, LossOptions, MemoryOptions, ModelOptions
-from ..options.parser import select
+from ..options import TrainOptions
+from ..options.groups import LossOptions
+from ..options.specs import with_values
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
 from ..speed.stacks import joint_weight_of
 from .latents import use_tiles
-from .layer_patterns import check_patterns
 from .locate import POCKET, Repository
-from .samplers import make_scheduler
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash, sha256_of
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
-
-
-@dataclass(frozen=True, kw_only=True)
-class BaseModelOptions(ModelOptions, CacheOptions, MemoryOptions):
-    tokenize_like_comfyui: bool
-    keep_backslashes: bool
-    merge_token_chunks: bool
-    max_token_length: int | None
 
 
 class BaseModel:
@@ -58,13 +49,16 @@ class BaseModel:
     """
 
     def __init__(
-        self, options: object, precision: AutocastManager, budget: MemoryBudget, *, input_latents: int | None = None
+        self,
+        options: TrainOptions,
+        precision: AutocastManager,
+        budget: MemoryBudget,
+        *,
+        input_latents: int | None = None,
     ) -> None:
-        self.opts = opts = select(BaseModelOptions, options)
-        self.is_pocket = opts.pretrained_model_name_or_path == POCKET
-        if self.is_pocket:  # A trial of a command that was written for SDXL.
-            warn_of_no_effect(options, ["variant"], "on the pocket model")
-            self.opts = opts = replace(opts, variant=None)
+        self.is_pocket = options.pretrained_model_name_or_path == POCKET
+        # The pocket model may be trying out a command that was written for SDXL's variants.
+        self.opts = opts = with_values(options, variant=None) if self.is_pocket else options
         self.precision, self.budget, self.device = precision, budget, precision.device
         self.repository = self.repository_for(
             "pretrained_model_name_or_path", revision=opts.revision, variant=opts.variant
@@ -85,10 +79,6 @@ class BaseModel:
         self.sources = {name: (self.repository, name) for name in COMPONENTS}
         if opts.pretrained_vae_model_name_or_path:
             self._use_other_vae(self.repository_for("pretrained_vae_model_name_or_path"))
-        if not self.file:
-            warn_of_no_effect(options, ["model_config"], "unless the base model is a single file")
-        if self.repository.local_path:
-            warn_of_no_effect(options, ["revision", *["variant"] * bool(self.file)], "on this local model")
         self.vae_config = self.configs["vae"]
         self.latent_stride = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
         self.vae_dtype = DTYPES[opts.vae_precision] if opts.vae_precision else precision.vae_dtype(self.vae_config)
@@ -96,11 +86,10 @@ class BaseModel:
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
         self.scheduler_config, self.prediction_source = self._scheduler_config()
-        self._check_weighting(select(LossOptions, options))
+        self._check_weighting(options)
         self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
-        is_new_run = not getattr(options, "resume_from_checkpoint", None)
-        check_patterns(select(LayerOptions, options), self.layout, is_strict=is_new_run and not self.is_pocket)
+        self._gives_skeletons = False
 
     def _configs_for_file(self) -> Path:
         try:
@@ -201,6 +190,8 @@ class BaseModel:
 
     def fetch(self, component: str, *, unrounded: bool = False) -> list[Path]:
         """Its weight files, chosen and downloaded once. Weights that are only ever held in fp16 may come in fp16."""
+        if self._gives_skeletons:
+            return []
         if unrounded or component not in self._files:
             repository, subfolder = self.sources[component]
             is_fp16 = (self.vae_dtype if component == "vae" else self.precision.weight_dtype) == torch.float16
@@ -241,6 +232,16 @@ class BaseModel:
         """A new copy of the component, without weights."""
         return _build_skeleton(component, self.configs[component])
 
+    @contextmanager
+    def without_weights(self) -> Iterator[None]:
+        """Inside it, whatever is loaded or built has shapes but no values. A dry run measures a script's model so."""
+        self._gives_skeletons = True
+        try:
+            with init_empty_weights(include_buffers=False):
+                yield
+        finally:
+            self._gives_skeletons = False
+
     def layout(self, component: str) -> nn.Module:
         """A skeleton for reading names and shapes. It is built once and shared, so it must not be changed."""
         return _shared_skeleton(component, json.dumps(self.configs[component]))
@@ -264,6 +265,8 @@ class BaseModel:
         self, model: Any, component: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype | None
     ) -> Any:
         """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` quantizes layers."""
+        if self._gives_skeletons:
+            return model.to(dtype).requires_grad_(False).eval()
         read = self._reader(component)
         # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
         parameters, unreleased = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0])), 0
@@ -316,7 +319,8 @@ class BaseModel:
             raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
         dtype = self._trainable_dtype if trainable else precision.weight_dtype
         stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
-        self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
+        if not self._gives_skeletons:
+            self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
         self.fetch("unet", unrounded=trainable)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
         unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)
@@ -357,6 +361,12 @@ class BaseModel:
         if ".fp16" in (path := repository.weight_files("")[0]).name:
             raise TrainingError(f"{repository.flag} {repository.name} has only {path.name}; rename it without `.fp16`")
         return folder
+
+    def load_model(self, kind: Any, folder: Path) -> Any:
+        """As `kind.from_pretrained(folder)`, except that a dry run reads no weights."""
+        if self._gives_skeletons:
+            return kind.from_config(kind.load_config(folder))
+        return kind.from_pretrained(folder)
 
 
 def _build_skeleton(component: str, config: Mapping[str, Any]) -> Any:

@@ -3,8 +3,8 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from enum import IntEnum, auto
 from typing import Any
 
 import torch
@@ -17,64 +17,72 @@ from ..errors import TrainingError, summary
 from ..formats.nested_state import pack
 from ..models import TextEncoders
 from ..models.layer_patterns import pattern_name
-from ..options.groups import OPTIMIZERS_WITH_FLAGS, OptimizerOptions
-from ..options.optimizer_classes import finds_one_rate, optimizer_class
+from ..options import TrainOptions
+from ..options.adapter import AdapterFlags
+from ..options.groups import OptimizerOptions
+from ..options.optimizer_classes import OPTIMIZERS_WITH_FLAGS, finds_one_rate, optimizer_class
 from ..options.pairs import keyword_arguments, numbers_by_pattern
-from ..options.parser import select
+from ..options.specs import optional_group
 from ..precision.devices import has_fused_optimizer
 from ..randomness import seeded_at
 
 
-@dataclass(frozen=True, kw_only=True)
-class GroupOptions:
-    learning_rate: float = OptimizerOptions.learning_rate
-    text_encoder_lr: float | None = None
-    text_encoder_2_lr: float | None = None
-    adam_weight_decay_text_encoder: float | None = None
-    new_token_lr: float | None = None
-    loraplus_lr_ratio: float | None = None
-    lr_pattern: tuple[str, ...] = ()
+def _rate_factors(
+    model: nn.Module, lr_pattern: Sequence[str], loraplus_ratio: float | None
+) -> dict[nn.Parameter, float]:
+    """What multiplies each trainable weight's learning rate."""
+    trained = {pattern_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    pairs = numbers_by_pattern("lr_pattern", lr_pattern)
+    for pattern, _ in pairs:
+        if not any(map(pattern.search, trained)):
+            example = next(iter(trained), "")
+            warn(f"--lr_pattern {pattern.pattern} matches no trained weight, whose names are like {example}")
+
+    factors = {}
+    for name, parameter in trained.items():
+        factors[parameter] = math.prod(factor for pattern, factor in pairs if pattern.search(name))
+        if loraplus_ratio and ".lora_B." in name:
+            factors[parameter] *= loraplus_ratio
+    return factors
 
 
-@dataclass(frozen=True, kw_only=True)
-class FactoryOptions(OptimizerOptions):
-    train_batch_size: int
-    gradient_accumulation_steps: int
+class Part(IntEnum):
+    """The parts of a model that can have a rate of their own, in the order of their parameter groups."""
 
-
-def _rate_factors(trained: dict[str, nn.Parameter], opts: GroupOptions) -> dict[nn.Parameter, float]:
-    pairs = numbers_by_pattern("lr_pattern", opts.lr_pattern)
-    for pattern in (pattern for pattern, _ in pairs if not any(map(pattern.search, trained))):
-        warn(
-            f"--lr_pattern {pattern.pattern} matches no trained weight, whose names are like {next(iter(trained), '')}"
-        )
-    return {
-        parameter: math.prod(factor for pattern, factor in pairs if pattern.search(name))
-        * (opts.loraplus_lr_ratio if opts.loraplus_lr_ratio and ".lora_B." in name else 1)
-        for name, parameter in trained.items()
-    }
+    DENOISER = auto()
+    TEXT_ENCODERS = auto()
+    TEXT_ENCODER_2 = auto()
+    NEW_TOKENS = auto()
 
 
 def parameter_groups(
-    model: nn.Module, options: object, text_encoders: TextEncoders | None = None
+    model: nn.Module, options: TrainOptions, text_encoders: TextEncoders | None = None
 ) -> list[dict[str, Any]]:
-    """All that `model` trains. A group has a rate only if a flag gives it one; the rest takes the optimizer's."""
-    opts = select(GroupOptions, options)
-    text_decay, second_lr = opts.adam_weight_decay_text_encoder, opts.text_encoder_2_lr
-    settings = [(None, None), (opts.text_encoder_lr, text_decay), (second_lr, text_decay), (opts.new_token_lr, 0.0)]
-    part_of: dict[nn.Parameter, int] = {}  # An index into the settings.
+    """Group all that `model` trains. A group has a rate only if a flag gives it one; the rest takes the optimizer's."""
+    adapter = optional_group(AdapterFlags, options)
+    rate_and_decay = {
+        Part.DENOISER: (None, None),
+        Part.TEXT_ENCODERS: (adapter.text_encoder_lr, adapter.adam_weight_decay_text_encoder),
+        Part.TEXT_ENCODER_2: (adapter.text_encoder_2_lr, adapter.adam_weight_decay_text_encoder),
+        Part.NEW_TOKENS: (adapter.new_token_lr, 0.0),
+    }
+    part_of: dict[nn.Parameter, Part] = {}
     if text_encoders:
-        part_of = dict.fromkeys(text_encoders.parameters(), 1)
-        part_of |= dict.fromkeys(text_encoders.text_encoder_2.parameters() if second_lr is not None else (), 2)
-        part_of |= dict.fromkeys(text_encoders.new_rows(), 3)
-    trained = {pattern_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        part_of |= dict.fromkeys(text_encoders.parameters(), Part.TEXT_ENCODERS)
+        if adapter.text_encoder_2_lr is not None:
+            part_of |= dict.fromkeys(text_encoders.text_encoder_2.parameters(), Part.TEXT_ENCODER_2)
+        part_of |= dict.fromkeys(text_encoders.new_rows(), Part.NEW_TOKENS)
+
     members = defaultdict(list)
-    for parameter, factor in _rate_factors(trained, opts).items():
-        members[part_of.get(parameter, 0), factor].append(parameter)
+    for parameter, factor in _rate_factors(model, options.lr_pattern, adapter.loraplus_lr_ratio).items():
+        members[part_of.get(parameter, Part.DENOISER), factor].append(parameter)
+
     groups = []
-    for part, factor in sorted(members, key=lambda key: (key[0], key[1] != 1, -key[1])):  # The first's rate is logged.
-        rate, decay = settings[part]
-        rate = rate if factor == 1 else factor * (opts.learning_rate if rate is None else rate)
+    # The first group's rate is logged, so in each part the unmultiplied one comes first.
+    for part, factor in sorted(members, key=lambda key: (key[0], key[1] != 1, -key[1])):
+        rate, decay = rate_and_decay[part]
+        if factor != 1:
+            rate = factor * (options.learning_rate if rate is None else rate)
         group = {"params": members[part, factor], "lr": rate, "weight_decay": decay}
         groups.append({key: value for key, value in group.items() if value is not None})
     return groups
@@ -106,9 +114,10 @@ def _try_out(kind: type[Optimizer], arguments: dict[str, Any], device: torch.dev
     pack(list(optimizer.state.values()), "its state", {})
 
 
-def make_optimizer(parameters: Iterable[Any], options: object, device: torch.device) -> Optimizer:
+def make_optimizer(parameters: Iterable[Any], options: TrainOptions, device: torch.device) -> Optimizer:
     """The class that `--optimizer` names. `parameters` are weights or groups, as for any torch optimizer."""
-    opts, groups = select(FactoryOptions, options), list(parameters)
+    opts = options
+    groups = list(parameters)
     if not groups:
         raise TrainingError("the model has no trainable parameters")
     kind = optimizer_class(opts.optimizer)

@@ -12,8 +12,6 @@ from ..batches import TrainingData
 from ..console import say, warn
 from ..memory.guard import MemoryGuard
 from ..models.adapter_flags import check_adapter_flags
-from ..options.groups import SpeedOptions
-from ..options.parser import select
 from ..run import Run
 from ..run.settings import Settings
 from ..speed.speedups import Speedups
@@ -21,7 +19,7 @@ from .checks import check_optimizer, check_scheduler, refuse
 from .ema import EMA
 from .engine import Engine
 from .state import TrainingState
-from .updater import UpdateOptions, Updater
+from .updater import Updater
 
 
 def _engine_class() -> type[Engine]:
@@ -49,7 +47,9 @@ def prepare(
 
     The script steps `lr_scheduler` itself, and hands it over so that it is checkpointed.
     """
-    opts, engine_class, precision = select(UpdateOptions, run.opts), _engine_class(), run.precision
+    opts = run.opts
+    precision = run.precision
+    engine_class = _engine_class()
     is_sharded = engine_class.is_sharded
     check_optimizer(model, optimizer, is_sharded=is_sharded, steps_singly=opts.fused_backward or opts.full_bf16)
     check_scheduler(optimizer, lr_scheduler)
@@ -71,9 +71,7 @@ def prepare(
     memory = MemoryGuard(run.memory, model, data.workload())
     memory.make_plan(run.resumed.state if run.resumed else None)
     precision.prepare(model, dtype, move=not is_sharded)
-    speedups = Speedups(
-        model, select(SpeedOptions, run.opts), precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size
-    )
+    speedups = Speedups(model, run.opts, precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size)
     if speedups.keeps_more_than_planned:
         run.memory.expect_stock_blocks()
         memory = MemoryGuard(run.memory, model, data.workload())

@@ -5,7 +5,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,6 +18,9 @@ from ..errors import Diverged, TrainingError, is_out_of_memory, summary
 from ..memory.budget import MemoryPlan
 from ..memory.guard import MemoryGuard
 from ..models.kohya_adapters import NormLimit
+from ..options import TrainOptions
+from ..options.adapter import AdapterFlags
+from ..options.specs import optional_group
 from ..precision.devices import release_memory
 from ..precision.modules import evaluation_mode
 from ..randomness import seed_at, seeded_at
@@ -30,23 +32,12 @@ from .per_parameter import step_one
 from .state import TrainingState
 
 
-@dataclass(frozen=True, kw_only=True)
-class UpdateOptions:
-    seed: int
-    max_grad_norm: float
-    full_bf16: bool
-    fused_backward: bool
-    compile: bool
-    cuda_graphs: bool
-    scale_weight_norms: float | None = None
-
-
 class Updater:
     """`prepare` returns it. The loss calls `model`, which is `module` wrapped for several processes."""
 
     def __init__(
         self,
-        opts: UpdateOptions,
+        opts: TrainOptions,
         data: TrainingData,
         state: TrainingState,
         memory: MemoryGuard,
@@ -66,7 +57,8 @@ class Updater:
         self.scheduler_steps_at_update: int | None = None
         self.has_started = state.steps_done >= data.total_steps  # A finished run may be resumed only to export it.
         self._accumulation = Accumulation()
-        self._norm_limit = NormLimit(self.module, opts.scale_weight_norms) if opts.scale_weight_norms else None
+        max_norm = optional_group(AdapterFlags, opts).scale_weight_norms
+        self._norm_limit = NormLimit(self.module, max_norm) if max_norm else None
         self._has_buffers = bool(state.buffers())
         self._can_repeat = self._is_updating = self._may_step = False
         self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from . import conditions as when
 from .specs import option
 
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 MAX_STEPS = 1_000_000_000
 SCORE_MODEL = "facebook/dinov2-small"
 SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
-OPTIMIZERS_WITH_FLAGS = ("adamw", "adamw8bit", "adafactor", "prodigy")  # Such as --adam_beta1.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,13 +17,19 @@ class ModelOptions:
     """Base model."""
 
     pretrained_model_name_or_path: str = option(
-        SDXL, "A Hub name, a diffusers folder, a single .safetensors file, or `pocket` for the built-in tiny model."
+        SDXL,
+        "A Hub name, a diffusers folder, a single .safetensors file, or `pocket` for the built-in tiny model.",
+        essential=True,
     )
     pretrained_vae_model_name_or_path: str | None = option(None, "Another VAE: a Hub name, folder or single file.")
-    revision: str | None = option(None, "The base model's Hub branch, tag or commit.")
-    variant: str | None = option(None, "The variant of the weight files; fp16 is chosen where it will do.")
-    model_config: str = option(SDXL, "The Hub name or folder that has the configs and tokenizers for a single file.")
-    tokenizer_name: str | None = option(None, "Take both tokenizers from this Hub name or folder.")
+    revision: str | None = option(None, "The base model's Hub branch, tag or commit.", in_trial=False)
+    variant: str | None = option(
+        None, "The variant of the weight files; fp16 is chosen where it will do.", in_trial=False
+    )
+    model_config: str = option(
+        SDXL, "The Hub name or folder that has the configs and tokenizers for a single file.", in_trial=False
+    )
+    tokenizer_name: str | None = option(None, "Take both tokenizers from this Hub name or folder.", in_trial=False)
     prediction_type: Literal["epsilon", "v_prediction"] | None = option(None, "Override the model's prediction type.")
     zero_terminal_snr: bool = option(False, "Rescale the schedule to end in pure noise. Needs v-prediction.")
 
@@ -34,7 +40,10 @@ class CacheOptions:
 
     cache_dir: str | None = option(None, "Where downloaded models and datasets are kept.", exact=False)
     encoding_cache_dir: str | None = option(
-        None, "Where latents and text embeddings are cached; by default beside the downloads.", exact=False
+        None,
+        "Where latents and text embeddings are cached; by default beside the downloads.",
+        exact=False,
+        creates=True,
     )
     hub_token: str | None = option(None, "The token for the Hub. Never stored.", stored=False)
 
@@ -69,10 +78,16 @@ class LossOptions:
     loss_type: Literal["l2", "l1", "huber", "smooth_l1"] = option(
         "l2", "How an error e counts. huber is 2c(sqrt(e^2 + c^2) - c), and smooth_l1 the same over c."
     )
-    huber_c: float = option(0.1, "That c, at the highest noise.", above=0)
-    huber_schedule: Literal["snr", "exponential", "constant"] = option("snr", "How c rises towards 1 with less noise.")
-    huber_scale: float = option(1.0, "Multiplies an exponential or constant c.", above=0)
-    huber_delta: float | None = option(None, "With l2, errors past this size count linearly: torch's Huber.", above=0)
+    huber_c: float = option(0.1, "That c, at the highest noise.", above=0, ignored=[when.WITHOUT_HUBER])
+    huber_schedule: Literal["snr", "exponential", "constant"] = option(
+        "snr", "How c rises towards 1 with less noise.", ignored=[when.WITHOUT_HUBER]
+    )
+    huber_scale: float = option(
+        1.0, "Multiplies an exponential or constant c.", above=0, ignored=[when.WITHOUT_HUBER, when.ON_THE_SNR_SCHEDULE]
+    )
+    huber_delta: float | None = option(
+        None, "With l2, errors past this size count linearly: torch's Huber.", above=0, ignored=[when.WITHOUT_L2]
+    )
     min_timestep: int = option(0, "The first timestep trained.", at_least=0)
     max_timestep: int | None = option(None, "Train only timesteps below this.", at_least=1)
 
@@ -83,12 +98,20 @@ class StepOptions:
 
     seed: int = option(0, "Fixes order, crops, noise, initial weights and validation images.", at_least=0)
     train_batch_size: int = option(
-        1, "Images in one forward pass of one process.", at_least=1, at_most=1024, exact=False
+        1,
+        "Images in one forward pass of one process.",
+        at_least=1,
+        at_most=1024,
+        exact=False,
+        essential=True,
+        in_trial=4,
     )
     gradient_accumulation_steps: int = option(
-        1, "Batches in one optimizer step.", at_least=1, at_most=4096, exact=False
+        1, "Batches in one optimizer step.", at_least=1, at_most=4096, exact=False, in_trial=2
     )
-    num_train_epochs: int | None = option(None, "Passes over the data.", at_least=1, at_most=MAX_STEPS, exact=False)
+    num_train_epochs: int | None = option(
+        None, "Passes over the data.", at_least=1, at_most=MAX_STEPS, exact=False, in_trial=False
+    )
     max_train_steps: int | None = option(
         None,
         "Optimizer steps; overrides the epochs. With neither, the length follows from the method and the data.",
@@ -96,8 +119,13 @@ class StepOptions:
         at_most=MAX_STEPS,
         exact=False,
         instead_of="num_train_epochs",
+        overrides=["num_train_epochs"],
+        essential=True,
+        in_trial=10,
     )
-    repeats: int = option(1, "How often each image is trained on in an epoch.", at_least=1, at_most=100_000)
+    repeats: int = option(
+        1, "How often each image is trained on in an epoch.", at_least=1, at_most=100_000, per_subset=True
+    )
     pad_buckets: bool = option(
         False, "Fill each bucket's last batch from that bucket, so that an epoch has as many steps as in kohya."
     )
@@ -107,26 +135,49 @@ class StepOptions:
 class OptimizerOptions:
     """Optimizer."""
 
-    learning_rate: float = option(1e-4, "The peak learning rate. For Prodigy and D-Adaptation it is 1.", at_least=0)
+    learning_rate: float = option(
+        1e-4,
+        "The peak learning rate. For Prodigy and D-Adaptation it is 1.",
+        at_least=0,
+        ignored=[when.WITH_RELATIVE_STEP],
+        essential=True,
+    )
     scale_lr: bool = option(False, "Multiply the rates by the images in an optimizer step.")
     lr_pattern: tuple[str, ...] = option(
-        (), "`PATTERN=FACTOR` multiplies the rate of the weights whose names match, as in `up_blocks.0=0.5`."
+        (),
+        "`PATTERN=FACTOR` multiplies the rate of the weights whose names match, as in `up_blocks.0=0.5`.",
+        ignored=[when.WITH_ONE_RATE, when.WITH_RELATIVE_STEP],
     )
     optimizer: str = option(
         "adamw",
         "adamw, adamw8bit, adafactor, prodigy, or any class of torch, bitsandbytes or "
         "pytorch_optimizer, such as Lion, CAME or ScheduleFreeAdamW.",
+        essential=True,
     )
     optimizer_args: tuple[str, ...] = option((), "Its arguments, such as `weight_decay=0.1 betas=0.9,0.99`.")
-    use_8bit_adam: bool = option(False, "The same as --optimizer adamw8bit.", instead_of="optimizer")
-    adam_beta1: float = option(0.9, "For AdamW and Prodigy.", at_least=0, below=1)
-    adam_beta2: float = option(0.999, "For AdamW and Prodigy.", at_least=0, below=1)
-    adam_weight_decay: float = option(1e-2, "Decoupled weight decay.", at_least=0)
-    adam_epsilon: float = option(1e-8, "For AdamW and Prodigy.", above=0)
-    prodigy_beta3: float | None = option(None, "Smooths Prodigy's step size; by default the root of beta2.", above=0)
-    prodigy_decouple: bool = option(True, "Decouple Prodigy's weight decay.")
-    prodigy_use_bias_correction: bool = option(True, "Use Adam's bias correction in Prodigy.")
-    prodigy_safeguard_warmup: bool = option(True, "Keep warm-up out of Prodigy's estimate.")
+    use_8bit_adam: bool = option(
+        False, "The same as --optimizer adamw8bit.", instead_of="optimizer", ignored=[when.WITHOUT_ADAMW]
+    )
+    adam_beta1: float = option(
+        0.9, "For AdamW and Prodigy.", at_least=0, below=1, ignored=[when.ON_ADAFACTOR, when.ON_OTHER_OPTIMIZERS]
+    )
+    adam_beta2: float = option(
+        0.999, "For AdamW and Prodigy.", at_least=0, below=1, ignored=[when.ON_ADAFACTOR, when.ON_OTHER_OPTIMIZERS]
+    )
+    adam_weight_decay: float = option(1e-2, "Decoupled weight decay.", at_least=0, ignored=[when.ON_OTHER_OPTIMIZERS])
+    adam_epsilon: float = option(
+        1e-8, "For AdamW and Prodigy.", above=0, ignored=[when.ON_ADAFACTOR, when.ON_OTHER_OPTIMIZERS]
+    )
+    prodigy_beta3: float | None = option(
+        None, "Smooths Prodigy's step size; by default the root of beta2.", above=0, ignored=[when.WITHOUT_PRODIGY]
+    )
+    prodigy_decouple: bool = option(True, "Decouple Prodigy's weight decay.", ignored=[when.WITHOUT_PRODIGY])
+    prodigy_use_bias_correction: bool = option(
+        True, "Use Adam's bias correction in Prodigy.", ignored=[when.WITHOUT_PRODIGY]
+    )
+    prodigy_safeguard_warmup: bool = option(
+        True, "Keep warm-up out of Prodigy's estimate.", ignored=[when.WITHOUT_PRODIGY]
+    )
     max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     use_ema: bool = option(False, "Validate and export an exponential moving average (EMA) of the weights.")
     ema_decay: float = option(0.9999, "The average's decay, once warmed up.", at_least=0, below=1, needs="use_ema")
@@ -138,27 +189,40 @@ class SchedulerOptions:
 
     lr_scheduler: Literal[
         "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial"
-    ] = option("constant", "The shape of the learning-rate curve.")
+    ] = option("constant", "The shape of the learning-rate curve.", ignored=[when.WITH_RELATIVE_STEP], essential=True)
     lr_warmup_steps: int | None = option(
         None,
         "Optimizer steps of warm-up; by default a tenth of the run, up to 500. The constant schedule has none.",
         at_least=0,
         at_most=MAX_STEPS,
         formerly=500,
+        ignored=[when.WITHOUT_WARMUP],
+        in_trial=2,
     )
     lr_warmup_ratio: float | None = option(
-        None, "Warm-up as a share of the run.", at_least=0, below=1, instead_of="lr_warmup_steps"
+        None,
+        "Warm-up as a share of the run.",
+        at_least=0,
+        below=1,
+        instead_of="lr_warmup_steps",
+        ignored=[when.WITHOUT_WARMUP],
+        overrides=["lr_warmup_steps"],
     )
-    lr_min_ratio: float = option(0.0, "The rate falls to this share of its peak, not to 0.", at_least=0, at_most=1)
+    lr_min_ratio: float = option(
+        0.0, "The rate falls to this share of its peak, not to 0.", at_least=0, at_most=1, ignored=[when.WITHOUT_DECAY]
+    )
     lr_period: int | None = option(
         None,
         "Steps from the peak to the floor; by default the whole run. After them, cosine rises again, "
         "cosine_with_restarts starts again, and the others stay.",
         at_least=1,
         at_most=MAX_STEPS,
+        ignored=[when.WITHOUT_DECAY],
     )
-    lr_num_cycles: int = option(1, "Cycles of cosine_with_restarts.", at_least=1, at_most=MAX_STEPS)
-    lr_power: float = option(1.0, "The power of the polynomial schedule.", above=0)
+    lr_num_cycles: int = option(
+        1, "Cycles of cosine_with_restarts.", at_least=1, at_most=MAX_STEPS, ignored=[when.WITHOUT_RESTARTS]
+    )
+    lr_power: float = option(1.0, "The power of the polynomial schedule.", above=0, ignored=[when.WITHOUT_POLYNOMIAL])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,7 +230,9 @@ class DeviceOptions:
     """Device and precision."""
 
     device: Literal["auto", "cuda", "mps", "cpu"] = option("auto", "An absent device is an error.")
-    mixed_precision: Literal["no", "fp16", "bf16"] | None = option(None, "By default the launcher's choice, else no.")
+    mixed_precision: Literal["no", "fp16", "bf16"] | None = option(
+        None, "By default the launcher's choice, else no.", essential=True
+    )
     no_autocast: bool = option(False, "Half frozen weights and fp32 trainable ones, each computing in its own dtype.")
     allow_mps_bf16: bool = option(False, "Allow bf16 on Apple silicon with macOS 14 or later.", exact=False)
     allow_tf32: bool = option(False, "Allow TF32 matrix products on NVIDIA GPUs.")
@@ -178,7 +244,10 @@ class MemoryOptions:
     """Memory (VRAM)."""
 
     max_memory: str | None = option(
-        None, "Fit in this much VRAM (RAM on a CPU), such as 8GiB; by default what is free.", exact=False
+        None,
+        "Fit in this much VRAM (RAM on a CPU), such as 8GiB; by default what is free.",
+        exact=False,
+        essential=True,
     )
     gradient_checkpointing: bool | None = option(
         None, "Checkpoint every block, or with `false` none; by default as few as fit.", exact=False
@@ -188,7 +257,9 @@ class MemoryOptions:
     )
     full_bf16: bool = option(False, "Keep trainable weights in bf16, with stochastic rounding.")
     fused_backward: bool = option(False, "Update each weight during backward, so gradients never pile up.")
-    vae_precision: Literal["fp32", "fp16", "bf16"] | None = option(None, "By default fp32, unless the VAE allows half.")
+    vae_precision: Literal["fp32", "fp16", "bf16"] | None = option(
+        None, "By default fp32, unless the VAE allows half.", in_trial=False
+    )
     vae_tiling: bool = option(False, "Encode and decode in 512 px tiles. Saves memory, but changes latents.")
 
 
@@ -206,14 +277,17 @@ class ValidationOptions:
     """Validation and sample images."""
 
     validation_prompt: tuple[str, ...] = option(
-        (), "Prompts for sample images, made before, during and after training; or kohya's file of them.", exact=False
+        (),
+        "Prompts for sample images, made before, during and after training; or kohya's file of them.",
+        exact=False,
+        essential=True,
     )
     validation_negative_prompt: str = option("", "What those images should not show.", exact=False)
     validation_size: str | None = option(
-        None, "Their width and height, such as 832x1216; by default the resolution.", exact=False
+        None, "Their width and height, such as 832x1216; by default the resolution.", exact=False, in_trial=False
     )
     validation_sampler: SamplerName | None = option(None, "By default the base model's scheduler.", exact=False)
-    num_validation_images: int = option(4, "Images for each prompt.", at_least=0, at_most=256, exact=False)
+    num_validation_images: int = option(4, "Images for each prompt.", at_least=0, at_most=256, exact=False, in_trial=1)
     validation_steps: int | None = option(
         None, "Validate every this many steps; 500 if unset.", at_least=1, exact=False
     )
@@ -221,7 +295,7 @@ class ValidationOptions:
         None, "Validate every this many epochs.", at_least=1, exact=False, instead_of="validation_steps"
     )
     validation_inference_steps: int = option(
-        25, "Denoising steps for a validation or class image.", at_least=1, at_most=999, exact=False
+        25, "Denoising steps for a validation or class image.", at_least=1, at_most=999, exact=False, in_trial=8
     )
     validation_guidance_scale: float = option(5.0, "Classifier-free guidance for the same.", at_least=0, exact=False)
     validation_split: float = option(0.0, "Hold out this share of the images and track its loss.", at_least=0, below=1)
@@ -259,6 +333,7 @@ class SnapshotOptions:
         None,
         "Names the final file for ComfyUI, NAME.safetensors, and the snapshots, which else take the folder's name.",
         exact=False,
+        creates=True,
     )
     no_metadata: bool = option(False, "Record in the weights' header only what loading needs.", exact=False)
     publish_tags: bool = option(
@@ -273,9 +348,14 @@ class SnapshotOptions:
 class OutputOptions:
     """Output and checkpoints."""
 
-    output_dir: str = option("sdxl-output", "Where weights, checkpoints, images and logs go.", exact=False)
+    output_dir: str = option(
+        "sdxl-output", "Where weights, checkpoints, images and logs go.", exact=False, essential=True, creates=True
+    )
     overwrite_output_dir: bool = option(
-        False, "Delete what an earlier run wrote there. Other files in the way are set aside.", stored=False
+        False,
+        "Delete what an earlier run wrote there. Other files in the way are set aside.",
+        stored=False,
+        in_trial=False,
     )
     checkpointing_steps: int = option(
         500, "Save a checkpoint every this many steps and at the end; 0 saves none.", at_least=0, exact=False
@@ -287,9 +367,15 @@ class OutputOptions:
         exact=False,
         needs="checkpointing_steps",
     )
-    checkpoints_total_limit: int | None = option(None, "Keep this many, besides the best.", at_least=1, exact=False)
+    checkpoints_total_limit: int | None = option(
+        None, "Keep this many, besides the best.", at_least=1, exact=False, ignored=[when.WITHOUT_CHECKPOINTS]
+    )
     resume_from_checkpoint: str | None = option(
-        None, "A checkpoint folder, or `latest`. Options that are not given are taken from it.", stored=False
+        None,
+        "A checkpoint folder, or `latest`. Options that are not given are taken from it.",
+        stored=False,
+        essential=True,
+        in_trial=False,
     )
 
 
@@ -298,8 +384,16 @@ class LoggingOptions:
     """Logging."""
 
     report_to: Literal["tensorboard", "wandb", "all", "none"] = option("tensorboard", "Trackers.", exact=False)
-    logging_dir: str = option("logs", "TensorBoard's folder, inside the output folder.", exact=False)
-    tracker_project_name: str = option("sdxl-training", "The project name in the trackers.", exact=False)
+    logging_dir: str = option(
+        "logs",
+        "TensorBoard's folder, inside the output folder.",
+        exact=False,
+        ignored=[when.WITHOUT_TENSORBOARD],
+        creates=True,
+    )
+    tracker_project_name: str = option(
+        "sdxl-training", "The project name in the trackers.", exact=False, ignored=[when.WITHOUT_TRACKERS], creates=True
+    )
     debug_loss: bool = option(False, "Log each image's loss under its name.", exact=False)
 
 
@@ -307,44 +401,28 @@ class LoggingOptions:
 class HubOptions:
     """Uploading."""
 
-    push_to_hub: bool = option(False, "Upload the weights and the model card at the end.", exact=False)
+    push_to_hub: bool = option(False, "Upload the weights and the model card at the end.", exact=False, in_trial=False)
     hub_model_id: str | None = option(
-        None, "The repository; by default the output folder's name.", exact=False, needs="push_to_hub"
+        None, "The repository; by default the output folder's name.", exact=False, needs="push_to_hub", in_trial=False
     )
-    hub_private_repo: bool = option(False, "Upload in private, as by default.", exact=False, needs="push_to_hub")
+    hub_private_repo: bool = option(
+        False, "Upload in private, as by default.", exact=False, needs="push_to_hub", in_trial=False
+    )
     hub_public_repo: bool = option(
-        False, "Upload where anyone can download it.", exact=False, needs="push_to_hub", instead_of="hub_private_repo"
+        False,
+        "Upload where anyone can download it.",
+        exact=False,
+        needs="push_to_hub",
+        instead_of="hub_private_repo",
+        in_trial=False,
     )
     overwrite_hub_repo: bool = option(
         False,
         "Replace the card and weights in a repository that this run did not fill.",
         stored=False,
         needs="push_to_hub",
+        in_trial=False,
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class LayerOptions:
-    """The adapter's layers."""
-
-    conv_rank: int | None = option(None, "The rank on 3x3 convolutions; by default --rank.", at_least=1, below=2**31)
-    conv_alpha: float | None = option(None, "Their alpha; by default it keeps the others' alpha / rank.", above=0)
-    target_pattern: tuple[str, ...] = option(
-        (),
-        "In place of --lora_targets, adapt the layers whose names match a regular expression. Names are like "
-        "`unet.mid_block.attentions.0.transformer_blocks.1.attn2.to_k` and `text_encoder_2.encoder.layers.0.mlp.fc1`.",
-    )
-    exclude_pattern: tuple[str, ...] = option((), "Leave out the layers whose names match.")
-    rank_pattern: tuple[str, ...] = option((), "`PATTERN=RANK` for the layers that match; the first match counts.")
-    alpha_pattern: tuple[str, ...] = option((), "`PATTERN=ALPHA`, in the same way.")
-    adapter_init: Literal["peft", "kohya"] = option(
-        "peft", "Whose starting weights. With kohya, a LoKr whose second factor is whole also ignores alpha."
-    )
-    network_dropout: float = option(0.0, "Dropout between LoRA's down and up matrices.", at_least=0, below=1)
-    rank_dropout: float = option(
-        0.0, "Drop whole ranks for each sample; for LoHa and LoKr, the update's rows.", at_least=0, below=1
-    )
-    module_dropout: float = option(0.0, "Drop a layer's whole adapter for a batch.", at_least=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)

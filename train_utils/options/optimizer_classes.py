@@ -9,6 +9,8 @@ from torch.optim import Optimizer
 
 from ..errors import TrainingError, require
 
+OPTIMIZERS_WITH_FLAGS = ("adamw", "adamw8bit", "adafactor", "prodigy")  # Such as --adam_beta1.
+
 # Only these are imported: a config may come from anyone.
 MODULES = {
     "torch": "torch.optim",

@@ -20,25 +20,20 @@ from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
 from .merging import merge
 from .recipes import find_config, is_recipe, recipe_names
-from .resuming import MODEL, find_earlier_run, is_written_by_a_run, names_data, with_former_values
+from .resuming import find_earlier_run, is_written_by_a_run, names_data, with_former_values, with_usual_names
 from .specs import UNSET, Spec, as_stored, specs_of
 from .suggestions import hint_for
+from .trial import MODEL
 
 Options = TypeVar("Options")
 
 # A second value is meant as one more, not as a correction, so it must not replace the first.
-ONLY_ONE = ("train_data_dir", "instance_data_dir", "metadata_file")
+ONLY_ONE = ("train_data_dir", "metadata_file")
 FLAG = re.compile(
     r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
 )  # Or a dash, from a web page.
 PATH_KEYS = ("_dir", "_path", "_file", "_json", "_config", "_weights", "_prompts", "_image", "init_lora", "vae")
 GIVEN = "_given_names"
-MOST_NEEDED = """
-    pretrained_model_name_or_path train_data_dir conditioning_data_dir original_image_data_dir instance_prompt
-    trigger_word output_dir resolution mixed_precision train_batch_size max_train_steps learning_rate lr_scheduler
-    optimizer rank lora_alpha lora_targets train_text_encoder validation_prompt validation_image val_image_url_or_path
-    resume_from_checkpoint dry_run validation_steps gradient_accumulation_steps checkpointing_steps max_memory seed
-    """.split()  # noqa: SIM905 (--help starts with the first twenty that a script has)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -61,7 +56,7 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
         help=f"Read options from a TOML file, or from a recipe: {', '.join(recipe_names())}. Several merge in order, "
         "and flags override them.",
     )
-    titles = dict.fromkeys([name for name in MOST_NEEDED if name in specs][:20], "What most runs need")
+    titles = dict.fromkeys([name for name, spec in specs.items() if spec.rules.essential], "What most runs need")
     titles |= {name: spec.group for name, spec in specs.items() if name not in titles}
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
     for spec in map(specs.__getitem__, titles):
@@ -111,12 +106,16 @@ def _read_flags(
         if name == "config" or specs[name].many:
             flags[name] = values
             continue
-        flags[name], distinct = values[-1], list(dict.fromkeys(values))
-        if name in ONLY_ONE and values[-1] and len(sources := list(filter(None, distinct))) > 1:
-            hint = "; --subsets takes several folders" * name.endswith("_dir")
+        flags[name] = values[-1]
+        distinct = list(dict.fromkeys(values))
+        sources = list(filter(None, distinct))
+        takes_only_one = name in ONLY_ONE or specs[name].rules.instead_of in ONLY_ONE
+        if takes_only_one and values[-1] and len(sources) > 1:
+            hint = "; --subsets takes several folders" if name.endswith("_dir") else ""
             problems.append(f"--{name} is given as both {sources[0]} and {sources[1]}, but takes only one{hint}")
         elif len(distinct) > 1:
-            say(f"--{name} is given more than once, and the last counts{f': {values[-1]}' * (name != 'hub_token')}.")
+            shown = "" if name == "hub_token" else f": {values[-1]}"
+            say(f"--{name} is given more than once, and the last counts{shown}.")
     return flags
 
 
@@ -228,7 +227,7 @@ def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], def
     """A run that died before its first checkpoint starts again from its config, unless the command gives data."""
     folder = given.get("output_dir", default_output_dir)
     path = Path(os.path.expanduser(folder), "config.toml")
-    if given.get("resume_from_checkpoint") != "latest" or names_data(given) or not os.path.isfile(path):
+    if given.get("resume_from_checkpoint") != "latest" or names_data(given, specs) or not os.path.isfile(path):
         return dict(given)
     table = read_toml(path, "the run's config")
     is_for_another_model = MODEL in given and given[MODEL] != table.get(MODEL)
@@ -266,12 +265,12 @@ def parse_options(
     flags, configs = _read_command(sys.argv[1:] if argv is None else argv, specs, description)
     stored = configs.values
     if stored and trial.is_trial(stored, flags):
-        stored = trial.shrunk(stored, flags, {name: spec.default for name, spec in specs.items()})
+        stored = trial.shrunk(stored, flags, specs)
     given = merge(stored, flags, specs, say)
 
     from_recipes = configs.from_recipes - flags.keys()
     values = _over_checkpoint(given, from_recipes, specs, getattr(cls, "output_dir", ""))
-    if defaults and (filled := defaults(values)):
+    if defaults and (filled := defaults(with_usual_names(values, specs))):
         if values == given and "output_dir" in filled:  # A demo has its own folder, which may hold the checkpoint.
             values = _over_checkpoint(given, from_recipes, specs, filled["output_dir"])
         values = merge(filled, values, specs)
@@ -288,12 +287,6 @@ def given_names(opts: Any) -> frozenset[str]:
         return getattr(opts, GIVEN)
     specs = specs_of(type(opts)) if dataclasses.is_dataclass(opts) else {}
     return frozenset(name for name, spec in specs.items() if getattr(opts, name) != spec.default)
-
-
-def select(kind: type[Options], opts: object) -> Options:
-    """Only the options that `kind` declares. One that the script does not have keeps `kind`'s default."""
-    names = (field.name for field in dataclasses.fields(kind))  # type: ignore[arg-type]
-    return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
 
 
 def stored_values(opts: Any) -> dict[str, Any]:

@@ -9,10 +9,9 @@ from typing import Any
 
 from ..errors import TrainingError
 from .specs import Spec, as_stored
-from .trial import POCKET
+from .trial import MODEL, POCKET
 
-MODEL = "pretrained_model_name_or_path"
-DATA_OPTIONS = ("train_data_dir", "dataset_name", "instance_data_dir", "subsets")
+DATA_OPTIONS = ("train_data_dir", "dataset_name", "subsets")
 ONLY_A_RUN_WRITES = {"model_config", "lr_power", "debug_loss", "tracker_project_name"}
 
 
@@ -27,8 +26,15 @@ def is_written_by_a_run(config: Mapping[str, Any]) -> bool:
     return config.keys() >= ONLY_A_RUN_WRITES
 
 
-def names_data(given: Mapping[str, Any]) -> bool:
-    return any(given.get(name) for name in DATA_OPTIONS)
+def with_usual_names(given: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
+    """`given`, with the data also under its usual name if the script has another, as DreamBooth does."""
+    usual = {specs[name].rules.instead_of: value for name, value in given.items() if name in specs}
+    return {name: usual[name] for name in DATA_OPTIONS if name in usual} | dict(given)
+
+
+def names_data(given: Mapping[str, Any], specs: Mapping[str, Spec]) -> bool:
+    values = with_usual_names(given, specs)
+    return any(values.get(name) for name in DATA_OPTIONS)
 
 
 def with_former_values(stored: Mapping[str, Any], specs: Mapping[str, Spec]) -> dict[str, Any]:
@@ -69,11 +75,11 @@ def _first_readable(wanted: str, output_dir: str) -> EarlierRun | None:
     return None
 
 
-def _is_a_trial_in_the_way(earlier: EarlierRun, given: Mapping[str, Any]) -> bool:
+def _is_a_trial_in_the_way(earlier: EarlierRun, given: Mapping[str, Any], specs: Mapping[str, Spec]) -> bool:
     """A real run moves a trial's files aside, and starts from the beginning."""
     if given["resume_from_checkpoint"] != "latest" or earlier.options.get(MODEL) != POCKET:
         return False
-    if MODEL not in given and names_data(given):
+    if MODEL not in given and names_data(given, specs):
         raise TrainingError(
             f"{earlier.checkpoint} is from a trial on the pocket model. To continue the trial, add --{MODEL} {POCKET}; "
             "to start the real run, leave out --resume_from_checkpoint",
@@ -87,7 +93,7 @@ def find_earlier_run(given: Mapping[str, Any], specs: Mapping[str, Spec], defaul
     if not (wanted := given.get("resume_from_checkpoint")):
         return None
     earlier = _first_readable(wanted, given.get("output_dir", default_output_dir))
-    if earlier is None or _is_a_trial_in_the_way(earlier, given):
+    if earlier is None or _is_a_trial_in_the_way(earlier, given, specs):
         return None
 
     known = {name: value for name, value in earlier.options.items() if name in specs and specs[name].rules.stored}

@@ -2,22 +2,21 @@
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from ..errors import TrainingError
 from . import data, groups, length
+from .adapter import MAX_RANK, AdapterFlags
 from .kohya_flags import translator_hint
 from .merging import merge
-from .optimizer_classes import finds_one_rate
+from .optimizer_classes import OPTIMIZERS_WITH_FLAGS, finds_one_rate
 from .pairs import compiled, keyword_arguments, numbers_by_pattern, width_and_height
 from .resuming import find_earlier_run
 from .specs import option, specs_of
 from .subsets import SubsetOptions
 from .trial import POCKET, POCKET_RESOLUTION
 
-MAX_RANK = 4096
 NAMES_OF_OTHER_FILES = ("pytorch_lora_weights", "diffusion_pytorch_model", "extra_weights")
-LIMITS = {"num_class_images": 100_000, "sample_batch_size": 1024}  # Here, so that copied scripts get them too.
 
 
 def refuse_if(condition: object, message: str) -> None:
@@ -76,9 +75,7 @@ class TrainOptions(
             "--dataset_config_name names a Hub dataset's configuration; "
             + translator_hint(f"--dataset_config {self.dataset_config_name}"),
         )
-        for name, most in LIMITS.items():
-            refuse_if((value := getattr(self, name, 0)) > most, f"--{name} must be at most {most:,}, not {value}")
-        if self.optimizer.lower() in groups.OPTIMIZERS_WITH_FLAGS:
+        if self.optimizer.lower() in OPTIMIZERS_WITH_FLAGS:
             object.__setattr__(self, "optimizer", self.optimizer.lower())
         keyword_arguments("optimizer_args", self.optimizer_args)
         numbers_by_pattern("lr_pattern", self.lr_pattern)
@@ -86,7 +83,7 @@ class TrainOptions(
             object.__setattr__(self, "optimizer", "adamw8bit")
         refuse_if(self.enable_npu_flash_attention, "--enable_npu_flash_attention: Ascend NPUs are not supported")
         refuse_if(self.center_crop and self.random_crop, "choose one of --center_crop and --random_crop")
-        for name in (name for subset in self.subsets for name in subset if name.endswith("_dir")):
+        for name in (name for subset in self.subsets for name in subset.paired_folders):
             refuse_if(not hasattr(self, name), f"a subset has {name}, which this script does not take")
         refuse_if(self.cuda_graphs and not self.compile, "--cuda_graphs needs --compile")
         refuse_if(
@@ -121,47 +118,10 @@ class TrainOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterOptions(groups.LayerOptions, TrainOptions):
-    """Adapter."""
+class AdapterOptions(AdapterFlags, TrainOptions):
+    """What a script that trains an adapter takes."""
 
     usual_length = length.FOR_AN_ADAPTER
-
-    rank: int = option(4, f"The adapter's rank: up to {MAX_RANK}, or any for LoKr.", at_least=1, below=2**31)
-    lora_alpha: float | None = option(None, "The update is scaled by alpha / rank; by default alpha = rank.", above=0)
-    lora_dropout: float = option(
-        0.0, "Dropout on the adapter's input; for LoHa and LoKr, peft's rank dropout.", at_least=0, below=1
-    )
-    adapter_type: Literal["lora", "loha", "lokr"] = option("lora", "LoRA, or LyCORIS' LoHa or LoKr.")
-    lokr_factor: int | None = option(
-        None, "The most rows or columns of LoKr's first factor; a lower one learns more.", at_least=1
-    )
-    use_dora: bool = option(False, "Also learn each output's magnitude (DoRA).")
-    lora_targets: Literal["attention", "feedforward", "convolutions"] = option(
-        "attention", "What gets adapters; each choice includes those before it."
-    )
-    init_lora: str | None = option(None, "Continue from this file, in either format; it sets kind, rank and targets.")
-    train_text_encoder: bool = option(False, "Also train both text encoders.")
-    text_encoder_lr: float | None = option(
-        None, "Their learning rate; by default the UNet's.", at_least=0, needs="train_text_encoder"
-    )
-    text_encoder_2_lr: float | None = option(
-        None, "Another rate for the second, larger one.", at_least=0, needs="train_text_encoder"
-    )
-    loraplus_lr_ratio: float | None = option(None, "LoRA+: multiplies the up matrices' rate; 16 is usual.", above=0)
-    scale_weight_norms: float | None = option(
-        None, "After each step, shrink any layer's update whose norm is above this.", above=0
-    )
-    adam_weight_decay_text_encoder: float | None = option(
-        None, "Their weight decay; by default the UNet's.", at_least=0, needs="train_text_encoder"
-    )
-    new_tokens: tuple[str, ...] = option((), "Textual inversion of these words, such as `<toy>` (pivotal tuning).")
-    new_token_init: str = option(
-        "toy", "New tokens start from this text, with one vector for each of its tokens.", needs="new_tokens"
-    )
-    new_token_lr: float = option(5e-4, "The new tokens' learning rate.", at_least=0, needs="new_tokens")
-    output_kohya_format: bool | None = option(
-        None, "The file that ComfyUI and A1111 read is written too, unless this is `false`.", exact=False
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -200,8 +160,16 @@ class ControlOptions(TrainOptions):
     usual_length = length.FOR_A_NEW_INPUT
 
     conditioning_image_column: str = option("conditioning_image", "The column of control images.", exact=False)
-    conditioning_data_dir: str | None = option(None, "A folder of control images, matched by stem.", exact=False)
-    validation_image: tuple[str, ...] = option((), "Controls for validation: one, or one for each prompt.", exact=False)
+    conditioning_data_dir: str | None = option(
+        None,
+        "A folder of control images, matched by stem.",
+        exact=False,
+        essential=True,
+        overrides=["conditioning_image_column"],
+    )
+    validation_image: tuple[str, ...] = option(
+        (), "Controls for validation: one, or one for each prompt.", exact=False, essential=True
+    )
 
 
 LIBRARY_OPTIONS = specs_of(AdapterOptions).keys() | specs_of(ControlOptions).keys()  # Any other is a script's own.

@@ -1,17 +1,20 @@
 """Declaring an option, and checking a value for it."""
 
+import copy
 import dataclasses
 import inspect
 import math
 import re
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ..errors import TrainingError
+
+Options = TypeVar("Options")
 
 UNSET = "none"  # For an option that may be None, which neither a flag nor TOML can spell.
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
@@ -19,6 +22,34 @@ TYPE_HINTS = {  # Where kohya's flag of that name takes more.
     "resolution": "; --resolution_height gives a second side",
     "lr_warmup_steps": "; --lr_warmup_ratio takes a share of the run",
 }
+
+
+@dataclass(frozen=True)
+class When:
+    """A condition under which an option has no effect."""
+
+    reason: str  # It ends the sentence "--option has no effect ...".
+    holds: Callable[[Any], object]  # It gets the script's options.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """All that is known about an option besides its type and default. `option` describes each."""
+
+    help: str = ""
+    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
+    exact: bool = True
+    stored: bool = True
+    obsolete: bool = False
+    instead_of: str | None = None
+    needs: str | None = None
+    formerly: Any = None
+    ignored: Sequence[When] = ()
+    overrides: Sequence[str] = ()
+    essential: bool = False
+    creates: bool = False
+    per_subset: bool = False
+    in_trial: int | bool = True
 
 
 def option(
@@ -35,33 +66,48 @@ def option(
     instead_of: str | None = None,
     needs: str | None = None,
     formerly: Any = None,
+    ignored: Sequence[When] = (),
+    overrides: Sequence[str] = (),
+    essential: bool = False,
+    creates: bool = False,
+    per_subset: bool = False,
+    in_trial: int | bool = True,
 ) -> Any:
-    """Declare an option.
+    """Declare an option, with its help, its limits and any of these facts.
 
-    `exact`: changing it changes the trained weights, so resuming names the change. `stored`: it is written to
-    config.toml, checkpoints and trackers. `obsolete`: it is accepted and ignored, and `help` says why.
-    `instead_of`: another option for the same choice, so a flag for either overrides both in a file. `needs`: it has no
-    effect while that option is off, and a warning says so. `formerly`: its earlier default, or what runs did
-    before it existed; a checkpoint or a run's config that lacks the option gets this value.
+    exact: changing it changes the trained weights, so resuming names the change.
+    stored: it is written to config.toml, checkpoints and trackers.
+    obsolete: it is accepted and ignored, and `help` says why.
+    instead_of: another option for the same choice, so a flag for either overrides both in a file.
+    needs: it has no effect while that option is off, and a warning says so.
+    formerly: its earlier default, or what runs did before it existed. A resumed run that lacks it gets this value.
+    ignored: other conditions under which it has no effect.
+    overrides: options that have no effect while it is set.
+    essential: `--help` lists it first.
+    creates: the run makes a file or folder of this name, so every system must allow the name.
+    per_subset: a subset may have its own value.
+    in_trial: what a config's value becomes in a trial on the pocket model. False drops it, and a number caps it.
     """
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     stored = stored and not obsolete
-    rules = Rules(help, bounds, exact and stored, stored, obsolete, instead_of, needs, formerly)
+    rules = Rules(
+        help=help,
+        bounds={"at least": at_least, "above": above, "at most": at_most, "below": below},
+        exact=exact and stored,
+        stored=stored,
+        obsolete=obsolete,
+        instead_of=instead_of,
+        needs=needs,
+        formerly=formerly,
+        ignored=ignored,
+        overrides=overrides,
+        essential=essential,
+        creates=creates,
+        per_subset=per_subset,
+        in_trial=in_trial,
+    )
     if isinstance(default, list):  # A dataclass shares no mutable default.
         return dataclasses.field(default_factory=default.copy, metadata={"rules": rules})
     return dataclasses.field(default=default, metadata={"rules": rules})
-
-
-@dataclass(frozen=True)
-class Rules:
-    help: str = ""
-    bounds: Mapping[str, float | None] = dataclasses.field(default_factory=dict)
-    exact: bool = True
-    stored: bool = True
-    obsolete: bool = False
-    instead_of: str | None = None
-    needs: str | None = None
-    formerly: Any = None
 
 
 @dataclass(frozen=True)
@@ -142,6 +188,23 @@ def as_stored(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+def with_values(opts: Options, **values: object) -> Options:
+    """A copy with these values. Unlike `dataclasses.replace`, it does not run `__post_init__` again."""
+    changed = copy.copy(opts)
+    for name, value in values.items():
+        object.__setattr__(changed, name, value)
+    return changed
+
+
+def optional_group(kind: type[Options], opts: object) -> Options:
+    """A group of options that not every script has, such as an adapter's. What `opts` lacks has its default.
+
+    They are matched by name, so that a script can declare `text_encoder_lr`, say, without inheriting all the others.
+    """
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
+
+
 def _holds(value: Any, relation: str, bound: float) -> bool:
     tests = {"at least": value >= bound, "above": value > bound, "at most": value <= bound, "below": value < bound}
     return tests[relation]
@@ -153,8 +216,9 @@ def _is_shadowed(cls: Any, field: dataclasses.Field[Any]) -> bool:
 
 
 def specs_of(cls: Any) -> dict[str, Spec]:
-    """A subclass that only changes a default keeps the option's help, limits and group."""
-    hints, specs = typing.get_type_hints(cls), {}
+    """Each option of a class, by name. A subclass that only changes a default keeps its help, limits and group."""
+    hints = typing.get_type_hints(cls)
+    specs = {}
     for field in dataclasses.fields(cls):
         owners = [owner for owner in reversed(cls.__mro__) if field.name in getattr(owner, "__dataclass_fields__", ())]
         if field.default is not dataclasses.MISSING and _is_shadowed(cls, field):

@@ -9,18 +9,12 @@ from typing import Any, Self, TypeVar
 
 from ..errors import TrainingError
 from . import data, groups
-from .specs import Spec, option, specs_of
+from .specs import Spec, option, specs_of, with_values
 from .suggestions import hint_for
 
 Options = TypeVar("Options")
 
-OVERRIDABLE = """
-    train_data_dir metadata_file instance_prompt caption_lines caption_extension masked_loss mask_data_dir repeats
-    resolution resolution_height bucket_step min_bucket_reso max_bucket_reso bucket_no_upscale no_buckets
-    center_crop random_crop random_flip trigger_word shuffle_caption keep_tokens keep_tokens_separator
-    secondary_separator caption_tag_dropout_rate caption_prefix caption_suffix caption_wildcards
-    proportion_empty_prompts folder_repeats mask_like_files
-    """.split()  # noqa: SIM905
+PAIRED_FOLDER = "_data_dir"  # So ends the option for a folder of paired images, such as conditioning_data_dir.
 EITHER_OR = {"center_crop": "random_crop", "random_crop": "center_crop"}
 
 
@@ -33,19 +27,21 @@ class SubsetOnlyOptions:
     recursive: bool = option(True, "Read its subfolders too.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _PairedFolders:
-    """For the scripts that have these."""
-
-    conditioning_data_dir: str | None = None
-    original_image_data_dir: str | None = None
-
-
 @cache
 def subset_specs() -> dict[str, Spec]:
     shared = (data.DatasetOptions, groups.StepOptions, data.CropOptions, data.CaptionOptions)
-    specs = {name: spec for group in shared for name, spec in specs_of(group).items()}
-    return {name: specs[name] for name in OVERRIDABLE} | specs_of(SubsetOnlyOptions) | specs_of(_PairedFolders)
+    specs = {name: spec for group in shared for name, spec in specs_of(group).items() if spec.rules.per_subset}
+    return specs | specs_of(SubsetOnlyOptions)
+
+
+def _spec_for(key: str) -> Spec:
+    specs = subset_specs()
+    if key in specs:
+        return specs[key]
+    if key.endswith(PAIRED_FOLDER):  # Whether the script has such images is checked later.
+        return dataclasses.replace(specs["train_data_dir"], name=key)
+    hint = hint_for(key, specs).replace("see --help", "it belongs above the first [[subsets]], if at all")
+    raise TrainingError(f"a subset has no {key}; {hint}")
 
 
 class Subset(dict[str, Any]):
@@ -61,22 +57,23 @@ class Subset(dict[str, Any]):
                 raise TrainingError(f"--subsets {given} is not a TOML table: {error}") from error
         if not isinstance(given, dict):
             raise TrainingError(f"--subsets takes folders or tables, not {given!r}")
-        subset, specs = cls(), subset_specs()
-        problems = ["it has no train_data_dir"] * (not given.get("train_data_dir"))
+        subset = cls()
+        problems = [] if given.get("train_data_dir") else ["it has no train_data_dir"]
         for key, value in given.items():
             try:
-                if key not in specs:
-                    hint = hint_for(key, specs).replace(
-                        "see --help", "it belongs above the first [[subsets]], if at all"
-                    )
-                    raise TrainingError(f"a subset has no {key}; {hint}")
-                subset[key] = specs[key].convert(value)
+                subset[key] = _spec_for(key).convert(value)
             except TrainingError as error:
                 problems.append(str(error).replace("--", ""))
-        problems += ["choose one of center_crop and random_crop"] * all(map(subset.get, EITHER_OR))
+        if all(map(subset.get, EITHER_OR)):
+            problems.append("choose one of center_crop and random_crop")
         if problems:
             raise TrainingError(f"the subset {given.get('train_data_dir', given)}: {'; '.join(problems)}")
         return subset
+
+    @property
+    def paired_folders(self) -> list[str]:
+        """The keys that name folders of paired images."""
+        return [key for key in self if key not in subset_specs()]
 
     @property
     def own(self) -> SubsetOnlyOptions:
@@ -91,7 +88,7 @@ class Subset(dict[str, Any]):
         implied |= {"dataset_name": None, "metadata_file": None}  # They name the run's own folder or table.
         implied |= {"resolution_height": None} if "resolution" in self else {}
         values = {name: value for name, value in (implied | self).items() if hasattr(opts, name)}
-        return dataclasses.replace(opts, **values)  # type: ignore[type-var]
+        return with_values(opts, **values)
 
 
 @dataclass(frozen=True, kw_only=True)

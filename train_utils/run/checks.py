@@ -1,96 +1,12 @@
-"""What can be known to go wrong from the options and the device alone."""
+"""Mistakes that show only beside the output folder, or in how a script uses its run."""
 
-import os
-from pathlib import Path
-
-import torch
-
-from .. import ranks
-from ..console import say
-from ..errors import TrainingError, require
-from ..files import check_name, check_path, lies_in
+from ..errors import TrainingError
 from ..formats.checkpoint import Checkpoint
 from ..options import TrainOptions, refuse_if
-from ..options.effects import check_effects, warn_of_no_effect
-from ..options.optimizer_classes import check_arguments, finds_one_rate, optimizer_class
-from ..options.pairs import keyword_arguments
 from ..options.parser import given_names, stored_values
 from ..options.specs import UNSET
-from ..precision import devices
-from ..precision.manager import AutocastManager
 from .record import CONFIG_FILE, Record
 from .unrecorded_folders import config_in
-
-LEAST_FACTOR = 0.01  # For Prodigy's rate. Recipes go down to 0.1; a rate for Adam is far below.
-PATH_OPTIONS = ("_dir", "_name_or_path", "dataset_name", "metadata_file", "init_lora", "resume_from_checkpoint")
-NAMES_TO_CREATE = (  # The run makes a file or folder from each.
-    "output_dir",
-    "logging_dir",
-    "tracker_project_name",
-    "encoding_cache_dir",
-    "class_data_dir",
-    "output_name",
-)
-
-
-def _started_by_accelerate() -> bool:
-    return "ACCELERATE_DYNAMO_BACKEND" in os.environ  # Its launcher always sets this.
-
-
-def _check_optimizer(opts: TrainOptions, device: torch.device) -> None:
-    if "8bit" in opts.optimizer.lower() and not devices.has_8bit_optimizer(device):
-        raise TrainingError(
-            f"8-bit Adam does not run on {device.type}, nor do its kin; use --optimizer adafactor or adamw"
-        )
-    check_arguments(optimizer_class(opts.optimizer), keyword_arguments("optimizer_args", opts.optimizer_args))
-
-
-def check_new_run(opts: TrainOptions) -> None:
-    """Options under which a run cannot learn what is meant. One that is resumed goes on as it began."""
-    if finds_one_rate(opts.optimizer):
-        refuse_if(
-            opts.learning_rate < LEAST_FACTOR,
-            f"{opts.optimizer} finds the step size itself, and a rate of {opts.learning_rate:g} would keep it from "
-            "growing; leave out --learning_rate, which is then 1",
-        )
-        refuse_if(opts.scale_lr, f"{opts.optimizer} finds the step size itself; drop --scale_lr")
-    keeps_class = getattr(opts, "with_prior_preservation", False) or getattr(opts, "preserve_class", False)
-    class_words = str(getattr(opts, "class_prompt", "")).lower().split()
-    refuse_if(
-        keeps_class and class_words == (opts.instance_prompt or "").lower().split(),
-        "--class_prompt is the same as --instance_prompt, so preserving the class would undo learning the subject; "
-        "leave the subject's own word out of it, as in `a dog` beside `a sks dog`",
-    )
-
-
-def check_options(opts: TrainOptions, precision: AutocastManager) -> None:
-    check_effects(opts)
-    if precision.mixed_precision == "fp32":
-        warn_of_no_effect(opts, ["no_autocast"] * opts.no_autocast, "without --mixed_precision")
-    if not devices.refuses_bf16(precision.device):
-        warn_of_no_effect(opts, ["allow_mps_bf16"] * opts.allow_mps_bf16, f"on {precision.device}")
-    if opts.allow_tf32 and not devices.allow_tf32(precision.device):
-        say(f"--allow_tf32 has no effect on {precision.device}.")
-    if opts.cuda_graphs and not devices.has_cuda_graphs(precision.device):
-        raise TrainingError(f"--cuda_graphs needs an NVIDIA GPU, and the device is {precision.device}")
-    if opts.compile:
-        devices.check_can_compile(precision.device)
-    _check_optimizer(opts, precision.device)
-    if opts.report_to == "wandb":
-        require("wandb", "--report_to wandb")
-    if opts.full_bf16 and precision.mixed_precision != "bf16":
-        raise TrainingError("--full_bf16 needs --mixed_precision bf16")
-    if opts.fused_backward and (precision.scaler.is_enabled() or ranks.count() > 1):
-        raise TrainingError("--fused_backward works in one process and without fp16's loss scaling; use bf16 or no")
-    needs_whole_weights = opts.optimizer != "adamw" or opts.full_bf16 or opts.frozen_dtype or opts.fused_backward
-    if ranks.engine_name() != "ddp" and needs_whole_weights:
-        raise TrainingError(
-            f"{ranks.engine_name()} needs --optimizer adamw, and no --full_bf16, --fused_backward or --frozen_dtype"
-        )
-    if ranks.engine_name() != "ddp" and getattr(opts, "scale_weight_norms", None):
-        raise TrainingError(f"--scale_weight_norms needs whole weights, which {ranks.engine_name()} shards; use DDP")
-    if opts.checkpointing_steps and ranks.count() == 1 and _started_by_accelerate():
-        say("Note: on Ctrl-C, `accelerate launch` allows only 5 s for saving. Starting with `python` has no limit.")
 
 
 def check_config_edits_are_used(opts: TrainOptions, record: Record, resumed: Checkpoint) -> None:
@@ -119,20 +35,3 @@ def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None
             "`snapshots = Snapshots(export)` and `snapshots.save_if_due(step)`",
             on_every_rank=True,
         )
-
-
-def check_paths(opts: TrainOptions) -> None:
-    for name in NAMES_TO_CREATE:
-        check_name(f"--{name}", str(getattr(opts, name, None) or ""))
-    for name, value in (pair for values in (vars(opts), *opts.subsets) for pair in values.items()):
-        if value and isinstance(value, str) and name.endswith(PATH_OPTIONS):
-            check_path(f"--{name}", value)
-
-
-def check_output_dir(opts: TrainOptions, folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise TrainingError(f"--output_dir {folder} is a file")
-    for name, value in vars(opts).items():
-        path = Path(value).expanduser() if value and name.endswith(("_name_or_path", "init_lora")) else None
-        if path and path.exists() and lies_in(path, folder):
-            raise TrainingError(f"--{name} {value} lies in --output_dir and could be overwritten; choose another")

@@ -2,27 +2,21 @@
 
 import glob
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from huggingface_hub import HfApi
 
 from ..console import listed, say
 from ..errors import TrainingError, summary
-from ..options.groups import HubOptions
+from ..options import TrainOptions
 from .record import CARD_FILE, RunFiles
 
 CARD_FILES = (CARD_FILE, "validation/before_after.png")
 
 
-@dataclass(frozen=True, kw_only=True)
-class UploadOptions(HubOptions):
-    hub_token: str | None
-
-
 class Upload:
     """Create it before the first step, so that a missing token or a wrong name is found before the night's work."""
 
-    def __init__(self, opts: UploadOptions, default_name: str, run_id: str) -> None:
+    def __init__(self, opts: TrainOptions, default_name: str, run_id: str) -> None:
         self.opts, self.api = opts, HfApi(token=opts.hub_token)
         self.commit_title = f"Upload the result of run {run_id[:12]}"  # By it, a resumed run knows its own upload.
         name = opts.hub_model_id or default_name

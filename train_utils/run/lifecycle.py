@@ -13,27 +13,20 @@ import torch
 from accelerate import Accelerator
 
 from .. import ranks
+from ..checks.options import check_new_run, check_options, check_output_dir, check_paths
 from ..console import counted, progress, rescuer, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
 from ..memory.budget import MemoryBudget
 from ..models.image_embedder import ImageEmbedder
 from ..options import TrainOptions
-from ..options.groups import LoggingOptions, OutputOptions
-from ..options.parser import select, stored_values, to_toml
+from ..options.parser import stored_values, to_toml
 from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from .checkpoint_folders import checkpoints_in
-from .checks import (
-    check_config_edits_are_used,
-    check_new_run,
-    check_options,
-    check_output_dir,
-    check_paths,
-    check_snapshots_are_written,
-)
-from .hub import Upload, UploadOptions
+from .checks import check_config_edits_are_used, check_snapshots_are_written
+from .hub import Upload
 from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
 from .output_folder import Claim, choose_run_id, holds_a_trial, read_record
@@ -95,7 +88,7 @@ class Run:
             if ranks.is_main() and self._lock.exists() and not opts.dry_run:
                 self._lock.acquire()  # Before the slow stages, and before trusting a checkpoint to stay.
         has_trial = not opts.dry_run and holds_a_trial(self.output_dir, opts.pretrained_model_name_or_path)
-        self.resumed = find_resume_point(select(OutputOptions, opts), self.output_dir, has_trial=has_trial)
+        self.resumed = find_resume_point(opts, self.output_dir, has_trial=has_trial)
         if self.resumed is None:
             check_new_run(opts)
         else:
@@ -114,7 +107,7 @@ class Run:
             self._claim.check()
         self.files = RunFiles(self.output_dir, self.id)  # `open_output` fills it with what the run wrote before.
         self.settings: Settings | None = None  # `prepare` sets them.
-        self.metrics = Metrics(select(LoggingOptions, opts), self.output_dir, self.device, self.first_step)
+        self.metrics = Metrics(opts, self.output_dir, self.device, self.first_step)
         self._tracker = AcceleratorTracker(self.metrics)
         self.accelerator.trackers.append(self._tracker)
         self.upload: Upload | None = None
@@ -155,7 +148,7 @@ class Run:
 
     def _claim_output(self) -> None:
         if self.opts.push_to_hub:
-            self.upload = Upload(select(UploadOptions, self.opts), self.output_dir.resolve().name, self.id)
+            self.upload = Upload(self.opts, self.output_dir.resolve().name, self.id)
         self._lock.acquire()
         self.files = self._claim.take()
         if self.files.files("choice") and not self.opts.score:

@@ -11,14 +11,8 @@ from torch.optim import Optimizer
 from .. import ranks
 from ..batches import TrainingData
 from ..models.adapter_flags import options_from_init_lora
-from ..options.groups import LossOptions, NoiseOptions, SchedulerOptions, StepOptions
+from ..options import TrainOptions
 from ..options.length import usual_warmup
-from ..options.parser import select
-
-
-@dataclass(frozen=True, kw_only=True)
-class SettingOptions(StepOptions, SchedulerOptions, LossOptions, NoiseOptions):
-    """The options that the settings repeat."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +26,9 @@ class Settings:
     """The settings as read from the model and the optimizer that the script built, which may differ from its flags."""
 
     def __init__(
-        self, options: object, precision: str, data: TrainingData, model: nn.Module, optimizer: Optimizer
+        self, options: TrainOptions, precision: str, data: TrainingData, model: nn.Module, optimizer: Optimizer
     ) -> None:
-        self.opts = select(SettingOptions, options)
+        self.opts = options
         self.precision = precision
         self.data = data
         self.optimizer_name = type(optimizer).__name__

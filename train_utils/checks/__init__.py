@@ -1,0 +1,1 @@
+"""What is checked and forecast before the first step. Nothing here changes what is trained."""

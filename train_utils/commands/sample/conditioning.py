@@ -1,0 +1,82 @@
+"""What the six scripts and the inpainting example give the UNet. A changed script's own conditioning is not known."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import diffusers
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+from ...batches import Batch
+from ...batches.control_images import CONTROL_MAKERS
+from ...console import say
+from ...dataset.examples import PairedImage
+from ...options import refuse_if
+from .options import SampleOptions
+
+PLAIN, EDITING, INPAINTING = 4, 8, 9  # The UNet's input channels.
+
+
+class Denoiser(nn.Module):
+    def __init__(self, unet: Any, side_model: Any, strength: float) -> None:
+        super().__init__()
+        self.unet, self.side_model, self.strength = unet, side_model, strength
+
+    def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
+        text, side, residuals = batch.encoded_text(), self.side_model, {}
+        added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
+        if isinstance(side, diffusers.ControlNetModel):
+            inputs = noisy_latents, timesteps, text.states, batch.pixels["control"], self.strength
+            down, middle = side(*inputs, added_cond_kwargs=added, return_dict=False)
+            residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        elif side is not None:
+            control = batch.pixels["control"]
+            features = side(control.mean(dim=1, keepdim=True) if side.config.in_channels == 1 else control)
+            residuals = {"down_intrablock_additional_residuals": [self.strength * each for each in features]}
+        elif self.unet.config.in_channels == EDITING:
+            noisy_latents = torch.cat([noisy_latents, batch.vae_modes["source"]], dim=1)
+        elif self.unet.config.in_channels == INPAINTING:
+            mask = F.interpolate((batch.pixels["hole"][:, :1] >= 0.5).float(), noisy_latents.shape[2:])
+            noisy_latents = torch.cat([noisy_latents, mask, batch.paired_latents["rest"]], dim=1)
+        return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added, **residuals).sample
+
+
+def _with_grey_hole(image: Image.Image, mask: Image.Image) -> Image.Image:
+    image.paste((128, 128, 128), mask=mask.getchannel(0).point(lambda value: 255 * (value >= 128)))
+    return image
+
+
+def paired_images(
+    flags: SampleOptions, run: Mapping[str, Any], channels: int, *, has_side_model: bool
+) -> list[PairedImage]:
+    """The images that `Denoiser` reads, from the flags or else from the run's validation."""
+    refuse_if(
+        channels not in (PLAIN, EDITING, INPAINTING), f"what the UNet's {channels} input channels hold is unknown"
+    )
+    refuse_if(flags.mask and channels != INPAINTING, "--mask is for an inpainting model, or a LoRA with one as --base")
+    if channels == PLAIN and not has_side_model:
+        refuse_if(flags.image, "--image is for a ControlNet, a T2I-Adapter, InstructPix2Pix or an inpainting model")
+        return []
+    files = flags.image or tuple(run.get("validation_image") or run.get("val_image_url_or_path") or ())
+
+    def given(what: str, spec: PairedImage) -> PairedImage:
+        refuse_if(not files, f"give the {what} with --image")
+        return replace(spec, for_validation=files, validation_flag="--image")
+
+    photo = PairedImage("image", forms=("latents",))
+    if channels == EDITING:
+        return [given("image to edit", PairedImage("source", forms=("vae_mode",)))]
+    if channels == INPAINTING:
+        of_the_runs_images = () if flags.image else tuple(run.get("validation_mask") or ())
+        photo, masks = given("image to fill in", photo), flags.mask or of_the_runs_images
+        refuse_if(not masks, "give a --mask, white where the image is to be filled in")
+        hole = PairedImage("hole", is_mask=True, for_validation=masks, validation_flag="--mask")
+        return [photo, hole, PairedImage("rest", forms=("latents",), make=_with_grey_hole, made_from=("image", "hole"))]
+    if make := CONTROL_MAKERS.get(run.get("control_from", "")):
+        photo = given("photo to make the control from", photo)
+        say(f"As in the run, --control_from {run['control_from']} makes the control from each photo.")
+        return [photo, PairedImage("control", make=make)]
+    return [given("control image", PairedImage("control"))]

@@ -1,0 +1,112 @@
+"""Images from one base model under several weights. The encoders go before the UNet loads, which it does once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+import diffusers
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ...console import say
+from ...formats.adapter_files import Adapter
+from ...models import BaseModel
+from ...models.adapter_weights import with_layers
+from ...models.layer_patterns import ADAPTED_COMPONENTS
+from ...models.peft_adapters import load_embeddings, read_for
+from ...models.text import Text
+from ...precision.devices import release_memory
+from ...sampling.denoising import sample_latents
+from ...sampling.images import sample_rows
+from ...sampling.prompts import Prompt
+from .conditioning import Denoiser
+from .weights import SIDE_MODELS, Weights
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Weights on top of the base model, or with None the base model as it is."""
+
+    label: str
+    weights: Weights | None = None
+    strength: float = 1.0
+
+
+def _stored_bytes(weights: Weights) -> int:
+    files = [weights.path] if weights.path.is_file() else weights.path.glob("*.safetensors")
+    return max((path.stat().st_size for path in files), default=0)
+
+
+class Generation:
+    def __init__(self, base: BaseModel, prompts: Sequence[Prompt], count: int, guidance: Mapping[str, float]) -> None:
+        self.base, self.precision, self.prompts, self.count = base, base.precision, prompts, count
+        self.image_guidance = guidance
+
+    @cached_property
+    def _layouts(self) -> dict[str, nn.Module]:
+        return {name: self.base.layout(name) for name in ADAPTED_COMPONENTS}
+
+    def _adapter(self, variant: Variant) -> Adapter:
+        weights = variant.weights
+        return read_for(self._layouts, str(weights.path)) if weights and weights.kind == "adapter" else {}
+
+    @contextmanager
+    def _adapted(self, parts: Mapping[str, nn.Module], variant: Variant) -> Iterator[None]:
+        adapter = self._adapter(variant)
+        with ExitStack() as stack:
+            for name in parts.keys() & adapter.keys():
+                stack.enter_context(with_layers(parts[name], adapter[name], variant.strength))
+            yield
+
+    @torch.no_grad()
+    def _encode(self, variants: Sequence[Variant]) -> list[dict[tuple[str, int], Text]]:
+        """This also reads every adapter, so that a bad file is found before the slow stages."""
+        base, encoded = self.base, []
+        encoders, pairs = base.load_text_encoders(), {pair for p in self.prompts for pair in p.texts(base.tokenizers)}
+        if base.tokenizers.new_words:
+            encoders.add_new_rows()
+        for variant in variants:  # The base model's comes first, while the new tokens are as they began.
+            if variant.weights:
+                load_embeddings(encoders, str(variant.weights.path), are_needed=True)
+            with self._adapted(dict(encoders.named_children()), variant), self.precision.autocast():
+                self.precision.prepare(encoders).eval()
+                texts = {pair: encoders(base.tokenizers(*pair)[None].to(base.device)) for pair in pairs}
+            encoded.append({pair: Text(*(part.cpu() for part in text)) for pair, text in texts.items()})
+        return encoded
+
+    def _side_model(self, weights: Weights | None) -> nn.Module | None:
+        if not (weights and weights.kind in SIDE_MODELS):
+            return None
+        # Its weights count as trainable, which keeps them in fp32 as in validation.
+        return getattr(diffusers, weights.kind).from_pretrained(weights.path, torch_dtype=torch.float32)
+
+    def _rows(
+        self, model: nn.Module, texts: Mapping[tuple[str, int], Text], tile: int | None
+    ) -> list[list[Image.Image]]:
+        base = self.base
+
+        def latents(prompt: Prompt, number: int) -> Tensor:
+            own = [Text(*(part.to(base.device) for part in texts[pair])) for pair in prompt.texts(base.tokenizers)]
+            return sample_latents(model, base, prompt, own, number, self.image_guidance)
+
+        return sample_rows(self.prompts, self.count, latents, base.load_vae, tile)
+
+    def images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
+        """For each variant, by prompt and seed."""
+        base = self.base
+        base.check_unet()
+        more = max((2 * _stored_bytes(each.weights) for each in variants if each.weights), default=0)  # From fp16.
+        tile = base.plan_sampling("Sampling", "a smaller --size", more)
+        encoded = self._encode(variants)
+        release_memory(base.device)
+        unet = base.load_unet()
+        for variant, texts in zip(variants, encoded, strict=True):
+            say(f"Sampling: {variant.label}")
+            with self._adapted({"unet": unet}, variant):
+                model = Denoiser(unet, self._side_model(variant.weights), variant.strength)
+                rows = self._rows(self.precision.prepare(model).eval(), texts, tile)
+            del model
+            release_memory(base.device)
+            yield rows

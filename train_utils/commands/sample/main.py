@@ -1,0 +1,24 @@
+"""Make images with a run's result, a snapshot, a whole checkpoint, or anyone's LoRA files.
+
+python -m train_utils.sample RUN_OR_FILE [options]
+
+python -m train_utils.sample my-lora --prompt "a sks dog on the moon" --output_dir samples
+python -m train_utils.sample my-lora --snapshots all --strength 0.6 1.0
+python -m train_utils.sample loras --base model.safetensors --prompt prompts.txt --score --train_data_dir photos
+"""
+
+import sys
+from collections.abc import Sequence
+
+from ...options import parse_options
+from .options import SampleOptions
+from .sampling import Sampling
+from .weights import find_source
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and not words[0].startswith("-"):
+        words.insert(0, "--weights")
+    flags = parse_options(SampleOptions, words, description=__doc__)
+    Sampling(flags, find_source(flags.weights or "", flags.snapshots, will_score=flags.score)).run()

@@ -1,0 +1,252 @@
+"""From the flags and the weights to images, a grid and a report."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ...console import counted, say
+from ...dataset.cache import Cache
+from ...dataset.find import find_examples, open_cache
+from ...errors import TrainingError
+from ...evaluation.comparison import BASE_LABEL, Column
+from ...evaluation.page import PRIVATE, Page
+from ...evaluation.scorer import Scorer
+from ...evaluation.validation_folder import recorded_inputs
+from ...files import check_name, check_path, rename, write_png, write_text
+from ...loading.buckets import Buckets
+from ...loading.encodings import Encodings
+from ...memory.budget import MemoryBudget
+from ...models import BaseModel
+from ...models.image_embedder import ImageEmbedder
+from ...models.peft_adapters import warn_of_unused_embeddings
+from ...options import TrainOptions, refuse_if
+from ...options.data import source_of
+from ...options.groups import SDXL
+from ...precision import devices
+from ...precision.manager import AutocastManager
+from ...precision.unused_gpu import check_gpu_is_used
+from ...run.output_folder import is_run_folder
+from ...run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
+from ...sampling.denoising import parameters
+from ...sampling.prompt_files import names_a_file
+from ...sampling.prompts import (
+    Prompt,
+    ValidationInput,
+    encode_images,
+    inputs_from_flags,
+    prepare_prompts,
+    with_images,
+)
+from .conditioning import paired_images
+from .generation import Generation, Variant
+from .grid import labelled_grid
+from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
+from .weights import SIDE_MODELS, Source, Weights
+
+GRID, SCORES = "grid.png", "scores.json"
+SETTINGS = ("size", "negative_prompt", "seed", "steps", "guidance_scale", "sampler")  # Of a flag and of an input.
+
+
+def _precision(opts: TrainOptions) -> AutocastManager:
+    check_gpu_is_used(opts.device)
+    device = devices.resolve_device(opts.device)
+    devices.configure_allocator(device)
+    if opts.allow_tf32:
+        devices.allow_tf32(device)
+    name = opts.mixed_precision or ("no" if device.type == "cpu" else "fp16")
+    return AutocastManager(name, device, use_autocast=not opts.no_autocast, allow_mps_bf16=opts.allow_mps_bf16)
+
+
+def _file_stems(variants: Sequence[Variant]) -> list[str]:
+    """They differ in more than letter case, which Windows and macOS ignore."""
+    stems: dict[str, str] = {}
+    for variant in variants:
+        stem = variant.label.replace(" ", "-")
+        while stem.casefold() in stems:
+            stem += "_"
+        stems[stem.casefold()] = stem
+    return list(stems.values())
+
+
+def _set_aside(paths: Sequence[Path], folder: Path) -> None:
+    if paths:
+        aside = new_aside_folder(folder)
+        aside.mkdir()
+        for path in paths:
+            rename(path, aside / path.name)
+        say(f"Earlier files of the same names are kept in {aside}.")
+
+
+class Sampling:
+    """Creating it checks what it can, and loads no weights."""
+
+    def __init__(self, flags: SampleOptions, source: Source) -> None:
+        self.flags, self.source, self.kind = flags, source, source.weights[0].kind
+        self.opts, self.is_whole = flags.over(source.run), self.kind == "whole model"
+        self.has_base = bool(source.run_folder or flags.base)
+        refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
+        refuse_if(not self.opts.validation_prompt, "give a --prompt")
+        refuse_if(
+            self.is_whole and flags.strength,
+            "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
+        )
+        refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
+        self.folder = check_path("--output_dir", flags.output_dir)
+        check_name("--output_dir", flags.output_dir)
+        refuse_if(self.folder.is_file(), f"--output_dir {self.folder} is a file")
+        refuse_if(is_run_folder(self.folder), f"--output_dir {self.folder} is a run's folder; choose another")
+        self.precision = _precision(self.opts)
+        self.budget = MemoryBudget(self.opts, self.precision)
+        self.budget.prepare_for_loading()
+        self.model = self._model(source.weights[-1] if self.is_whole else None)
+        if not (source.run_folder or flags.size):
+            side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
+            self.opts = replace(self.opts, resolution=side)
+        words = source.run.get("new_tokens", ())
+        self.model.add_tokens(words, source.run.get("new_token_init", ""))
+        if self.kind == "adapter":
+            warn_of_unused_embeddings(str(source.weights[-1].path), words, "is not used, since no run names its word")
+        channels = self.model.configs["unet"]["in_channels"]
+        self.paired = paired_images(flags, source.run, channels, has_side_model=self.kind in SIDE_MODELS)
+        self.prompts = self._prompts()
+        self.scorer = self._scorer() if flags.score else None
+
+    def _model(self, whole: Weights | None) -> BaseModel:
+        opts = self.opts
+        if whole:  # It has its own VAE. A single file takes its configs from the model that it was trained from.
+            own = dict.fromkeys(OF_THE_BASE_MODEL) | {"variant": self.flags.variant}
+            own |= {
+                "pretrained_vae_model_name_or_path": self.flags.vae,
+                "pretrained_model_name_or_path": str(whole.path),
+            }
+            if self.has_base and not self.flags.model_config:
+                own["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
+            opts = replace(opts, **own)  # type: ignore[arg-type]
+        latents = 1 if self.kind in SIDE_MODELS else None
+        try:
+            return BaseModel(opts, self.precision, self.budget, input_latents=latents)
+        except TrainingError as error:  # It names the scripts' flags, and this command's differ.
+            message = str(error)
+            for flag in ("base", "vae"):
+                source = f"--{flag}" if getattr(self.flags, flag) else f"give --{flag} in place of the run's"
+                message = message.replace(f"--{AS_IN_TRAINING[flag]}", source)
+            raise TrainingError(message, exit_code=error.exit_code) from error
+
+    def _recorded_inputs(self) -> list[ValidationInput]:
+        """In place of a run's prompts file, which may have moved or changed since."""
+        flags, run = self.flags, self.source.run_folder
+        if flags.prompt or not run or not any(map(names_a_file, self.opts.validation_prompt)):
+            return []
+        typed = [name for name in SETTINGS if getattr(flags, name) is not None] + ["size"] * bool(flags.image)
+        left_to_flags: dict[str, Any] = dict.fromkeys(typed)
+        inputs = [replace(each, **left_to_flags) for each in recorded_inputs(run)]
+        return inputs and with_images(inputs, self.paired, "the run's --validation_prompt")
+
+    def _prompts(self) -> list[Prompt]:
+        model, opts = self.model, self.opts
+        multiple = model.latent_stride * (4 if self.kind == "T2IAdapter" else 1)
+        inputs = self._recorded_inputs() or inputs_from_flags(opts, self.paired, multiple, "--prompt")
+        return prepare_prompts(
+            inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.scheduler_config
+        )
+
+    def _scorer(self) -> Scorer:
+        opts = self.opts
+        refuse_if(
+            not (source_of(opts) or opts.subsets), "--score compares with the training images; give --train_data_dir"
+        )
+        if opts.train_data_dir and not (self.flags.train_data_dir or opts.dataset_name):
+            is_there = Path(opts.train_data_dir).expanduser().is_dir()
+            refuse_if(
+                not is_there, f"the run's images were in {opts.train_data_dir}; give --train_data_dir for --score"
+            )
+        cache = open_cache(opts)
+        found = find_examples(replace(opts, instance_prompt="any"), (), cache, prefers_instance_prompt=True)
+        embedder = ImageEmbedder(self.opts)
+        self.budget.hold_on_host(embedder.bytes)
+        return Scorer(embedder, [example for example in found.examples if not example.is_class], self.prompts, cache)
+
+    def _variants(self) -> list[Variant]:
+        strengths = list(dict.fromkeys(self.flags.strength))
+        variants = [
+            Variant(weights.name + f" at {strength:g}" * bool(strengths), weights, strength)
+            for weights in self.source.weights
+            for strength in strengths or [1.0]
+        ]
+        compares = len(variants) > 1 or self.flags.score or self.flags.snapshots
+        return [Variant(BASE_LABEL)] * bool(compares and self.has_base) + variants
+
+    def _column(self, variant: Variant, stem: str) -> Column:
+        weights, count = variant.weights, self.opts.num_validation_images
+        return Column(
+            label=variant.label,
+            images=tuple(
+                tuple(self.folder / f"{stem}-p{index}-{number}.png" for number in range(count))
+                for index in range(len(self.prompts))
+            ),
+            step=weights.step if weights else 0,
+            file=str(weights.path) if weights else None,
+            strength=variant.strength if weights and self.flags.strength else None,
+            is_base=weights is None,
+        )
+
+    def _image_guidance(self) -> dict[str, float]:
+        scale = self.flags.image_guidance_scale
+        scale = self.source.run.get("validation_image_guidance_scale", 1.5) if scale is None else scale
+        return {spec.key: scale for spec in self.paired if "vae_mode" in spec.forms}
+
+    def _images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
+        encodings = Encodings(self.opts, self.model, Cache(self.opts))
+        for prompt in self.prompts:
+            encode_images(prompt, self.paired, encodings)
+        encodings.release("vae")
+        settings = self.prompts, self.opts.num_validation_images, self._image_guidance()
+        if not self.is_whole:
+            yield from Generation(self.model, *settings).images(variants)
+        for variant in variants if self.is_whole else ():
+            yield from Generation(self._model(variant.weights), *settings).images([Variant(variant.label)])
+
+    def _notes(self, variant: Variant) -> dict[str, object]:
+        weights, notes = variant.weights, {"Precision": self.precision.mixed_precision}
+        if not self.is_whole:
+            return notes | ({"Weights": weights.name, "Strength": f"{variant.strength:g}"} if weights else {})
+        name = weights.name if weights else Path(self.opts.pretrained_model_name_or_path).name
+        return notes | {"Model": name}
+
+    def run(self) -> None:
+        variants = self._variants()
+        columns = list(map(self._column, variants, _file_stems(variants)))
+        paths = [path for column in columns for row in column.images for path in row]
+        summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, REPORT_FILE, PRIVATE)]
+        earlier = [path for path in (*paths, *summaries) if path.exists()]
+        for variant, column, rows in zip(variants, columns, self._images(variants), strict=True):
+            _set_aside(earlier, self.folder)  # Only now that there are new ones.
+            earlier = []
+            for prompt, row, files in zip(self.prompts, rows, column.images, strict=True):
+                for number, (image, path) in enumerate(zip(row, files, strict=True)):
+                    record = parameters(self.model, prompt, number, self._image_guidance(), self._notes(variant))
+                    write_png(path, image, parameters=record)
+        if len(columns) == 1 and not self.scorer:
+            say(f"Wrote {paths[0]}" + f" and {len(paths) - 1} more" * (len(paths) > 1))
+        else:
+            self._compare(columns, len(paths))
+
+    def _compare(self, columns: Sequence[Column], count: int) -> None:
+        write_png(self.folder / GRID, labelled_grid(columns, self.prompts))
+        page = Page(self.folder, self.prompts, self.scorer)
+        page.judge(columns)
+        page.write(self.folder, columns)
+        if self.scorer:
+            own = self.scorer.references.likeness
+            scores = [{"label": c.label, "step": c.step, "file": c.file, **s.means()} for c, s in page.scores.items()]
+            write_text(self.folder / SCORES, json.dumps({"training_likeness": own, "scores": scores}, indent=1) + "\n")
+            for column, each in page.scores.items():
+                say(f"  {column.label}: {each}")
+        say(f"Wrote {counted(count, 'image')}, {GRID} and report.html to {self.folder}")
+        if page.choice:
+            page.choice.write(self.folder)
+            say(str(page.choice))

@@ -1,0 +1,177 @@
+"""What RUN_OR_FILE holds: which kind of weights, which of them are meant, and the run that made them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ...console import listed, say
+from ...errors import TrainingError
+from ...export.guide import EXTRA_FILE, MODEL_FILE
+from ...files import check_path, read_text
+from ...formats.single_file import open_tensors
+from ...models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
+from ...models.pretrained import read_config
+from ...run.checkpoint_folders import checkpoints_in
+from ...run.output_folder import read_record, run_folder_of
+from ...run.provenance import options_of
+from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
+
+Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
+SIDE_MODELS: tuple[Kind, ...] = ("ControlNetModel", "T2IAdapter")
+FILES = "[!.]*.safetensors"
+
+
+@dataclass(frozen=True)
+class Weights:
+    path: Path
+    kind: Kind
+    name: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    weights: list[Weights]  # All of one kind, the most trained last.
+    run: Mapping[str, Any]  # The options that they were trained with, as far as their run or header tells.
+    run_folder: Path | None = None
+
+
+def _is_side_models_file(path: Path) -> bool:
+    """Under diffusers' name, or under the one that --output_name gave it too."""
+    usual = path.with_name(MODEL_FILE)
+    return usual.is_file() and fingerprint(usual) == fingerprint(path)
+
+
+def _kind_of(path: Path) -> Kind | None:
+    if path.is_file():
+        if path.suffix.lower() != ".safetensors":
+            raise TrainingError(f"{path} is not a .safetensors file")
+        if _is_side_models_file(path) and (kind := _kind_of(path.parent)) in SIDE_MODELS:
+            return kind
+        keys = open_tensors(path).keys()
+        if set(keys) == {"clip_l", "clip_g"}:
+            return "textual inversion"
+        return "whole model" if any(key.startswith("model.diffusion_model.") for key in keys) else "adapter"
+    if (path / EXTRA_FILE).exists() or (path / PEFT_FOLDER).is_dir():
+        raise TrainingError(f"{path} comes from a changed script; load it by the code in the run's README.md")
+    if (path / LORA_FILE).exists() or (path / KOHYA_FILE).exists():
+        return "adapter"
+    if (path / "model_index.json").exists():
+        return "whole model"
+    if any(path.glob(f"embeddings/{FILES}")):
+        return "textual inversion"
+    name = read_config(path / "config.json").get("_class_name") if (path / "config.json").exists() else None
+    return next((kind for kind in SIDE_MODELS if kind == name), None)
+
+
+def _stated_step(path: Path) -> int | None:
+    stated = (open_tensors(path).metadata() or {}).get("ss_steps", "") if path.is_file() else ""
+    return int(stated) if stated.isdecimal() else None
+
+
+def _at(path: Path, step: int | None = None) -> Weights:
+    if (kind := _kind_of(path)) is None:
+        advice = "; docs/runs.md shows how to export one" * any(path.glob("state-*.safetensors"))
+        raise TrainingError(f"{path} holds no exported weights{advice}")
+    if kind in SIDE_MODELS and path.is_file():
+        path = path.parent
+    if kind == "textual inversion" and path.is_file() and path.resolve().parent.name == "embeddings":
+        path = path.resolve().parent.parent  # Its word is known only from its run.
+    name = path.stem if path.is_file() else path.resolve().name
+    return Weights(path, kind, name, step or _stated_step(path))
+
+
+def _in_training_order(files: Sequence[Path]) -> list[Weights]:
+    """By the step in their headers, else by the numbers in their names. kohya's last file has no number."""
+
+    def numbers(each: Weights) -> tuple[bool, list[int], str]:
+        is_final = any(file.stem.startswith(f"{each.name}-") for file in files)
+        return is_final, list(map(int, re.findall(r"\d+", each.name))), each.name
+
+    found = sorted(map(_at, files), key=numbers)
+    return sorted(found, key=lambda each: each.step or 0) if all(each.step for each in found) else found
+
+
+def _best_steps(record: Record, will_score: bool) -> set[int]:
+    steps, path = set(record.snapshots()), record.folder / CHOICE_FILE
+    if not record.files("choice"):
+        if will_score:
+            say("The run did not score its snapshots, so all of them are scored now.")
+            return steps
+        say(f"The run did not score its snapshots, so the last is used: step {max(steps)}. Add --score to compare all.")
+        return {max(steps)}
+    choice = json.loads(read_text(path))
+    if not choice["recommended"]:
+        say(f"The scores did not single out a snapshot, so the last is used: step {choice['step']}.")
+    return {choice["step"]}
+
+
+def _snapshots(record: Record, wanted: Sequence[str], will_score: bool) -> list[Weights]:
+    paths = record.snapshots()
+    if not paths and list(wanted) == ["best"]:
+        say(f"{record.folder} has no snapshots to choose from; --snapshot_steps makes a run write them.")
+        return [_newest(record)]
+    if not paths:
+        raise TrainingError(f"{record.folder} has no snapshots; --snapshot_steps makes a run write them")
+    if "all" in wanted and (others := sorted(set((record.folder / SNAPSHOTS).glob(FILES)) - set(paths.values()))):
+        names = listed([path.name for path in others])
+        say(f"Left out, since the run did not write them under these names: {names}. Name a file to sample it.")
+    steps: set[int] = set()
+    for word in wanted:
+        if word == "all":
+            own = set(paths)
+        elif word == "best":
+            own = _best_steps(record, will_score)
+        else:
+            own = {int(word)} if word.isdecimal() else set()
+        if not own or not own <= paths.keys():
+            raise TrainingError(f"--snapshots {word}: choose all, best, or from {listed(list(map(str, paths)), 60)}")
+        steps |= own
+    return [_at(paths[step], step) for step in sorted(steps)]
+
+
+def _newest(record: Record) -> Weights:
+    """The final weights, unless the run has not finished, or has gone on since."""
+    run = record.folder
+    adapters = {step: path for step, path in checkpoints_in(run).items() if _holds_an_adapter(path)}
+    paths = adapters | record.snapshots()
+    final_steps = [entry.step for entry in record.files("result") if entry.path.endswith(".safetensors")]
+    if final_steps and max(final_steps) >= max(paths, default=0):
+        return _at(run)
+    if not paths:
+        raise TrainingError(f"{run} holds no weights yet, neither final ones nor a snapshot")
+    say(f"The run in {run} has no final weights of its last step, so its newest are used: {paths[max(paths)]}")
+    return _at(paths[max(paths)], max(paths))
+
+
+def _holds_an_adapter(checkpoint: Path) -> bool:
+    return (checkpoint / LORA_FILE).exists() or (checkpoint / "embeddings").is_dir()
+
+
+def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = False) -> Source:
+    if not (path := check_path("RUN_OR_FILE", location)).exists():
+        raise TrainingError(f"{location}: no such file or folder")
+    run = run_folder_of(path)
+    is_run = run is not None and run.samefile(path)
+    if is_run and snapshots:
+        found = _snapshots(read_record(path), snapshots, will_score)
+    elif is_run:
+        found = [_newest(read_record(path))]
+    elif run and path.name == SNAPSHOTS and (record := read_record(run)).snapshots():
+        found = _snapshots(record, snapshots or ["all"], will_score)
+    elif path.is_dir() and not _kind_of(path) and not any(path.glob("state-*")) and any(path.glob(FILES)):
+        found = _in_training_order(sorted(path.glob(FILES)))
+    else:
+        found = [_at(path)]
+    if set(snapshots) - {"all"} and not (is_run or path.name == SNAPSHOTS):
+        raise TrainingError(f"--snapshots chooses from a run's folder, and {path} is none")
+    if other := next((each for each in found if each.kind != found[0].kind), None):
+        raise TrainingError(f"{found[0].path} and {other.path} are different kinds of weights; move one elsewhere")
+
+    options = options_of(found[-1].path)
+    if found[-1].kind == "textual inversion" and not options.get("new_tokens"):
+        raise TrainingError(f"{path} is a textual inversion whose word is unknown; name its run's folder instead")
+    return Source(found, options, run_folder_of(found[-1].path))

@@ -1,0 +1,1 @@
+"""From prompts to images, for validation, class images and the `sample` command."""
