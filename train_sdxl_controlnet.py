@@ -7,20 +7,20 @@ With neither a model nor data, it runs a demo on a built-in tiny model.
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor, nn
 
 from train_utils.batches import CONTROL_MAKERS, Batch, PairedImage, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import ModelExport, Snapshots
+from train_utils.export import ModelExport
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ControlOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -42,11 +42,12 @@ class Options(ControlOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel, controlnet: ControlNetModel) -> None:
         super().__init__()
-        self.unet, self.controlnet = unet, controlnet
+        self.unet = unet
+        self.controlnet = controlnet
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
         text = batch.encoded_text()
@@ -59,24 +60,28 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample."""
+    """The denoising loss of each sample in the batch."""
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, timesteps, batch)
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
+    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
 
 
 def copy_of_unet(base: BaseModel) -> ControlNetModel:
-    """From the unrounded weights. Its outputs start at zero, so that at first it changes nothing."""
+    """A new ControlNet with the UNet's weights. Its outputs start at zero, so that at first it changes nothing."""
     unet = base.load_unet_encoder()
     halvings = base.latent_stride.bit_length() - 1  # The control image must come down to the latents' size.
     return ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(16, 32, 96, 256)[: halvings + 1])
 
 
 def control_image(opts: Options) -> PairedImage:
+    """Where each sample's control image comes from."""
     if opts.control_from:  # Any function from a cropped PIL image to another works here.
         refuse_if(opts.conditioning_data_dir, "choose one of --control_from and --conditioning_data_dir")
         return PairedImage("control", make=CONTROL_MAKERS[opts.control_from])
@@ -90,49 +95,44 @@ def control_image(opts: Options) -> PairedImage:
     )
 
 
+def build_model(base: BaseModel, start: Path | None) -> Denoiser:
+    """A trainable ControlNet, new or from the folder `start`, beside the frozen UNet."""
+    controlnet = base.load_model(ControlNetModel, start) if start else copy_of_unet(base)
+    return Denoiser(base.load_unet(), controlnet)
+
+
 def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
     start = base.find_model(opts.controlnet_model_name_or_path, ControlNetModel, "controlnet_model_name_or_path")
-    control, photos = control_image(opts), opts.validation_image if opts.control_from else None
-    data = TrainingData(opts, base, [control], transform=None, validation_images=photos)
-    data.encode()  # Fills the cache and releases the encoders.
 
-    controlnet = ControlNetModel.from_pretrained(start) if start else copy_of_unet(base)
-    model = Denoiser(base.load_unet(), controlnet).train()
+    photos = opts.validation_image if opts.control_from else None  # Validation makes its controls from these.
+    data = TrainingData(opts, base, [control_image(opts)], transform=None, validation_images=photos)
+    if opts.dry_run:
+        data.dry_run(partial(build_model, base, start))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
+    model = build_model(base, start).train()
     # Any torch optimizer and scheduler work here.
     optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    export = ModelExport(run, updater, base, data, model=controlnet)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data)
-    validation = Validation(run, updater, base, data, loss)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = ModelExport(run, updater, base, data, model=model.controlnet)
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save()
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
 def cli() -> None:

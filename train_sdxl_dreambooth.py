@@ -14,11 +14,10 @@ from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
-from train_utils.diffusion import NoiseSchedule, is_edm, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation, add_class_images
-from train_utils.export import LoraExport, PipelineExport, Snapshots
+from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
+from train_utils.evaluation import add_class_images
+from train_utils.export import LoraExport, PipelineExport
 from train_utils.models import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -31,6 +30,7 @@ from train_utils.models import (
 )
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ADAPTER_SHAPE, AdapterOptions, ClassOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -46,7 +46,7 @@ class Options(ClassOptions, AdapterOptions):
         instead_of="train_data_dir",
         essential=True,
     )
-    do_edm_style_training: bool = option(False, "Measure the error of the denoised latents. On for EDM models.")
+    do_edm_style_training: bool = option(False, "Measure the error of the denoised latents, as for EDM models.")
     train_full_unet: bool = option(
         False, "Train all weights instead of an adapter, by default at 5e-6.", overrides=ADAPTER_SHAPE
     )
@@ -78,11 +78,12 @@ class Options(ClassOptions, AdapterOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel, text_encoders: TextEncoders | None) -> None:
         super().__init__()
-        self.unet, self.text_encoders = unet, text_encoders
+        self.unet = unet
+        self.text_encoders = text_encoders
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
         text = batch.encoded_text(self.text_encoders)  # From the cache, unless the encoders are being trained.
@@ -91,32 +92,45 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample. A step has a class image for each instance image, and adds the two losses."""
+    """The loss of each sample. With prior preservation, a step has a class image for each instance image."""
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    predict = partial(model, noisy_latents, schedule.model_time(timesteps))
-    error = partial(prediction_error, schedule=schedule, timesteps=timesteps, opts=opts)  # Squared, by default.
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    time = schedule.model_time(timesteps)
+
     drift: Tensor | float = 0.0
     if opts.preserve_class and opts.class_prompt:  # On these same latents, the class prompt should mean what it did.
         as_class = batch.prompted(opts.class_prompt)
         with adapters_disabled(model):
-            before = predict(as_class).float()
-        drift = error(predict(as_class), before).mean(dim=(1, 2, 3))
+            before = model(noisy_latents, time, as_class).float()
+        now = model(noisy_latents, time, as_class)
+        drift = prediction_error(now, before, schedule, timesteps, opts).mean(dim=(1, 2, 3))
         batch.log(class_loss=drift)
-    errors = error(predict(batch), schedule.target(batch.latents, noise, timesteps)) * batch.mask
-    weights, prior = snr_weights(schedule, timesteps, opts), opts.prior_loss_weight
-    losses = errors.mean(dim=(1, 2, 3)) * weights
-    return torch.where(batch.is_class, prior * losses, losses) + prior * weights * drift
+
+    prediction = model(noisy_latents, time, batch)
+    target = schedule.target(batch.latents, noise, timesteps)
+    errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
+    weights = snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3)) * weights
+    losses = torch.where(batch.is_class, opts.prior_loss_weight * losses, losses)
+    return losses + opts.prior_loss_weight * weights * drift
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
-    """Any peft config works here. `targets` are the endings of module names; `add_adapter` applies the patterns."""
+    """The peft config for the layers whose names end in one of `targets`. Any peft config works here."""
     alpha = opts.lora_alpha or opts.rank
-    if opts.adapter_type != "lora":
-        lokr = partial(LoKrConfig, decompose_factor=opts.lokr_factor or -1)
-        lycoris = LoHaConfig if opts.adapter_type == "loha" else lokr
-        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "loha":
+        return LoHaConfig(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "lokr":
+        return LoKrConfig(
+            r=opts.rank,
+            alpha=alpha,
+            rank_dropout=opts.lora_dropout,
+            decompose_factor=opts.lokr_factor or -1,
+            target_modules=list(targets),
+        )
     return LoraConfig(
         r=opts.rank,
         lora_alpha=alpha,
@@ -127,64 +141,66 @@ def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
     )
 
 
+def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoiser:
+    """The UNet, whole or frozen with an adapter, and the text encoders if they are trained too."""
+    if opts.train_full_unet:
+        unet = base.load_unet(trainable=True)
+        return Denoiser(unet, base.load_text_encoders(trainable=True) if opts.trains_text else None)
+
+    unet = base.load_unet()
+    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
+    if not opts.trains_text:
+        return Denoiser(unet, None)
+
+    text_encoders = base.load_text_encoders()
+    # With --new_tokens alone, they get new embeddings and no adapter: textual inversion.
+    config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+    add_text_adapters(text_encoders, config, initial, options=opts)
+    return Denoiser(unet, text_encoders)
+
+
 def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    edm = opts.do_edm_style_training or is_edm(base.scheduler_config)
-    refuse_if(edm and opts.snr_gamma, "EDM-style training has its own weighting; drop --snr_gamma")
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep, edm=edm)
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep, edm=opts.do_edm_style_training)
     initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
     base.add_tokens(opts.new_tokens, opts.new_token_init)
-    others = [opts.class_prompt] if opts.preserve_class and opts.class_prompt else []
-    # As in diffusers' script, a dataset's own captions are read only if --caption_column names them.
+
     data = TrainingData(
-        opts, base, transform=None, trains_text=opts.trains_text, prefers_instance_prompt=True, other_prompts=others
+        opts,
+        base,
+        transform=None,
+        trains_text=opts.trains_text,
+        prefers_instance_prompt=True,  # As in diffusers, a dataset's captions are read only with --caption_column.
+        other_prompts=[opts.class_prompt] if opts.preserve_class and opts.class_prompt else [],
     )
     if opts.with_prior_preservation:
-        add_class_images(opts, base, data)
-    data.encode()  # Fills the cache and releases the encoders.
+        add_class_images(opts, base, data)  # Generates those that are missing.
+    if opts.dry_run:
+        data.dry_run(partial(build_model, opts, base, initial), single_file=opts.output_single_file)
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
-    unet = base.load_unet(trainable=opts.train_full_unet)
-    text_encoders = base.load_text_encoders(trainable=opts.train_full_unet) if opts.trains_text else None
-    if not opts.train_full_unet:
-        add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
-        if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
-            config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
-            add_text_adapters(text_encoders, config, initial, options=opts)
-    model = Denoiser(unet, text_encoders).train()
-
+    model = build_model(opts, base, initial).train()
     # Any torch optimizer and scheduler work here.
-    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    optimizer = make_optimizer(parameter_groups(model, opts, model.text_encoders), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
     export_as = partial(PipelineExport, single_file=opts.output_single_file) if opts.train_full_unet else LoraExport
-    export = export_as(run, updater, base, data, unet=unet, text_encoders=text_encoders)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data, also_write=None if opts.train_full_unet else export.write)
-    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    export = export_as(run, updater, base, data, unet=model.unet, text_encoders=model.text_encoders)
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save()
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
 def cli() -> None:

@@ -13,14 +13,13 @@ from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, PairedImage, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import PipelineExport, Snapshots
+from train_utils.export import PipelineExport
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -68,7 +67,7 @@ class Options(TrainOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel) -> None:
         super().__init__()
@@ -85,21 +84,26 @@ class Denoiser(nn.Module):
 def drop_conditioning(batch: Batch, chance: float) -> Batch:
     """Guidance needs a model that also works without the instruction or the source. The pipeline zeroes each."""
     roll = batch.uniform("conditioning dropout")
-    keeps_text, keeps_source = roll >= 2 * chance, (roll < chance) | (roll >= 3 * chance)
+    # Three ranges of the roll, each as wide as the chance: no instruction, neither, and no source.
+    keeps_text = roll >= 2 * chance
+    keeps_source = (roll < chance) | (roll >= 3 * chance)
     source = batch.vae_modes["source"] * keeps_source.view(-1, 1, 1, 1)
     return replace(batch, text=batch.encoded_text().kept(keeps_text), vae_modes={"source": source})
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample."""
+    """The denoising loss of each sample in the batch."""
     batch = drop_conditioning(batch, opts.conditioning_dropout_prob)
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, timesteps, batch)
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
+    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
 
 
 def widen_input(unet: UNet2DConditionModel) -> None:
@@ -111,11 +115,15 @@ def widen_input(unet: UNet2DConditionModel) -> None:
         unet.register_to_config(in_channels=unet.conv_in.in_channels)
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=2)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    source = PairedImage(
+def build_model(base: BaseModel) -> Denoiser:
+    unet = base.load_unet(trainable=True)
+    widen_input(unet)
+    return Denoiser(unet)
+
+
+def source_image(opts: Options) -> PairedImage:
+    """Where the image that each sample edits comes from."""
+    return PairedImage(
         "source",
         forms=("vae_mode",),
         column=opts.original_image_column,
@@ -124,46 +132,40 @@ def main(opts: Options) -> None:
         for_validation=opts.val_image_url_or_path,
         validation_flag="--val_image_url_or_path",
     )
-    data = TrainingData(opts, base, [source], transform=None)
-    data.encode()  # Fills the cache and releases the encoders.
 
-    unet = base.load_unet(trainable=True)
-    widen_input(unet)
-    model = Denoiser(unet).train()
 
+def main(opts: Options) -> None:
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run, input_latents=2)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+
+    data = TrainingData(opts, base, [source_image(opts)], transform=None)
+    if opts.dry_run:
+        data.dry_run(partial(build_model, base))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
+
+    model = build_model(base).train()
     # Any torch optimizer and scheduler work here.
     optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
     pipeline_class = "StableDiffusionXLInstructPix2PixPipeline"
-    export = PipelineExport(run, updater, base, data, unet=unet, pipeline_class=pipeline_class)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data)
+    export = PipelineExport(run, updater, base, data, unet=model.unet, pipeline_class=pipeline_class)
     guidance = {"source": opts.validation_image_guidance_scale}
-    validation = Validation(run, updater, base, data, loss, image_guidance=guidance)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save()
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn, image_guidance=guidance) as outputs:
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
 def cli() -> None:

@@ -13,11 +13,9 @@ from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import LoraExport, Snapshots
+from train_utils.export import LoraExport
 from train_utils.models import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -29,6 +27,7 @@ from train_utils.models import (
 )
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import AdapterOptions, parse_options
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -41,11 +40,12 @@ class Options(AdapterOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel, text_encoders: TextEncoders | None) -> None:
         super().__init__()
-        self.unet, self.text_encoders = unet, text_encoders
+        self.unet = unet
+        self.text_encoders = text_encoders
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
         text = batch.encoded_text(self.text_encoders)  # From the cache, unless the encoders are being trained.
@@ -54,23 +54,32 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample."""
+    """The denoising loss of each sample in the batch."""
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
-    timesteps = schedule.timesteps(batch.uniform("timestep"))
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, timesteps, batch)
+    timesteps = schedule.timesteps(batch.uniform("timestep"))  # Random numbers come from the batch, to resume exactly.
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
+    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
-    """Any peft config works here. `targets` are the endings of module names; `add_adapter` applies the patterns."""
+    """The peft config for the layers whose names end in one of `targets`. Any peft config works here."""
     alpha = opts.lora_alpha or opts.rank
-    if opts.adapter_type != "lora":
-        lokr = partial(LoKrConfig, decompose_factor=opts.lokr_factor or -1)
-        lycoris = LoHaConfig if opts.adapter_type == "loha" else lokr
-        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "loha":
+        return LoHaConfig(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "lokr":
+        return LoKrConfig(
+            r=opts.rank,
+            alpha=alpha,
+            rank_dropout=opts.lora_dropout,
+            decompose_factor=opts.lokr_factor or -1,
+            target_modules=list(targets),
+        )
     return LoraConfig(
         r=opts.rank,
         lora_alpha=alpha,
@@ -81,54 +90,52 @@ def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
     )
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
-    base.add_tokens(opts.new_tokens, opts.new_token_init)
-    data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text)
-    data.encode()  # Fills the cache and releases the encoders.
-
+def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoiser:
+    """The frozen UNet with a trainable adapter, and the text encoders if they are trained too."""
     unet = base.load_unet()
     add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
-    text_encoders = base.load_text_encoders() if opts.trains_text else None
-    if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
-        config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
-        add_text_adapters(text_encoders, config, initial, options=opts)
-    model = Denoiser(unet, text_encoders).train()
+    if not opts.trains_text:
+        return Denoiser(unet, None)
 
+    text_encoders = base.load_text_encoders()
+    # With --new_tokens alone, they get new embeddings and no adapter: textual inversion.
+    config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+    add_text_adapters(text_encoders, config, initial, options=opts)
+    return Denoiser(unet, text_encoders)
+
+
+def main(opts: Options) -> None:
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
+    base.add_tokens(opts.new_tokens, opts.new_token_init)
+
+    data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text)
+    if opts.dry_run:
+        data.dry_run(partial(build_model, opts, base, initial))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
+
+    model = build_model(opts, base, initial).train()
     # Any torch optimizer and scheduler work here.
-    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    optimizer = make_optimizer(parameter_groups(model, opts, model.text_encoders), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    export = LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data, also_write=export.write)
-    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = LoraExport(run, updater, base, data, unet=model.unet, text_encoders=model.text_encoders)
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save()
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
 def cli() -> None:

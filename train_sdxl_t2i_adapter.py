@@ -7,20 +7,20 @@ With neither a model nor data, it runs a demo on a built-in tiny model.
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from diffusers import T2IAdapter, UNet2DConditionModel
 from torch import Tensor, nn
 
 from train_utils.batches import CONTROL_MAKERS, Batch, PairedImage, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import ModelExport, Snapshots
+from train_utils.export import ModelExport
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import ControlOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -44,14 +44,16 @@ class Options(ControlOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel, adapter: T2IAdapter) -> None:
         super().__init__()
-        self.unet, self.adapter = unet, adapter
+        self.unet = unet
+        self.adapter = adapter
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        text, control = batch.encoded_text(), batch.pixels["control"]
+        text = batch.encoded_text()
+        control = batch.pixels["control"]
         if self.adapter.config.in_channels == 1:  # As in the published sketch and edge adapters.
             control = control.mean(dim=1, keepdim=True)
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
@@ -60,19 +62,22 @@ class Denoiser(nn.Module):
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample."""
+    """The denoising loss of each sample in the batch."""
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     # Layout is settled while there is still much noise, so those timesteps are sampled more often.
     timesteps = schedule.timesteps(1 - batch.uniform("timestep") ** 3)
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, timesteps, batch)
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
+    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
 
 
 def new_adapter(base: BaseModel) -> T2IAdapter:
-    """One feature map for each of the UNet's three levels, and one for its middle block."""
+    """A new adapter, with one feature map for each of the UNet's three levels, and one for its middle block."""
     widths = base.configs["unet"]["block_out_channels"]
     refuse_if(len(widths) != 3, f"an SDXL adapter fits a UNet with three levels, and this one has {len(widths)}")
     return T2IAdapter(
@@ -81,6 +86,7 @@ def new_adapter(base: BaseModel) -> T2IAdapter:
 
 
 def control_image(opts: Options) -> PairedImage:
+    """Where each sample's control image comes from."""
     if opts.control_from:  # Any function from a cropped PIL image to another works here.
         refuse_if(opts.conditioning_data_dir, "choose one of --control_from and --conditioning_data_dir")
         return PairedImage("control", make=CONTROL_MAKERS[opts.control_from])
@@ -94,52 +100,47 @@ def control_image(opts: Options) -> PairedImage:
     )
 
 
+def build_model(base: BaseModel, start: Path | None) -> Denoiser:
+    """A trainable adapter, new or from the folder `start`, beside the frozen UNet."""
+    adapter = base.load_model(T2IAdapter, start) if start else new_adapter(base)
+    return Denoiser(base.load_unet(), adapter)
+
+
 def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
     start = base.find_model(opts.adapter_model_name_or_path, T2IAdapter, "adapter_model_name_or_path")
-    control, photos = control_image(opts), opts.validation_image if opts.control_from else None
-    # The adapter halves the latents twice.
+
+    photos = opts.validation_image if opts.control_from else None  # Validation makes its controls from these.
+    multiple = 4 * base.latent_stride  # The adapter halves the latents twice.
     data = TrainingData(
-        opts, base, [control], transform=None, validation_images=photos, size_multiple=4 * base.latent_stride
+        opts, base, [control_image(opts)], transform=None, validation_images=photos, size_multiple=multiple
     )
-    data.encode()  # Fills the cache and releases the encoders.
+    if opts.dry_run:
+        data.dry_run(partial(build_model, base, start))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
-    adapter = T2IAdapter.from_pretrained(start) if start else new_adapter(base)
-    model = Denoiser(base.load_unet(), adapter).train()
-
+    model = build_model(base, start).train()
     # Any torch optimizer and scheduler work here.
     optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    export = ModelExport(run, updater, base, data, model=adapter)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data)
-    validation = Validation(run, updater, base, data, loss)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = ModelExport(run, updater, base, data, model=model.adapter)
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save()
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
 def cli() -> None:

@@ -16,11 +16,9 @@ from peft import LoHaConfig, LoKrConfig, LoraConfig, PeftConfig
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, PairedImage, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import LoraExport, Snapshots
+from train_utils.export import LoraExport
 from train_utils.models import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -33,6 +31,7 @@ from train_utils.models import (
 )
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import AdapterOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo, scenes, write_image
 from train_utils.run import Run
 
@@ -52,11 +51,12 @@ class Options(AdapterOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel, text_encoders: TextEncoders | None) -> None:
         super().__init__()
-        self.unet, self.text_encoders = unet, text_encoders
+        self.unet = unet
+        self.text_encoders = text_encoders
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
         text = batch.encoded_text(self.text_encoders)  # From the cache, unless the encoders are being trained.
@@ -67,11 +67,14 @@ class Denoiser(nn.Module):
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each pair. Its images share the noise and the timestep, which makes their errors comparable."""
     noise = sample_noise(batch, opts)
-    input_noise, timesteps = perturbed(noise, batch, opts), schedule.timesteps(batch.uniform("timestep"))
+    input_noise = perturbed(noise, batch, opts)
+    timesteps = schedule.timesteps(batch.uniform("timestep"))
 
     def error_on(latents: Tensor) -> Tensor:
-        prediction = model(schedule.add_noise(latents, input_noise, timesteps), timesteps, batch)
-        errors = prediction_error(prediction, schedule.target(latents, noise, timesteps), schedule, timesteps, opts)
+        noisy_latents = schedule.add_noise(latents, input_noise, timesteps)
+        prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
+        target = schedule.target(latents, noise, timesteps)
+        errors = prediction_error(prediction, target, schedule, timesteps, opts)
         return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
 
     with adapters_disabled(model):
@@ -85,12 +88,18 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
-    """Any peft config works here. `targets` are the endings of module names; `add_adapter` applies the patterns."""
+    """The peft config for the layers whose names end in one of `targets`. Any peft config works here."""
     alpha = opts.lora_alpha or opts.rank
-    if opts.adapter_type != "lora":
-        lokr = partial(LoKrConfig, decompose_factor=opts.lokr_factor or -1)
-        lycoris = LoHaConfig if opts.adapter_type == "loha" else lokr
-        return lycoris(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "loha":
+        return LoHaConfig(r=opts.rank, alpha=alpha, rank_dropout=opts.lora_dropout, target_modules=list(targets))
+    if opts.adapter_type == "lokr":
+        return LoKrConfig(
+            r=opts.rank,
+            alpha=alpha,
+            rank_dropout=opts.lora_dropout,
+            decompose_factor=opts.lokr_factor or -1,
+            target_modules=list(targets),
+        )
     return LoraConfig(
         r=opts.rank,
         lora_alpha=alpha,
@@ -101,65 +110,69 @@ def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
     )
 
 
+def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoiser:
+    """The frozen UNet with a trainable adapter, and the text encoders if they are trained too."""
+    unet = base.load_unet()
+    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
+    if not opts.trains_text:
+        return Denoiser(unet, None)
+
+    text_encoders = base.load_text_encoders()
+    # With --new_tokens alone, they get new embeddings and no adapter: textual inversion.
+    config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
+    add_text_adapters(text_encoders, config, initial, options=opts)
+    return Denoiser(unet, text_encoders)
+
+
 def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
     initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
     base.add_tokens(opts.new_tokens, opts.new_token_init)
+
     rejected = PairedImage(
-        "rejected", opts.rejected_image_column, opts.rejected_data_dir, ("latents",), folder_flag="--rejected_data_dir"
+        "rejected",
+        column=opts.rejected_image_column,
+        folder=opts.rejected_data_dir,
+        forms=("latents",),
+        folder_flag="--rejected_data_dir",
     )
     labels = {opts.label_column: (0, 1)} if opts.label_column else {}
     data = TrainingData(opts, base, [rejected], numeric_columns=labels, trains_text=opts.trains_text)
     refuse_if("label_0" in data.column_names and not labels, "the data says which is better: --label_column label_0")
-    data.encode()  # Fills the cache and releases the encoders.
+    if opts.dry_run:
+        data.dry_run(partial(build_model, opts, base, initial))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
-    unet = base.load_unet()
-    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)
-    text_encoders = base.load_text_encoders() if opts.trains_text else None
-    if text_encoders:  # With --new_tokens alone, they get only embeddings: textual inversion.
-        config = adapter_config(opts, TEXT_TARGETS[opts.lora_targets]) if opts.train_text_encoder else None
-        add_text_adapters(text_encoders, config, initial, options=opts)
-    model = Denoiser(unet, text_encoders).train()
-
+    model = build_model(opts, base, initial).train()
     # Any torch optimizer and scheduler work here.
-    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)
+    optimizer = make_optimizer(parameter_groups(model, opts, model.text_encoders), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    export = LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data, also_write=export.write)
-    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = LoraExport(run, updater, base, data, unet=model.unet, text_encoders=model.text_encoders)
+    notes = f"Trained by Diffusion-DPO with beta {opts.beta_dpo:g}; each image stands for a pair."
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    saved = export.save(f"Trained by Diffusion-DPO with beta {opts.beta_dpo:g}; each image stands for a pair.")
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn, notes=notes) as outputs:  # Resumes now. At the end, or after an error, it saves.
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
-def lesson(folder: Path) -> dict[str, Any]:
+def demo_data(folder: Path) -> dict[str, Any]:
     """The captions leave the ground open, and white is preferred to black."""
     for index, scene in enumerate(scenes(96, seed=1)):
-        name, caption = f"{index:02d}.png", f"a {scene.colour} {scene.shape}"
+        name = f"{index:02d}.png"
+        caption = f"a {scene.colour} {scene.shape}"
         write_image(folder / "white" / name, replace(scene, background="white").paint(), caption)
         write_image(folder / "black" / name, replace(scene, background="black").paint(), caption)
     pairs = {"train_data_dir": str(folder / "white"), "rejected_data_dir": str(folder / "black")}
@@ -170,7 +183,7 @@ def lesson(folder: Path) -> dict[str, Any]:
 
 def cli() -> None:
     with clear_errors():
-        main(parse_options(Options, description=__doc__, defaults=demo("dpo", lesson, "to prefer a white ground")))
+        main(parse_options(Options, description=__doc__, defaults=demo("dpo", demo_data, "to prefer a white ground")))
 
 
 if __name__ == "__main__":

@@ -18,14 +18,13 @@ from PIL import Image, ImageDraw
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, PairedImage, TrainingData
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import PipelineExport, Snapshots
+from train_utils.export import PipelineExport
 from train_utils.models import BaseModel
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import TrainOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo, scenes, write_image
 from train_utils.run import Run
 
@@ -46,7 +45,7 @@ class Options(TrainOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel) -> None:
         super().__init__()
@@ -62,7 +61,7 @@ class Denoiser(nn.Module):
 
 def random_mask(image: Image.Image) -> Image.Image:
     """Boxes and ellipses; a quarter of the time everything, so that the model can still make a whole image."""
-    mask = Image.new("L", image.size, 255 * (random.random() < 0.25))
+    mask = Image.new("L", image.size, 255 if random.random() < 0.25 else 0)
     pen = ImageDraw.Draw(mask)
     for _ in range(random.randint(1, 3)):
         x, y = (random.uniform(0, side) for side in image.size)
@@ -73,7 +72,7 @@ def random_mask(image: Image.Image) -> Image.Image:
 
 def rest_of(image: Image.Image, mask: Image.Image) -> Image.Image:
     """The pipeline zeroes the hole before encoding, and on the VAE's scale zero is grey."""
-    image.paste((128, 128, 128), mask=mask.getchannel(0).point(lambda value: 255 * (value >= 128)))
+    image.paste((128, 128, 128), mask=mask.getchannel(0).point(lambda value: 255 if value >= 128 else 0))
     return image
 
 
@@ -93,15 +92,19 @@ def conditioning(opts: Options) -> list[PairedImage]:
 
 
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
-    """One loss for each sample."""
-    batch = replace(batch, text=batch.encoded_text().kept(batch.uniform("text dropout") >= opts.text_dropout))
+    """The denoising loss of each sample in the batch."""
+    keeps_text = batch.uniform("text dropout") >= opts.text_dropout
+    batch = replace(batch, text=batch.encoded_text().kept(keeps_text))
     noise = sample_noise(batch, opts)  # Gaussian, with any offset and multires noise.
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    noisy_latents = schedule.add_noise(batch.latents, perturbed(noise, batch, opts), timesteps)
-    prediction = model(noisy_latents, timesteps, batch)
+    input_noise = perturbed(noise, batch, opts)  # The same noise, unless --ip_noise_gamma adds more.
+    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)
+
+    prediction = model(noisy_latents, schedule.model_time(timesteps), batch)
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
-    return (errors * batch.mask).mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
+    losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
+    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
 
 
 def widen_input(unet: UNet2DConditionModel) -> None:
@@ -112,57 +115,60 @@ def widen_input(unet: UNet2DConditionModel) -> None:
         unet.register_to_config(in_channels=9)
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory)
-    refuse_if(base.configs["unet"]["in_channels"] not in (4, 9), "the base must be SDXL or an inpainting checkpoint")
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    data = TrainingData(opts, base, conditioning(opts), validation_images=opts.validation_image)
-    data.encode()  # Fills the cache and releases the encoders.
-
+def build_model(base: BaseModel) -> Denoiser:
     unet = base.load_unet(trainable=True)
     widen_input(unet)
-    model = Denoiser(unet).train()
+    return Denoiser(unet)
 
+
+def main(opts: Options) -> None:
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run, input_latents=None)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    refuse_if(base.configs["unet"]["in_channels"] not in (4, 9), "the base must be SDXL or an inpainting checkpoint")
+
+    data = TrainingData(opts, base, conditioning(opts), validation_images=opts.validation_image)
+    if opts.dry_run:
+        data.dry_run(partial(build_model, base), single_file=opts.output_single_file)
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
+
+    model = build_model(base).train()
     # Any torch optimizer and scheduler work here.
     optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    kind, single_file = "StableDiffusionXLInpaintPipeline", opts.output_single_file
-    export = PipelineExport(run, updater, base, data, unet=unet, pipeline_class=kind, single_file=single_file)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data)
-    validation = Validation(run, updater, base, data, loss)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = PipelineExport(
+        run,
+        updater,
+        base,
+        data,
+        unet=model.unet,
+        pipeline_class="StableDiffusionXLInpaintPipeline",
+        single_file=opts.output_single_file,
+    )
+    notes = "An inpainting model. It fills in where a mask without transparency is white."
+    inputs = {"image": Path("photo.png"), "mask_image": Path("mask.png"), "strength": 1.0}  # For the card's code.
 
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
-    inputs = {"image": Path("photo.png"), "mask_image": Path("mask.png"), "strength": 1.0}
-    saved = export.save("An inpainting model. It fills in where a mask without transparency is white.", inputs)
-    validation.finish(saved)
-    run.finish(saved)
+    with Outputs(export, loss_fn, notes=notes, pipeline_arguments=inputs) as outputs:
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
-def lesson(folder: Path) -> dict[str, Any]:
+def demo_data(folder: Path) -> dict[str, Any]:
     """The captions leave the ground open, so the model must read it from the rest of the image."""
     every = scenes(260, seed=1)
-    captions, unseen = [f"a {scene.colour} {scene.shape}" for scene in every], range(256, 260)
+    captions = [f"a {scene.colour} {scene.shape}" for scene in every]
+    unseen = range(256, 260)
     for i in range(256):
         write_image(folder / "images" / f"{i:03d}.png", every[i].paint(), captions[i])
         write_image(folder / "masks" / f"{i:03d}.png", every[i].mask(scale=1.5))
@@ -182,7 +188,7 @@ def lesson(folder: Path) -> dict[str, Any]:
 
 def cli() -> None:
     with clear_errors():
-        main(parse_options(Options, description=__doc__, defaults=demo("inpainting", lesson, "to fill in a mask")))
+        main(parse_options(Options, description=__doc__, defaults=demo("inpainting", demo_data, "to fill in a mask")))
 
 
 if __name__ == "__main__":

@@ -18,14 +18,13 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from train_utils.batches import Batch, PromptData, ValidationInput
-from train_utils.checkpoints import Checkpoints
 from train_utils.console import clear_errors
 from train_utils.diffusion import NoiseSchedule, prediction_error, snr_weights
-from train_utils.evaluation import Validation
-from train_utils.export import LoraExport, Snapshots
+from train_utils.export import LoraExport
 from train_utils.models import UNET_TARGETS, BaseModel, InitialLora, adapters_disabled, adapters_scaled, add_adapter
 from train_utils.optimization import EMA, make_lr_scheduler, make_optimizer, parameter_groups, prepare
 from train_utils.options import AdapterOptions, option, parse_options, refuse_if
+from train_utils.outputs import Outputs
 from train_utils.pocket.demos import demo
 from train_utils.run import Run
 
@@ -68,14 +67,15 @@ class Options(AdapterOptions):
 
 
 class Denoiser(nn.Module):
-    """What is trained, and what it is conditioned on."""
+    """The model with its conditioning. It holds all that is trained, and validation samples through it too."""
 
     def __init__(self, unet: UNet2DConditionModel) -> None:
         super().__init__()
         self.unet = unet
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        text, strength = batch.encoded_text(), batch.columns["strength"][0]  # Only validation has another than 1.
+        text = batch.encoded_text()
+        strength = batch.columns["strength"][0]  # Only validation has another than 1.
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
         with nullcontext() if strength == 1 else adapters_scaled(self.unet, strength):
             return self.unet(noisy_latents, timesteps, text.states, added_cond_kwargs=added).sample
@@ -84,10 +84,16 @@ class Denoiser(nn.Module):
 def partly_denoised(model: nn.Module, batch: Batch, schedule: NoiseSchedule, until: Tensor, opts: Options) -> Tensor:
     """DDIM from pure noise to each sample's timestep. These latents take the place of noised images."""
     unprompted = replace(batch, text=batch.encoded_text().kept(torch.zeros_like(until, dtype=torch.bool)))
-    latents, steps = batch.noise(), opts.denoising_steps
-    for now, then in pairwise(until + (schedule.length - 1 - until) * left // steps for left in range(steps, -1, -1)):
-        free, prompted = (model(latents, now, each).float() for each in (unprompted, batch))
-        clean, noise = schedule.estimates(latents, free + opts.denoising_guidance * (prompted - free), now)
+    steps = opts.denoising_steps
+    last = schedule.length - 1
+    path = [until + (last - until) * steps_left // steps for steps_left in range(steps, -1, -1)]
+    latents = batch.noise()
+    for now, then in pairwise(path):
+        time = schedule.model_time(now)
+        unguided = model(latents, time, unprompted).float()
+        prompted = model(latents, time, batch).float()
+        guided = unguided + opts.denoising_guidance * (prompted - unguided)
+        clean, noise = schedule.estimates(latents, guided, now)
         latents = schedule.add_noise(clean, noise, then)
     return latents
 
@@ -95,12 +101,15 @@ def partly_denoised(model: nn.Module, batch: Batch, schedule: NoiseSchedule, unt
 def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: Options) -> Tensor:
     """One loss for each sample. The target is the base model's prediction, pushed from the negative to the positive."""
     timesteps = schedule.timesteps(batch.uniform("timestep"))
-    ends = batch.prompted(batch.columns["positive"]), batch.prompted(batch.columns["negative"])
+    time = schedule.model_time(timesteps)
     with adapters_disabled(model):
         latents = partly_denoised(model, batch, schedule, timesteps, opts)
-        neutral, positive, negative = (model(latents, timesteps, each).float() for each in (batch, *ends))
+        neutral = model(latents, time, batch).float()
+        positive = model(latents, time, batch.prompted(batch.columns["positive"])).float()
+        negative = model(latents, time, batch.prompted(batch.columns["negative"])).float()
     target = neutral + opts.eta * (positive - negative)
-    errors = prediction_error(model(latents, timesteps, batch), target, schedule, timesteps, opts)
+    prediction = model(latents, time, batch)
+    errors = prediction_error(prediction, target, schedule, timesteps, opts)
     return errors.mean(dim=(1, 2, 3)) * snr_weights(schedule, timesteps, opts)
 
 
@@ -117,14 +126,8 @@ def at_each_strength(opts: Options, inputs: list[ValidationInput]) -> list[Valid
     return [replace(each, columns={"strength": strength}) for each in inputs for strength in opts.validation_strengths]
 
 
-def main(opts: Options) -> None:
-    run = Run(opts)
-    base = BaseModel(opts, run.precision, run.memory, input_latents=1)
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
-    initial = InitialLora(opts.init_lora, base, train_text_encoder=False)
-    data = PromptData(opts, base, prompt_rows(opts), validation_inputs=partial(at_each_strength, opts))
-    data.encode()  # Fills the cache and releases the encoders.
-
+def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoiser:
+    """The frozen UNet with a plain LoRA."""
     unet = base.load_unet()
     config = LoraConfig(
         r=opts.rank,
@@ -134,43 +137,45 @@ def main(opts: Options) -> None:
         target_modules=list(UNET_TARGETS[opts.lora_targets]),
     )
     add_adapter(unet, config, initial, options=opts)
-    model = Denoiser(unet).train()
+    return Denoiser(unet)
 
+
+def main(opts: Options) -> None:
+    run = Run(opts)  # Device, precision, seed and output folder.
+    base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    initial = InitialLora(opts.init_lora, base, train_text_encoder=False)
+
+    data = PromptData(opts, base, prompt_rows(opts), validation_inputs=partial(at_each_strength, opts))
+    if opts.dry_run:
+        data.dry_run(partial(build_model, opts, base, initial))
+    data.encode()  # Caches latents and text embeddings, then frees the encoders.
+
+    model = build_model(opts, base, initial).train()
     # Any torch optimizer and scheduler work here.
     optimizer = make_optimizer(parameter_groups(model, opts), opts, run.device)
     lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)
     ema = EMA(opts.ema_decay) if opts.use_ema else None
-    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Plans memory; moves, fuses and wraps the model.
+    updater = prepare(run, data, model, optimizer, lr_scheduler, ema)  # Like accelerator.prepare; also plans memory.
 
-    loss = partial(compute_loss, schedule=schedule, opts=opts)
-    export = LoraExport(run, updater, base, data, unet=unet)
-    snapshots = Snapshots(export)
-    checkpoints = Checkpoints(run, updater, data, also_write=export.write)
-    validation = Validation(run, updater, base, data, loss)
-    checkpoints.resume()  # If --resume_from_checkpoint asks for it.
-    validation.sample_baseline()
-
-    for step in run.steps(data.total_steps):
-        for batch in updater.batches(step):  # They come again if memory runs out.
-            with updater.accumulate(batch):
-                with run.precision.autocast():
-                    losses = compute_loss(updater.model, batch, schedule, opts)
-                updater.backward(losses, batch)
-        result = updater.step()  # Unscale, clip, optimizer.step() and the EMA.
-        lr_scheduler.step()
-        held_out_loss = validation.held_out_loss(step)
-        run.log(step, result, held_out_loss=held_out_loss)
-        checkpoints.save_if_due(step, held_out_loss)
-        snapshots.save_if_due(step)
-        validation.sample_if_due(step)
-
+    loss_fn = partial(compute_loss, schedule=schedule, opts=opts)
+    export = LoraExport(run, updater, base, data, unet=model.unet)
     notes = "A Concept Slider. Strengths above 0 go towards its concept, and those below 0 away from it."
-    saved = export.save(notes, {"cross_attention_kwargs": {"scale": 1.0}})
-    validation.finish(saved)
-    run.finish(saved)
+    strength = {"cross_attention_kwargs": {"scale": 1.0}}  # For the card's code.
+
+    with Outputs(export, loss_fn, notes=notes, pipeline_arguments=strength) as outputs:
+        for step in run.steps(data.total_steps):
+            for batch in updater.batches(step):  # The micro-batches of one optimizer step.
+                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                    with run.precision.autocast():
+                        losses = loss_fn(updater.model, batch)
+                    updater.backward(losses, batch)
+            result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
+            lr_scheduler.step()
+            outputs.after_step(step, result)  # Log; validate and save when due.
 
 
-def lesson(_: Path) -> dict[str, Any]:
+def demo_data(_: Path) -> dict[str, Any]:
     """The ground's brightness."""
     shapes = [f"a {colour} {shape}" for colour in ("red", "blue", "yellow") for shape in ("circle", "square")]
     grounds = {"prompt": "grey", "positive": "white", "negative": "black"}
@@ -182,7 +187,7 @@ def lesson(_: Path) -> dict[str, Any]:
 
 def cli() -> None:
     with clear_errors():
-        defaults = demo("slider", lesson, "a slider for the ground's brightness", ["prompt", "positive", "negative"])
+        defaults = demo("slider", demo_data, "a slider for the ground's brightness", ["prompt", "positive", "negative"])
         main(parse_options(Options, description=__doc__, defaults=defaults))
 
 

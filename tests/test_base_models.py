@@ -53,12 +53,6 @@ def test_the_prediction_type_is_found_and_printed(markers, header, flag, kind, s
     assert f"Prediction type: {kind}, from {source}" in capsys.readouterr().out
 
 
-def test_a_name_that_says_v_prediction_gets_a_warning(sound, data, capsys):
-    save_file(sound, "mix_vPred10.safetensors")
-    train("lora", data, "out", f"{FILE} --pretrained_model_name_or_path mix_vPred10.safetensors")
-    assert "named as a v-prediction model" in capsys.readouterr().err
-
-
 def without(prefix):
     return lambda tensors: {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
 

@@ -122,7 +122,9 @@ def test_edm_style_training_measures_the_denoised_latents(kind, prediction, data
     )
     folder = shutil.copytree(POCKET_MODEL, tmp_path / "model")
     scheduler.save_pretrained(folder / "scheduler")
-    extra = f"--pretrained_model_name_or_path {folder}" + ("" if is_edm else " --do_edm_style_training")
+    extra = f"--pretrained_model_name_or_path {folder}" + (
+        " --edm_config use" if is_edm else " --do_edm_style_training"
+    )
     batches, model, gradients, row = first_step("dreambooth", data, extra, monkeypatch)
     losses = []
     for batch in batches:

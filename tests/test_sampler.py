@@ -65,7 +65,7 @@ def test_without_guidance_an_edit_keeps_its_image(text_scale, image_scale, expec
 @pytest.mark.parametrize("sampler", [None, *SAMPLERS])
 def test_every_sampler_reaches_the_clean_image_with_zero_terminal_snr(sampler, steps):
     base = pocket(prediction_type="v_prediction", zero_terminal_snr=True)
-    scheduler, seen = base.sampling_scheduler(sampler), []
+    scheduler, seen = base.schedule.scheduler(sampler), []
     set_steps(scheduler, steps)
     log_sigmas = ((1 - scheduler.alphas_cumprod.double()) / scheduler.alphas_cumprod).log().clamp(max=20) / 2
 

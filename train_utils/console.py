@@ -51,11 +51,12 @@ def warn(message: str) -> None:
 
 
 def listed(names: Sequence[str], most: int = 12) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def as_size(count: float) -> str:
@@ -114,31 +115,25 @@ class _Unfailing:
 
 
 class _Rescuer:
-    """The live run's way of saving before an exception ends the program. It does not keep the run alive."""
+    """Lets `clear_errors` have the live run save before an exception ends the program. It keeps no run alive."""
 
     def __init__(self) -> None:
-        self.method: Callable[[], Callable[[BaseException], str] | None] = lambda: None
-        self.next_hook: Any = None
+        self._method: Callable[[], Callable[[BaseException], str] | None] = lambda: None
 
     def follow(self, method: Callable[[BaseException], str]) -> None:
-        self.method = weakref.WeakMethod(method)
-        if self.next_hook is None:  # For a `main` that is called without `clear_errors`.
-            self.next_hook, sys.excepthook = sys.excepthook, self._hook
+        self._method = weakref.WeakMethod(method)
 
     def forget(self) -> None:
-        self.method = lambda: None
+        self._method = lambda: None
 
     def rescue(self, error: BaseException) -> str:
-        """Once. What it returns about the disk also ends the error's traceback."""
-        method = self.method()
+        """Save, unless that has been done for this error. Returns what is on disk, which also ends its traceback."""
+        method = self._method()
         self.forget()
-        if outcome := method(error) if method else "":
+        if method and (outcome := method(error)):
             error.add_note(outcome)
-        return outcome
-
-    def _hook(self, kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        self.rescue(error)
-        self.next_hook(kind, error, traceback)
+            vars(error)["outcome_on_disk"] = outcome
+        return vars(error).get("outcome_on_disk", "")
 
 
 rescuer = _Rescuer()

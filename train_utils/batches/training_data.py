@@ -71,6 +71,7 @@ from .order import Order, cut_into_batches
 COLUMN_FLAGS = ("image_column", "caption_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
 
+LoadedStep = list[tuple[list[LoadedSample], float]]  # Its batches, each with a sample's share in the loss.
 ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]], Sequence[ValidationInput]]
 
 
@@ -149,7 +150,8 @@ class TrainingData:
         self._hold_out(choose_held_out(self._subject, options))
         fill_columns(self.prompts, self.all_examples)
         self.total_steps = self._length()
-        self._ahead: tuple[int, Iterator[list[tuple[list[LoadedSample], float]]]] | None = None
+        self._next_step: int | None = None
+        self._loaded_steps: Iterator[LoadedStep] = iter(())
 
         self._check_flags(has_new_input=any("loss_mask" not in spec.forms for spec in paired))
         per_rank = self.samples_per_step // ranks.count()
@@ -167,7 +169,7 @@ class TrainingData:
             inputs = given(inputs_from_flags(opts, specs, size_multiple))
         else:
             inputs = given
-        prompts = prepare_prompts(inputs, opts, specs, self.buckets, size_multiple, self.base.scheduler_config)
+        prompts = prepare_prompts(inputs, opts, specs, self.buckets, size_multiple, self.base.schedule)
         if opts.score and not prompts:
             raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
         return prompts
@@ -229,8 +231,9 @@ class TrainingData:
         return self.total_steps * self.samples_per_step / len(self.examples) / (2 if self.regularization else 1)
 
     def _hold_out(self, held_out: list[Example]) -> None:
-        ids = set(map(id, held_out))
-        self.examples, self.held_out = [e for e in self._subject if id(e) not in ids], held_out
+        held_out_ids = set(map(id, held_out))
+        self.held_out = held_out
+        self.examples = [example for example in self._subject if id(example) not in held_out_ids]
         repeats = repeats_of(self.examples, self.opts)
         repeats += regularization_repeats(repeats_of(self.regularization, self.opts), sum(repeats))
         mixed = [*self.examples, *self.regularization][: len(repeats)]
@@ -259,7 +262,8 @@ class TrainingData:
             self.summary |= self._counts()
 
     def _order(self, examples: list[Example], repeats: list[int], stream: str) -> Order:
-        opts, buckets = self.opts, list(map(self.bucket_of, examples))
+        opts = self.opts
+        buckets = list(map(self.bucket_of, examples))
         pad_to = opts.train_batch_size if opts.pad_buckets or opts.fused_backward else 0
         return Order(buckets, repeats, self.samples_per_step, opts.seed, stream, pad_to=pad_to)
 
@@ -405,15 +409,12 @@ class TrainingData:
         encodings = self.encodings
         self.tokenizers.is_in_use = True
         self.base.check_unet()
-        for component in ("vae", *(() if self.trains_text else ("text_encoder", "text_encoder_2"))):
-            self.base.fetch(component)  # Now, though some are first needed in a step, in validation or in the export.
+        # Download them now, though some are first needed in a step, in validation or in the export.
+        self.base.fetch("vae")
         if not self.trains_text:
-            captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
-            captions += [""] * any(own.proportion_empty_prompts for own in loader.by_subset)
-            captions += loader.other_prompts.values()
-            training = [(caption, loader.lengths.of_settled(caption)) for caption in captions if loader.caches_text]
-            guidance = [pair for prompt in self.prompts for pair in prompt.texts(self.tokenizers)]
-            encodings.fill_text([*training, *guidance])
+            self.base.fetch("text_encoder")
+            self.base.fetch("text_encoder_2")
+            encodings.fill_text(self._texts_to_cache())
         for prompt in self.prompts:
             encode_images(prompt, loader.specs, encodings)
         if self.has_images:
@@ -425,11 +426,24 @@ class TrainingData:
             )
         self.is_encoded = True
 
+    def _texts_to_cache(self) -> list[tuple[str, int]]:
+        """The captions and validation prompts, each with its number of 75-token chunks."""
+        loader = self.loader
+        for_validation = [pair for prompt in self.prompts for pair in prompt.texts(self.tokenizers)]
+        if not loader.caches_text:
+            return for_validation
+        captions = [caption for example in self.all_examples for caption in loader.captions_of(example)]
+        if any(subset.proportion_empty_prompts for subset in loader.by_subset):
+            captions.append("")
+        captions += loader.other_prompts.values()
+        return [(caption, loader.lengths.of_settled(caption)) for caption in captions] + for_validation
+
     def workload(self) -> Workload:
         """The data's part of the memory plan: the largest batch, the live encoders, and decoding for validation."""
         if not self.is_encoded:
             raise TrainingError("call data.encode() before prepare")
-        loader, buckets = self.loader, {self.bucket_of(example) for example in self.all_examples}
+        loader = self.loader
+        buckets = {self.bucket_of(example) for example in self.all_examples}
         is_cut = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
         has_kinds = len(buckets) > 1 or loader.lengths.splits_batches
         can_mix = has_kinds and self.batch_size > 1 and not self.opts.fused_backward
@@ -454,34 +468,38 @@ class TrainingData:
 
     def samples(self, step: int) -> list[Sample]:
         """What all ranks together see in optimizer step `step`, counted from 1."""
-        first, seed = (step - 1) * self.samples_per_step, self.opts.seed
-        return [
-            Sample(example := examples[order[step][slot]], self.bucket_of(example), (seed, name, first + slot))
-            for slot in range(self.samples_per_step)
-            for name, (examples, order) in self.streams.items()
-        ]
+        first_position = (step - 1) * self.samples_per_step
+        samples = []
+        for slot in range(self.samples_per_step):
+            for stream, (examples, order) in self.streams.items():
+                example = examples[order[step][slot]]
+                place = (self.opts.seed, stream, first_position + slot)
+                samples.append(Sample(example, self.bucket_of(example), place))
+        return samples
 
     def _my_batches(self, step: int) -> list[tuple[list[Sample], float]]:
+        """This rank's batches, each with the share that one of its samples has in the step's loss."""
         batches = cut_into_batches(self.samples(step), self.loader.batch_kind, self.batch_size)
         mine = [(samples, 1 / self.samples_per_step) for samples in ranks.my_share(batches)]
         # Mixed buckets can leave a rank one batch short, and sharded models need every rank in every pass.
-        return mine + [(batches[0][:1], 0.0)] * (math.ceil(len(batches) / ranks.count()) - len(mine))
+        if len(mine) < math.ceil(len(batches) / ranks.count()):
+            mine.append((batches[0][:1], 0.0))
+        return mine
+
+    def _load(self, batches: list[tuple[list[Sample], float]]) -> LoadedStep:
+        return [(list(map(self.loader.load, samples)), share) for samples, share in batches]
 
     def _collate(self, loaded: Sequence[LoadedSample], **position: Any) -> Batch:
         return self.loader.collate(loaded, check_column=self.check_column, **position)
 
     def batches(self, step: int) -> Iterator[Batch]:
         """This rank's batches for optimizer step `step`. The following steps are loaded meanwhile."""
-
-        def load(batches: list[tuple[list[Sample], float]]) -> list[tuple[list[LoadedSample], float]]:
-            return [(list(map(self.loader.load, samples)), share) for samples, share in batches]
-
-        if self._ahead is None or self._ahead[0] != step:
-            workers = self.opts.dataloader_num_workers
-            self._ahead = (step, map_ahead(load, map(self._my_batches, count(step)), workers))
-        self._ahead = (step + 1, self._ahead[1])
+        if step != self._next_step:  # The first step, or one that is repeated.
+            coming_steps = map(self._my_batches, count(step))
+            self._loaded_steps = map_ahead(self._load, coming_steps, self.opts.dataloader_num_workers)
+        self._next_step = step + 1
         with ranks.together():
-            batches = next(self._ahead[1])
+            batches = next(self._loaded_steps)
         for number, (loaded, share) in enumerate(batches, 1):
             yield self._collate(loaded, share=share, is_last=number == len(batches))
 
@@ -494,3 +512,12 @@ class TrainingData:
         ]
         for batch in ranks.my_share(cut_into_batches(samples, self.loader.batch_kind, self.opts.train_batch_size)):
             yield self._collate(list(map(self.loader.load, batch)))
+
+    def probe_batches(self, count: int) -> list[Batch]:
+        """Batches of one training image each, for the checks before training. Every rank and run gets the same."""
+        batches = []
+        for index in range(count):
+            example = self.examples[index * len(self.examples) // count]
+            sample = Sample(example, self.bucket_of(example), (0, "probe", index), augmented=False)
+            batches.append(self._collate([self.loader.load(sample)]))
+        return batches

@@ -49,19 +49,25 @@ class Checkpoints:
         state: Mapping[str, Any] | None = None,
         also_write: Callable[[Path], object] | None = None,
     ) -> None:
-        self.run, self.updater, self.training, self.data = run, updater, updater.state, data
+        self.run = run
+        self.updater = updater
+        self.training = updater.state
+        self.data = data
         self.opts = run.opts
-        self.state, self.also_write, self.total_steps = {} if state is None else state, also_write, data.total_steps
+        self.state = {} if state is None else state
+        self.also_write = also_write
+        self.total_steps = data.total_steps
         self.inputs = self._fingerprint()
         self.best: dict[str, Any] | None = run.resumed.state["best"] if run.resumed else None  # Lowest held-out loss.
         # Steps that were the best by a loss that no longer compares. Pruning leaves them too.
         self.spared: list[int] = run.resumed.state.get("spared", []) if run.resumed else []
         self._last_call: tuple[int, int | None] | None = None  # Its step, and the scheduler's steps by then.
         self._last_saved: int | None = None
+        self._last_is_timed = False  # The next checkpoint replaces such a one.
         self._saved_at: float | None = None  # By the clock; at first, when the first step ended.
         self._seconds_to_save = 0.0
         self._contents(run.first_step)  # What cannot be saved is refused now, not hours later.
-        run.save_before_stopping = Rescue(run, updater, self._write, also_write)
+        run.save_before_stopping(Rescue(run, updater, self._write, also_write))
 
     def _fingerprint(self) -> dict[str, str]:
         inputs = self.data.fingerprint()
@@ -86,7 +92,7 @@ class Checkpoints:
                     error.args = (f"{error}. Changed since then: {'; '.join(changes)}",)
                 raise
             restore_state(self.state, resumed, self.run.device)
-        self.run.must_resume = False
+        self.run.mark_resumed()
         say(f"Resuming from {resumed.folder}")
         if changes:
             warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
@@ -101,7 +107,8 @@ class Checkpoints:
 
     def _keep_split(self, before: Mapping[str, Any]) -> None:
         """Every image stays on its side of the held-out split, so that the losses before and after compare."""
-        changed, held_out = self._changed_options(before).keys(), before.get("held_out")
+        changed = self._changed_options(before).keys()
+        held_out = before.get("held_out")
         if held_out and "validation_split" not in changed:
             self.data.keep_held_out(held_out["images"])
             self.inputs = self._fingerprint()
@@ -115,7 +122,8 @@ class Checkpoints:
                 "the held-out images or their loss have changed, so earlier held-out losses do not compare; "
                 f"checkpoint-{step}, the best by those, is never pruned"
             )
-            self.best, self.spared = None, [*self.spared, step]
+            self.best = None
+            self.spared = [*self.spared, step]
 
     def _bears_on_loss(self, option: str) -> bool:
         """Any of a script's own options may, if it changes the weights."""
@@ -124,7 +132,8 @@ class Checkpoints:
         return specs_of(type(self.run.opts))[option].rules.exact
 
     def _changes_since(self, resumed: Checkpoint) -> list[str]:
-        specs, inputs = specs_of(type(self.run.opts)), resumed.state["inputs"]
+        specs = specs_of(type(self.run.opts))
+        inputs = resumed.state["inputs"]
         changed = self._changed_options(resumed.state)
         options = [f"--{name} (was {old!r})" for name, old in changed.items() if specs[name].rules.exact]
         return options + [name for name, value in self.inputs.items() if inputs.get(name, value) != value]
@@ -133,7 +142,7 @@ class Checkpoints:
         values, tensors = self.training.save()
         plan = self.updater.plan
         state = {
-            "run_id": self.run.id,
+            "run_id": self.run.output.run_id,
             "step": step,
             "total_steps": self.total_steps,
             "options": stored_values(self.run.resolved_options),
@@ -168,18 +177,19 @@ class Checkpoints:
     def _save(self, step: int, *, is_timed: bool) -> None:
         run = self.run
         run.open_output()
-        if step == self._last_saved:
+        if step == self._last_saved and (is_timed or not self._last_is_timed):
             return
         started = time.monotonic()
         self._write(step, self.also_write, is_timed=is_timed)
         self._last_saved = step
+        self._last_is_timed = is_timed
         self._saved_at = time.monotonic()
         self._seconds_to_save = self._saved_at - started
         with ranks.together():
             if ranks.is_main():
                 mark_best(run.files, self.best)
                 spared = [*self.spared, self.best["step"]] if self.best else self.spared
-                prune(run.output_dir, run.id, self.opts.checkpoints_total_limit, spared)
+                prune(run.output_dir, run.output.run_id, self.opts.checkpoints_total_limit, spared)
 
     def _save_if_it_is_time(self, step: int) -> None:
         """Against a notebook's stop button or a lost machine, which give no time to save."""
@@ -203,8 +213,8 @@ class Checkpoints:
         last_step, scheduler_steps = self._last_call or (None, None)
         if last_step == step - 1 and scheduler_steps != self.updater.scheduler_steps_at_update:
             raise TrainingError(
-                "call lr_scheduler.step() between updater.step() and checkpoints.save_if_due(), or a checkpoint would "
-                "hold the rate of the step before",
+                "call lr_scheduler.step() right after updater.step(), before anything is saved, or a checkpoint "
+                "would hold the rate of the step before",
                 on_every_rank=True,
             )
         self._last_call = step, self.training.scheduler_steps
@@ -215,7 +225,8 @@ class Checkpoints:
         is_best = held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf)
         if is_best:
             self.best = {"step": step, "loss": held_out_loss}
-        every, is_last = self.opts.checkpointing_steps, step == self.total_steps
+        every = self.opts.checkpointing_steps
+        is_last = step == self.total_steps
         is_stopping = self.run.is_stopping(step)
         try:
             if is_stopping or (every and (step % every == 0 or is_last or is_best)):

@@ -26,7 +26,8 @@ class Rescue:
     also_write: Callable[[Path], object] | None
 
     def __call__(self, error: BaseException) -> str:
-        step, folder = self.updater.steps_done, self.run.output_dir
+        step = self.updater.steps_done
+        folder = self.run.output_dir
         if not self.updater.has_started:
             return ""
         if self.run.exported_step == step:
@@ -51,12 +52,13 @@ class Rescue:
         """What the user must know besides the newest checkpoint's name."""
         if ranks.gather(step in checkpoints_in(self.run.output_dir))[0]:
             return ""
-        failure, is_torn = "", False
+        failure = ""
+        is_partly_updated = False
         for also_write in dict.fromkeys([self.also_write, None]):  # That may be what failed, or what does not fit.
             try:
-                is_torn |= self.updater.abandon_step()
+                is_partly_updated |= self.updater.abandon_step()
                 self.write_checkpoint(step, also_write)
-                return "Some weights may have the next step's update too." * is_torn
+                return "Some weights may have the next step's update too." if is_partly_updated else ""
             except Diverged:
                 return "Its weights are not finite."
             except Exception as error:  # The first failure is the one to report.

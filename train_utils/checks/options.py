@@ -7,6 +7,7 @@ import torch
 
 from .. import ranks
 from ..console import say
+from ..diffusion.timesteps import distribution_of
 from ..errors import TrainingError, require
 from ..files import check_name, check_path, lies_in
 from ..models import BaseModel
@@ -93,6 +94,12 @@ def check_model_flags(opts: TrainOptions, base: BaseModel) -> None:
         warn_of_no_effect(opts, ["model_config"], "unless the base model is a single file")
     if base.repository.local_path:
         warn_of_no_effect(opts, ["revision", "variant"] if base.file else ["revision"], "on this local model")
+    if not base.schedule.flow_shift:
+        warn_of_no_effect(opts, ["flow_shift"], "without --prediction_type flow")
+    elif opts.zero_terminal_snr:
+        warn_of_no_effect(opts, ["zero_terminal_snr"], "on flow, which ends in pure noise as it is")
+    if distribution_of(opts, base.schedule.flow_shift) != "logit_normal":
+        warn_of_no_effect(opts, ["logit_mean", "logit_std"], "without --timestep_distribution logit_normal")
     is_strict = not (opts.resume_from_checkpoint or base.is_pocket)
     check_patterns(optional_group(AdapterFlags, opts), base.layout, is_strict=is_strict)
 

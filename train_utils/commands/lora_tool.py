@@ -29,7 +29,9 @@ from ..options.specs import specs_of
 from ..pocket.architecture import sdxl_skeletons
 from ..precision.manager import AutocastManager
 from ..run.output_folder import run_folder_of
-from ..run.provenance import options_of
+from ..run.provenance import declared_scheduler_of, options_of
+
+OF_THE_OBJECTIVE = ("prediction_type", "zero_terminal_snr", "flow_shift", "latent_scale", "latent_offset")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,7 +60,7 @@ def _as_trained(adapter: str, has_other_base: bool) -> dict[str, Any]:
     """The model options that the adapter's header gives, and its run if it still lies in that run's folder."""
     path = Path(adapter).expanduser()
     options = options_of(path) if path.exists() else {}
-    names = ("prediction_type", "zero_terminal_snr") if has_other_base else [*specs_of(ModelOptions), "cache_dir"]
+    names = OF_THE_OBJECTIVE if has_other_base else [*specs_of(ModelOptions), "cache_dir"]
     return {name: value for name, value in options.items() if name in names}
 
 
@@ -67,7 +69,10 @@ def _base_model(args: argparse.Namespace) -> BaseModel:
     given = {name: value for name, value in flags.items() if value}
     opts = TrainOptions(**_as_trained(args.adapter, bool(args.base)) | given)
     precision = AutocastManager("no", "cpu")
-    return BaseModel(opts, precision, MemoryBudget(opts, precision))
+    base = BaseModel(opts, precision, MemoryBudget(opts, precision))
+    if declared := declared_scheduler_of(Path(args.adapter).expanduser()):
+        base.use_scheduler(declared)
+    return base
 
 
 def _layouts(base: BaseModel) -> dict[str, Any]:

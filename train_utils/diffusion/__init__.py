@@ -2,8 +2,8 @@
 
 from .losses import prediction_error, snr_weights, squared_error
 from .noise import perturbed, sample_noise
-from .schedule import EDMSchedule as EDMSchedule
-from .schedule import NoiseSchedule, is_edm
+from .schedule import NoiseSchedule
+from .scheduler_configs import is_edm
 
 __all__ = [
     "NoiseSchedule",

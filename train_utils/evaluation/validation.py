@@ -11,7 +11,11 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..batches import Batch, TrainingData
+from ..checks.loss_objective import PROBES, loss_mismatch
+from ..checks.model_objective import check_model_fits
 from ..console import advice_for, listed, say, shell_command, warn
+from ..diffusion.objectives import schedule_class
+from ..diffusion.verification import check_scheduler_fits
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_flags import continues_an_adapter
@@ -19,6 +23,7 @@ from ..models.text import Text
 from ..optimization import Updater
 from ..options.due_steps import validation_interval
 from ..precision.devices import release_memory
+from ..randomness import seeded_at
 from ..run import Run, Saved
 from ..sampling.denoising import parameters, sample_latents
 from ..sampling.images import sample_rows
@@ -53,10 +58,37 @@ class Validation:
             raise TrainingError("the text encoders are trained, so Validation needs text_encoders=", on_every_rank=True)
         if missing := [key for key in image_guidance or () for prompt in data.prompts if key not in prompt.images]:
             raise TrainingError(f"image_guidance needs {missing[0]!r} for each validation prompt", on_every_rank=True)
-        self.run, self.updater, self.data, self.loss, self.precision = run, updater, data, loss, run.precision
-        self.base, self.text_encoders, self.image_guidance = base, text_encoders, image_guidance or {}
+        self.run = run
+        self.updater = updater
+        self.base = base
+        self.data = data
+        self.loss = loss
+        self.precision = run.precision
+        self.text_encoders = text_encoders
+        self.image_guidance = image_guidance or {}
         self.images_per_prompt = run.opts.num_validation_images
         self._has_opened = False
+        if base.verifies_objective:
+            self._check_objective()
+
+    def _check_objective(self) -> None:
+        """The model, the loss and the sampler must all mean the same objective. A resumed run goes on as it began."""
+        schedule = self.base.schedule
+        if type(schedule) is not schedule_class(schedule.config):  # A sampler by name knows only the config.
+            for sampler in filter(None, {prompt.sampler for prompt in self.data.prompts}):
+                check_scheduler_fits(schedule, sampler)
+
+        model = self.updater.module
+        is_known = self.base.is_pocket and not continues_an_adapter(model)  # The built-in model predicts epsilon.
+        with self.updater.evaluating(), ranks.together(), self.precision.autocast(), seeded_at("probes"):
+            batches = self.data.probe_batches(PROBES)
+            problem = loss_mismatch(self.loss, model, batches, schedule)
+            if not (problem or is_known or self.run.resumed):
+                check_model_fits(model, batches, self.base)
+        if problem and not self.run.resumed:
+            raise TrainingError(problem, on_every_rank=True)
+        if problem:
+            warn(problem)
 
     # What follows from the data is made on first use: resuming may still change which images are held out.
 
@@ -66,7 +98,8 @@ class Validation:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        embedder, data = self.run.embedder, self.data
+        embedder = self.run.embedder
+        data = self.data
         return Scorer(embedder, data.examples, data.prompts, data.cache) if embedder else None
 
     @cached_property
@@ -136,7 +169,7 @@ class Validation:
         self._sample_guarded(self.updater.steps_done)
         self._write_report(saved)
         if self.page.choice:
-            self.run.verdict = " ".join(filter(None, [str(self.page.choice), self._left_out_of_the_choice()]))
+            self.run.say_at_the_end(f"{self.page.choice} {self._left_out_of_the_choice()}".strip())
 
     def _write_report(self, saved: Saved | None = None) -> None:
         updater = self.updater
@@ -175,7 +208,9 @@ class Validation:
             warn(f"validation failed at step {step}; the weights are safe ({advice_for(error) or summary(error)})")
 
     def _encode(self, text: str, chunks: int) -> Text:
-        tokens, device, encodings = self.base.tokenizers(text, chunks), self.base.device, self.data.encodings
+        tokens = self.base.tokenizers(text, chunks)
+        device = self.base.device
+        encodings = self.data.encodings
         if self.data.trains_text and self.text_encoders:
             with self.precision.autocast():
                 return self.text_encoders(tokens[None].to(device))
@@ -191,20 +226,23 @@ class Validation:
         return data.encodings.vae if data.loader.runs_vae else self.base.load_vae()
 
     def _sample(self, step: int) -> None:
-        prompts, run, updater = self.data.prompts, self.run, self.updater
+        prompts = self.data.prompts
+        run = self.run
+        updater = self.updater
         if not prompts:
             return
         release_memory(run.device)  # What the steps have freed is in pieces too small for the VAE.
         with updater.evaluating():
-            count, tile = self.images_per_prompt, updater.plan.vae_tile
-            images = sample_rows(prompts, count, self._latents, self._vae, tile, share_work=True)
+            tile = updater.plan.vae_tile
+            images = sample_rows(prompts, self.images_per_prompt, self._latents, self._vae, tile, share_work=True)
         release_memory(run.device)
         with ranks.together(Exception):
             if ranks.is_main():
                 self._keep(images, step)
 
     def _keep(self, images: list[list[Image.Image]], step: int) -> None:
-        prompts, run = self.data.prompts, self.run
+        prompts = self.data.prompts
+        run = self.run
         describe = partial(parameters, self.base, image_guidance=self.image_guidance, more={"Training step": step})
         with run.files.writing("image", step) as scratch:
             write_rows(scratch, step, images, lambda index, number: describe(prompts[index], number))

@@ -158,12 +158,13 @@ class LoraExport(Export):
         if self.adapters and not self.peft_folders:
             adapter = {part: self._layers(part, name) for part, name in self.adapters}
             if LORA_FILE in formats:
-                write_diffusers(folder / LORA_FILE, adapter)
+                write_diffusers(folder / LORA_FILE, adapter, self.base.header_for_loading())
             if KOHYA_FILE in formats:
                 write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
             files += formats
         for word, file in embedding_files(embeddings := self._embeddings()).items():
-            write_tensors(folder / file, {name: rows.float().clone() for name, rows in embeddings[word].items()})
+            vectors = {name: rows.float().clone() for name, rows in embeddings[word].items()}
+            write_tensors(folder / file, vectors, self.base.header_for_loading())
             files.append(file)
         return files
 

@@ -24,7 +24,7 @@ from ..run import Run, Saved
 from ..run.record import CARD_FILE
 from ..run.settings import Setting
 from .card import card_text
-from .guide import EXTRA_FILE, MODEL_FILE, comfyui_file, programs_for
+from .guide import EXTRA_FILE, MODEL_FILE, comfyui_file, programs_for, sampling_notes
 from .structure import weight_count
 from .usage import Usage
 from .whole_models import weights_of
@@ -39,12 +39,17 @@ class Export(ABC):
 
     title: str  # The kind of result, for people,
     tag: str  # and for the Hub.
-    is_small = False  # A snapshot at each validation costs little.
+    is_small = False  # Small weights get a snapshot at each validation, and go into each checkpoint.
+    text_encoders: TextEncoders | None = None  # If they are trained.
 
     def __init__(
         self, run: Run, updater: Updater, base: BaseModel, data: TrainingData, parts: Mapping[str, nn.Module]
     ) -> None:
-        self.run, self.updater, self.base, self.data, self.parts = run, updater, base, data, parts
+        self.run = run
+        self.updater = updater
+        self.base = base
+        self.data = data
+        self.parts = parts  # The modules that the script has named, by their names in a pipeline.
         self.opts = opts = run.opts
         self.name = opts.output_name or run.output_dir.resolve().name
         self._named_file = f"{opts.output_name}.safetensors" if opts.output_name else None
@@ -101,14 +106,8 @@ class Export(ABC):
 
     def _header(self) -> dict[str, str]:
         """The header goes wherever the file goes, so it holds no caption, file name or path."""
-        config, (width, height) = self.base.scheduler_config, self.data.image_size
-        predicts_v = config["prediction_type"] == "v_prediction"
-        for_loading = {
-            "modelspec.resolution": f"{width}x{height}",
-            "modelspec.prediction_type": "v" if predicts_v else "epsilon",
-            "ss_v_parameterization": str(predicts_v),
-            "ss_zero_terminal_snr": str(bool(config.get("rescale_betas_zero_snr"))),
-        }
+        width, height = self.data.image_size
+        for_loading = {"modelspec.resolution": f"{width}x{height}", **self.base.header_for_loading()}
         if self.opts.no_metadata:
             return for_loading
         names = {"modelspec.title": self.name, "ss_output_name": self.name, **OWN_MARK}
@@ -182,13 +181,15 @@ class Export(ABC):
             return self._save(notes, arguments or {})
 
     def _save(self, notes: str, arguments: Mapping[str, object]) -> Saved:
-        run, folder, step = self.run, self.run.output_dir, self.updater.steps_done
+        run = self.run
+        folder = run.output_dir
+        step = self.updater.steps_done
         self.updater.check_weights()
         files = self._on_first_rank(self._write_final, run.files.writing("result", step))
 
         parts = [part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())]
         usage = Usage(self.base, folder, self._example_prompt(), parts, arguments)
-        repository = run.upload.repository if run.upload else None
+        repository = run.output.upload.repository if run.output.upload else None
         shared_usage = self._usage(replace(usage, is_shared=True, repository=repository))
         with ranks.together():
             if ranks.is_main():
@@ -230,4 +231,5 @@ class Export(ABC):
     def _guide(self, files: list[str], folder: Path) -> list[str]:
         for_comfyui = self._named_file if self._named_file in files else comfyui_file(self.title, files)
         lines = programs_for(self.title, files, folder, for_comfyui)
+        lines += sampling_notes(self.base)
         return lines + [f"Warning: {caveat}." for caveat in self.caveats]

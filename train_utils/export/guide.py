@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..console import shell_command
+from ..models import BaseModel
 from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 
 SINGLE_FILE = "model.safetensors"
@@ -84,4 +85,23 @@ def programs_for(title: str, files: Sequence[str], folder: Path, for_comfyui: st
         lines.append(
             f"Warning: the result also needs `{EXTRA_FILE}`, the other trained weights, which ComfyUI cannot read."
         )
+    return lines
+
+
+def sampling_notes(base: BaseModel) -> list[str]:
+    """What ComfyUI must be told about the objective, since no file can tell it."""
+    schedule = base.schedule
+    lines = []
+    if schedule.flow_shift:
+        lines.append(
+            f"It is a rectified-flow model: in ComfyUI, add a ModelSamplingSD3 node with shift {schedule.flow_shift:g}."
+        )
+    elif schedule.scheduler_class:
+        lines.append(
+            f"It is to be sampled with {schedule.scheduler_class.__name__} and the prediction type "
+            f"{schedule.prediction_type}. In ComfyUI, choose those in a ModelSamplingDiscrete node and the sampler."
+        )
+    if base.latent_options:
+        values = " and ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in base.latent_options.items())
+        lines.append(f"It was trained with {values}. ComfyUI assumes SDXL's scale of 0.13025, and no offset.")
     return lines

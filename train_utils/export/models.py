@@ -82,7 +82,9 @@ class PipelineExport(_WholeExport):
         pipeline_class: str = "StableDiffusionXLPipeline",
         single_file: bool = False,
     ) -> None:
-        self.pipeline_class, self.single_file = pipeline_class, single_file
+        self.text_encoders = text_encoders
+        self.pipeline_class = pipeline_class
+        self.single_file = single_file
         super().__init__(run, updater, base, data, components(unet, text_encoders))
 
     def _write(self, folder: Path) -> list[str]:

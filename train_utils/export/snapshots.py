@@ -16,11 +16,14 @@ class Snapshots:
     """What `export` holds, in `snapshots/`: one file where that will do, else a folder. Every rank makes every call."""
 
     def __init__(self, export: Export) -> None:
-        self.export, self.run, self.updater = export, export.run, export.updater
-        self.folder, self.size = self.run.output_dir / SNAPSHOTS, export.snapshot_bytes()
+        self.export = export
+        self.run = export.run
+        self.updater = export.updater
+        self.folder = self.run.output_dir / SNAPSHOTS
+        self.size = export.snapshot_bytes()
         self.reserve = FINAL_BYTES * weight_count(p for p in self.updater.module.parameters() if p.requires_grad)
         self._check_disk(self.steps.count_after(self.run.first_step))
-        self.run.has_snapshots = True
+        self.run.expect_snapshots()
 
     @property
     def steps(self) -> DueSteps:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..batches import CONTROL_MAKERS
+from ..diffusion.samplers import diffusers_class
 from ..models.locate import POCKET_MODEL, Repository
 from ..models.peft_adapters import LORA_FILE
 from ..models.pretrained import BaseModel
@@ -24,6 +25,14 @@ DEVICE_AND_DTYPE = (
 DTYPE = "torch_dtype=dtype"
 TO_DEVICE = "pipe.to(device)\n"  # The result is loaded by this line. Those after it make an image.
 POCKET_CODE = "str(importlib.resources.files('train_utils') / 'pocket' / 'model')"
+IMPORTS = {  # By the code that needs them.
+    "peft.PeftModel": "import peft\n",
+    POCKET_CODE: "import importlib.resources\n",
+    "peft.functional": "import peft.functional\n",
+    "lora_tool.main": "import tempfile\nfrom train_utils import lora_tool\n",
+    "ImageOps.fit": "import numpy as np\nfrom PIL import Image, ImageFilter, ImageOps\n",
+    "= load_file(": "from safetensors.torch import load_file\n",
+}
 
 
 @dataclass(frozen=True)
@@ -87,24 +96,42 @@ class Usage:
         arguments += [f"{name}={value!r}" for name, value in chosen.items() if value]
         loader = "from_single_file" if base.file else "from_pretrained"
         code += f"pipe = diffusers.{pipeline_class}.{loader}({', '.join(arguments)}{extra}{vae}, {DTYPE})\n"
-        config = base.scheduler_config
-        if config.get("prediction_type") == "v_prediction" or base.opts.prediction_type:
+        return code + self._objective()
+
+    def _declared_scheduler(self) -> str:
+        """The line that gives the pipeline the schedule's scheduler, with all settings that are not its defaults."""
+        schedule = self.base.schedule
+        kind: Any = schedule.scheduler_class or diffusers_class(schedule.config)
+        defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
+        settings = [f"{key}={value!r}" for key, value in schedule.config.items() if value != defaults.get(key, value)]
+        call = f"{kind.__name__}({', '.join(settings)})"
+        if kind.__module__.startswith("diffusers."):
+            return f"pipe.scheduler = diffusers.{call}\n"
+        return f"pipe.scheduler = {call}  # The training script's own class.\n"
+
+    def _objective(self) -> str:
+        """The lines that tell the base model's pipeline what its own files may not."""
+        base = self.base
+        config = base.schedule.config
+        code = ""
+        if base.schedule.scheduler_class or config["_class_name"] != base.stored_scheduler or base.schedule.flow_shift:
+            code += self._declared_scheduler()
+        elif base.schedule.prediction_type != "epsilon" or base.opts.prediction_type:
             keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
             settings = ", ".join(f"{key}={config[key]!r}" for key in keys if key in config)
             code += f"pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, {settings})\n"
+        if base.vae_settings:
+            settings = ", ".join(f"{key}={value!r}" for key, value in base.vae_settings.items())
+            code += f"pipe.vae.register_to_config({settings})\n"
         return code
 
     def _finish(self, loading: str, preparing: str = "", **inputs: str) -> str:
-        """`inputs` are the pipeline's arguments, as Python, and `preparing` is the code that they need."""
+        """Add the imports and the pipeline's call. `inputs` are its arguments, and `preparing` the code they need."""
         code = loading + TO_DEVICE + preparing
+        imports = "import diffusers\nimport torch\n"
+        imports += "".join(lines for usage, lines in IMPORTS.items() if usage in code)
         inputs |= {name: self._as_python(value) for name, value in self.arguments.items()}
         arguments = "".join(f", {name}={value}" for name, value in inputs.items())
-        imports = "import diffusers\nimport torch\n" + "import peft\n" * ("peft.PeftModel" in code)
-        imports += "import importlib.resources\n" if POCKET_CODE in code else ""
-        imports += "import peft.functional\n" * ("peft.functional" in code)
-        imports += "import tempfile\nfrom train_utils import lora_tool\n" * ("lora_tool.main" in code)
-        imports += "import numpy as np\nfrom PIL import Image, ImageFilter, ImageOps\n" * ("ImageOps.fit" in code)
-        imports += "from safetensors.torch import load_file\n" * ("= load_file(" in code)
         code += f"image = pipe({self.prompt!r}{arguments}).images[0]\nimage.save('image.png')\n"
         return f"{imports}\n{DEVICE_AND_DTYPE}{code}"
 
@@ -165,6 +192,8 @@ class Usage:
 
     def pipeline(self, pipeline_class: str) -> str:
         code = f"pipe = diffusers.{pipeline_class}.from_pretrained({self._location!r}, {DTYPE})\n"
+        if self.base.schedule.scheduler_class:
+            code += self._declared_scheduler()
         if "Pix2Pix" in pipeline_class:
             return self._finish(code, image=self._as_python(Path("source.png")))
         return self._finish(code)

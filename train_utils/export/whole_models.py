@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..diffusion import NoiseSchedule
 from ..errors import TrainingError
 from ..files import atomic, write_tensors, write_text
 from ..formats import single_file
@@ -61,6 +62,13 @@ def _all_components(base: BaseModel, trained: Mapping[str, nn.Module]) -> Iterat
         yield name, trained[name] if name in trained else base.load(name, torch.float32, torch.device("cpu"))
 
 
+def _diffusers_scheduler(schedule: NoiseSchedule) -> str:
+    """`from_pretrained` knows only diffusers' classes. For a script's own, it gets the nearest that it derives from."""
+    if schedule.scheduler_class is None:
+        return schedule.config["_class_name"]
+    return next(kind.__name__ for kind in schedule.scheduler_class.__mro__ if kind.__module__.startswith("diffusers"))
+
+
 def write_pipeline(
     folder: Path,
     base: BaseModel,
@@ -82,6 +90,7 @@ def write_pipeline(
         "_class_name": pipeline_class,
         "force_zeros_for_empty_prompt": base.index.get("force_zeros_for_empty_prompt", True),
         **{name: base.index[name] for name in parts},
+        "scheduler": ["diffusers", _diffusers_scheduler(base.schedule)],
     }
     write_text(folder / "model_index.json", json.dumps(index, indent=2) + "\n")
     return ["model_index.json", *parts]
@@ -95,8 +104,10 @@ def write_single_file(
     dtype: torch.dtype | None = None,
 ) -> None:
     """By default in fp16, as such files are shared, except for the VAE, which overflows in it."""
-    tensors = single_file.markers_for(base.scheduler_config, base.vae_config)
+    tensors = base.schedule.markers(base.vae_config)
     for name, model in _all_components(base, trained):
         weights = rounded(weights_of(model), torch.float32 if name == "vae" else dtype or torch.float16, name)
         tensors |= single_file.component_tensors(name, weights, base.configs[name])
-    write_tensors(path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **metadata})
+    write_tensors(
+        path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.header_for_loading(), **metadata}
+    )

@@ -1,8 +1,12 @@
 """What a single-file checkpoint says about itself, read without loading any weights."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from ..diffusion.schedule import SCHEDULER_KEY, SHIFT_KEY
 from ..errors import TrainingError
 from . import quantized
 from .single_file import open_tensors
@@ -10,6 +14,7 @@ from .single_file import open_tensors
 UNET = "model.diffusion_model."
 # Our files have some of kohya's `ss_` keys, but not all that its recipe would need.
 OWN_MARK = {"ss_training_comment": "Trained with sdxl-training-scripts"}
+LATENT_KEYS = {"latent_scale": "ss_vae_custom_scale", "latent_offset": "ss_vae_custom_shift"}  # By option.
 OTHER_KINDS = (  # By a part of some tensor's name; the first match counts.
     (("lora_", ".lora.", "hada_w", "lokr_w"), "a LoRA; give it as --init_lora, with its base model here"),
     (("control_model.", "controlnet_", "input_hint_block"), "a ControlNet"),
@@ -23,6 +28,7 @@ PREDICTION_KEYS = ("modelspec.prediction_type", "modelspec.predict_key", "ss_v_p
 PREDICTION_TYPES = {
     **dict.fromkeys(("v", "v_pred", "v_prediction", "v-prediction", "true"), "v_prediction"),
     **dict.fromkeys(("epsilon", "eps", "false"), "epsilon"),
+    **dict.fromkeys(("flow", "flow_prediction", "rectified_flow"), "flow"),
 }
 
 
@@ -58,8 +64,8 @@ class Header:
             )
         if self._has("edm_mean", "edm_std") and not has_edm_config:
             raise TrainingError(
-                f"{self.path} is an EDM model (edm_mean, edm_std). train_sdxl_dreambooth.py trains it if "
-                "--model_config names its own configs, such as playgroundai/playground-v2.5-1024px-aesthetic"
+                f"{self.path} is an EDM model (edm_mean, edm_std). To train it, let "
+                "--model_config name its own configs, such as playgroundai/playground-v2.5-1024px-aesthetic"
             )
 
     def check_has(self, names: Iterable[str]) -> None:
@@ -92,3 +98,22 @@ class Header:
         """kohya records its flag for epsilon models too, whose samplers never use that schedule."""
         is_v = (self.prediction() or ("",))[0] == "v_prediction"
         return "ztsnr" in self.shapes or (is_v and self.metadata.get("ss_zero_terminal_snr") == "True")
+
+    def numeric_options(self) -> dict[str, float]:
+        """The flow shift, and the latents' scale and offset, as far as the file records them; by option."""
+        found = {}
+        for option, key in {"flow_shift": SHIFT_KEY, **LATENT_KEYS}.items():
+            with suppress(KeyError, ValueError):  # kohya writes "None" for what is not set.
+                found[option] = float(self.metadata[key])
+        if (self.prediction() or ("",))[0] != "flow":  # kohya records its default shift for every model.
+            found.pop("flow_shift", None)
+        return found
+
+    def declared_scheduler(self) -> dict[str, Any] | None:
+        """The config of the scheduler that the training script declared, if it did."""
+        if SCHEDULER_KEY not in self.metadata:
+            return None
+        try:
+            return dict(json.loads(self.metadata[SCHEDULER_KEY]))
+        except (ValueError, TypeError) as error:
+            raise TrainingError(f"{self.path}: {SCHEDULER_KEY} in its header is damaged ({error})") from error

@@ -18,6 +18,7 @@ MODEL_NAMES = ("ss_sd_model_name", "ss_vae_name")
 TEXT_SETTINGS = (
     "modelspec.prediction_type",
     "modelspec.resolution",
+    "scheduler_config",
     "ss_huber_schedule",
     "ss_loss_type",
     "ss_lr_scheduler",

@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..diffusion import is_edm
 from ..errors import TrainingError
 from .quantized import read_weight
 from .sgm import single_file_key
@@ -21,18 +20,6 @@ def open_tensors(path: Path) -> Any:
         return safe_open(path, "pt", backend="pread")
     except (SafetensorError, OSError) as error:
         raise TrainingError(f"{path} is not a readable .safetensors file: {error}") from error
-
-
-def markers_for(scheduler_config: Mapping[str, Any], vae_config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors by which ComfyUI and A1111 choose a schedule."""
-    if is_edm(scheduler_config):
-        statistics = {"edm_mean": vae_config.get("latents_mean"), "edm_std": vae_config.get("latents_std")}
-        return {name: torch.tensor(values).view(1, -1, 1, 1) for name, values in statistics.items() if values}
-    present = {
-        "v_pred": scheduler_config.get("prediction_type") == "v_prediction",
-        "ztsnr": scheduler_config.get("rescale_betas_zero_snr"),
-    }
-    return {marker: torch.empty(0) for marker in present if present[marker]}
 
 
 def _third_of_in_proj(component: str, key: str) -> int | None:

@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, Self
 
 import torch
 import transformers
@@ -17,17 +16,21 @@ from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 
 from .. import ranks
-from ..console import progress, say, warn
-from ..diffusion import EDMSchedule, NoiseSchedule, is_edm
-from ..diffusion.samplers import make_scheduler
+from ..console import progress, say
+from ..diffusion import NoiseSchedule, is_edm
+from ..diffusion.losses import check_weightings
+from ..diffusion.objectives import schedule_class
+from ..diffusion.samplers import diffusers_class
+from ..diffusion.scheduler_configs import config_of, flow_scheduler, flow_shift_of
+from ..diffusion.timesteps import timestep_density
+from ..diffusion.verification import check_scheduler_fits
 from ..errors import TrainingError
 from ..files import cache_root, hash_file, hash_values, read_text
 from ..formats import single_file
-from ..formats.header import Header
+from ..formats.header import LATENT_KEYS, Header
 from ..formats.sgm import single_file_key
 from ..memory.budget import VAE_TILE, MemoryBudget
 from ..options import TrainOptions
-from ..options.groups import LossOptions
 from ..options.specs import with_values
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
@@ -35,6 +38,7 @@ from ..speed import quantization
 from ..speed.stacks import joint_weight_of
 from .latents import use_tiles
 from .locate import POCKET, Repository
+from .stated_objective import latent_options, stated_objective, vae_settings
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash, sha256_of
 
@@ -42,8 +46,16 @@ COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
 
 
+class RunLike(Protocol):
+    """What is needed of a `Run`, which lies above this package."""
+
+    opts: TrainOptions
+    precision: AutocastManager
+    memory: MemoryBudget
+
+
 class BaseModel:
-    """What does not fit in `budget` is refused before it loads.
+    """Finds the model and reads its configs. Weights load on request, unless they cannot fit in `budget`.
 
     `input_latents` is how many latents the script stacks as the UNet's input; a wider UNet is refused.
     """
@@ -59,7 +71,9 @@ class BaseModel:
         self.is_pocket = options.pretrained_model_name_or_path == POCKET
         # The pocket model may be trying out a command that was written for SDXL's variants.
         self.opts = opts = with_values(options, variant=None) if self.is_pocket else options
-        self.precision, self.budget, self.device = precision, budget, precision.device
+        self.precision = precision
+        self.budget = budget
+        self.device = precision.device
         self.repository = self.repository_for(
             "pretrained_model_name_or_path", revision=opts.revision, variant=opts.variant
         )
@@ -68,28 +82,51 @@ class BaseModel:
         if self.header:  # Before the configs, which may need the Hub.
             self.header.check_is_sdxl(needs_vae=not opts.pretrained_vae_model_name_or_path)
             self._check_channels(self.header.channels, input_latents)
+
         self.folder = self._configs_for_file() if self.file else self.repository.configs()
         self.index = read_config(self.folder / "model_index.json")
-        self.configs = {"unet": read_config(self.folder / "unet" / "config.json")}
-        self.configs["unet"] |= self.header.channels if self.header else {}
-        if self.configs["unet"].get("addition_embed_type") != "text_time" or not self.index.get("text_encoder", [0])[0]:
-            raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
-        self._check_channels(self.configs["unet"], input_latents)
-        self.configs |= {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
-        self.sources = {name: (self.repository, name) for name in COMPONENTS}
+        self.configs = self._read_configs(input_latents)
+        self.sources = {name: (self.repository, name) for name in COMPONENTS}  # A repository and a subfolder.
         if opts.pretrained_vae_model_name_or_path:
             self._use_other_vae(self.repository_for("pretrained_vae_model_name_or_path"))
+
         self.vae_config = self.configs["vae"]
         self.latent_stride = 2 ** (len(self.vae_config["block_out_channels"]) - 1)
         self.vae_dtype = DTYPES[opts.vae_precision] if opts.vae_precision else precision.vae_dtype(self.vae_config)
         if self.vae_dtype == torch.float16 and self.vae_config.get("force_upcast", True):
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
-        self.scheduler_config, self.prediction_source = self._scheduler_config()
-        self._check_weighting(options)
-        self.fingerprint, self.weight_count = cache(self._fingerprint), cache(self._weight_count)
+
+        # Validation and the exports ask `schedule` for the objective. `noise_schedule` makes it the script's.
+        in_folder = read_config(self.folder / "scheduler" / "scheduler_config.json")
+        self.stored_scheduler = in_folder.get("_class_name", "")  # The one that diffusers would load.
+        config, self.objective_source = stated_objective(in_folder, self.header, self.vae_config, opts)
+        self.schedule = schedule_class(config)(config, self.device)
+        self.verifies_objective = True
+        is_flow = self.schedule.prediction_type == "flow"
+        self.latent_options = latent_options(self.header, self.vae_config, opts, is_flow=is_flow)
+        self.vae_settings = vae_settings(self.latent_options, self.vae_config["latent_channels"])
+        self.vae_config |= self.vae_settings
+
+        self.fingerprint = cache(self._fingerprint)
+        self.weight_count = cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
         self._gives_skeletons = False
+
+    @classmethod
+    def for_run(cls, run: RunLike, *, input_latents: int | None = 1) -> Self:
+        """The base model of a run. By default, an inpainting or editing model is refused."""
+        return cls(run.opts, run.precision, run.memory, input_latents=input_latents)
+
+    def _read_configs(self, input_latents: int | None) -> dict[str, dict[str, Any]]:
+        unet = read_config(self.folder / "unet" / "config.json")
+        if self.header:
+            unet |= self.header.channels
+        has_first_encoder = self.index.get("text_encoder", [None])[0]  # The refiner has only the second.
+        if unet.get("addition_embed_type") != "text_time" or not has_first_encoder:
+            raise TrainingError(f"{self.repository.name} is not an SDXL base model with two text encoders")
+        self._check_channels(unet, input_latents)
+        return {"unet": unet} | {name: read_config(self.folder / name / "config.json") for name in COMPONENTS[1:]}
 
     def _configs_for_file(self) -> Path:
         try:
@@ -125,56 +162,62 @@ class BaseModel:
             read_config(folder / subfolder / "config.json"),
         )
 
-    def _prediction(self, config: Mapping[str, Any]) -> tuple[str, str]:
-        """The prediction type, and where it came from."""
-        if self.opts.prediction_type:
-            return self.opts.prediction_type, "--prediction_type"
-        configured = config.get("prediction_type", "epsilon")
-        if not self.header:
-            return configured, "the model's scheduler_config.json"
-        if stated := self.header.prediction():
-            return stated
-        if configured == "epsilon" and re.search(r"v[-_ ]?pred", self.header.path.name, re.IGNORECASE):
-            warn("the file is named as a v-prediction model, but has no marker; it may need --prediction_type")
-        return configured, "the scheduler config, since the file does not say"
-
-    def _scheduler_config(self) -> tuple[dict[str, Any], str]:
-        config = read_config(self.folder / "scheduler" / "scheduler_config.json")
-        if self.header:
-            self.header.check_edm(is_edm(config))
-            config |= {"rescale_betas_zero_snr": True} if self.header.has_zero_terminal_snr else {}
-        config["prediction_type"], source = self._prediction(config)
-        if self.opts.zero_terminal_snr or config.get("rescale_betas_zero_snr"):
-            if config.get("prediction_type") != "v_prediction":
-                asker = "" if self.opts.zero_terminal_snr else ", which the model asks for,"
-                raise TrainingError(
-                    f"zero terminal SNR{asker} needs --prediction_type v_prediction: noise cannot be the target"
-                )
-            config |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}  # Sample from pure noise too.
-        return config, source
-
-    def _check_weighting(self, opts: LossOptions) -> None:
-        kind = self.scheduler_config["prediction_type"]
-        for name, needed in {
-            "scale_v_pred_loss_like_noise_pred": "v_prediction",
-            "v_pred_like_loss": "epsilon",
-        }.items():
-            if getattr(opts, name) and kind != needed:
-                raise TrainingError(f"--{name} is for a model that predicts {needed}, and this one predicts {kind}")
+    @property
+    def scheduler_config(self) -> dict[str, Any]:
+        return self.schedule.config
 
     def noise_schedule(
-        self, min_timestep: int = 0, max_timestep: int | None = None, *, edm: bool = False
+        self,
+        min_timestep: int = 0,
+        max_timestep: int | None = None,
+        *,
+        edm: bool = False,
+        scheduler: Any = None,
+        kind: type[NoiseSchedule] | None = None,
+        verify: bool = True,
     ) -> NoiseSchedule:
-        if is_edm(self.scheduler_config) and not edm:
-            raise TrainingError("this model has an EDM schedule, which only train_sdxl_dreambooth.py trains")
-        config = self.scheduler_config
-        ending = ", zero terminal SNR" if config.get("rescale_betas_zero_snr") else ", EDM" if is_edm(config) else ""
-        say(f"Prediction type: {config['prediction_type']}{ending}, from {self.prediction_source}")
-        kind = EDMSchedule if edm else NoiseSchedule
-        return kind(self.scheduler_config, self.device, min_timestep, max_timestep)
+        """The objective to train with. From now on, validation and the exports follow it too.
 
-    def sampling_scheduler(self, sampler: str | None = None) -> Any:
-        return make_scheduler(sampler, self.scheduler_config)
+        By default it is the model's own, and with `edm` it has EDM's loss. `scheduler` is any of diffusers' to sample
+        with; its config also gives the noise levels and the prediction type. `kind` is a subclass with other formulas.
+        Without `verify`, nothing checks that the scheduler, the loss and the model fit the schedule.
+        """
+        if scheduler is not None:
+            self.use_scheduler(config_of(scheduler), type(scheduler))
+        config = self.schedule.config
+        schedule = (kind or schedule_class(config, edm_loss=edm))(config, self.device, min_timestep, max_timestep)
+        schedule.scheduler_class = self.schedule.scheduler_class
+        density = timestep_density(schedule.length, schedule.flow_shift, self.opts)
+        if density is not None:
+            schedule.set_density(density)
+
+        check_weightings(schedule, self.opts, edm_loss=edm or is_edm(config))
+        if verify and (kind or scheduler is not None):
+            check_scheduler_fits(schedule)
+        self.schedule = schedule
+        self.verifies_objective = verify
+        say(f"Prediction type: {schedule}, from {self.objective_source}")
+        return schedule
+
+    def use_scheduler(self, config: Mapping[str, Any], scheduler_class: type | None = None) -> None:
+        """Take the scheduler that a script declares in place of the model's own. Its class is by default diffusers'."""
+        if config.get("_class_name") == "FlowMatchEulerDiscreteScheduler":
+            config = flow_scheduler(flow_shift_of(config) or 1.0)
+            scheduler_class = None
+        self.schedule = schedule_class(config)(config, self.device)
+        self.schedule.scheduler_class = scheduler_class or diffusers_class(config)
+        self.objective_source = f"the script's {config['_class_name']}"
+        if self.opts.prediction_type not in (None, self.schedule.prediction_type):
+            raise TrainingError(
+                f"--prediction_type is {self.opts.prediction_type}, but {self.objective_source} is for "
+                f"{self.schedule.prediction_type}",
+                on_every_rank=True,
+            )
+
+    def header_for_loading(self) -> dict[str, str]:
+        """What every exported file records, since it cannot be sampled rightly without."""
+        latents = {LATENT_KEYS[name]: str(value) for name, value in self.latent_options.items()}
+        return self.schedule.header() | latents
 
     @cached_property
     def tokenizers(self) -> Tokenizers:

@@ -78,7 +78,8 @@ def prepare(
         memory.make_plan(None)
     memory.start(speedups)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    run.settings = settings = Settings(run.opts, precision.mixed_precision, data, model, optimizer)
+    settings = Settings(opts, precision.mixed_precision, data, model, optimizer)
+    run.record_settings(settings)
     rate = "" if settings.learning_rate is None else f" at a rate of {settings.learning_rate:g}"
     say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {settings.optimizer_name}{rate}")
 

@@ -9,7 +9,8 @@ from .specs import option
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 MAX_STEPS = 1_000_000_000
 SCORE_MODEL = "facebook/dinov2-small"
-SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc"]
+SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc", "lcm"]
+PredictionType = Literal["epsilon", "v_prediction", "flow"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +31,22 @@ class ModelOptions:
         SDXL, "The Hub name or folder that has the configs and tokenizers for a single file.", in_trial=False
     )
     tokenizer_name: str | None = option(None, "Take both tokenizers from this Hub name or folder.", in_trial=False)
-    prediction_type: Literal["epsilon", "v_prediction"] | None = option(None, "Override the model's prediction type.")
+    prediction_type: PredictionType | None = option(
+        None, "What the model predicts; `flow` is rectified flow. By default its files say, and a run measures it."
+    )
     zero_terminal_snr: bool = option(False, "Rescale the schedule to end in pure noise. Needs v-prediction.")
+    flow_shift: float | None = option(
+        None, "For flow: how far timesteps move towards noise. By default the model's, else 3.", above=0, at_most=100
+    )
+    latent_scale: float | None = option(
+        None, "Latents are (the VAE's - offset) * scale. By default the VAE's.", above=0, in_trial=False
+    )
+    latent_offset: float | None = option(None, "That offset; by default the VAE's.", in_trial=False)
+    edm_config: Literal["auto", "use", "ignore"] = option(
+        "auto",
+        "If the model's config names an EDM scheduler. `auto` uses it if the VAE has EDM's latent statistics too.",
+        formerly="use",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +105,11 @@ class LossOptions:
     )
     min_timestep: int = option(0, "The first timestep trained.", at_least=0)
     max_timestep: int | None = option(None, "Train only timesteps below this.", at_least=1)
+    timestep_distribution: Literal["uniform", "logit_normal"] | None = option(
+        None, "How timesteps are drawn; by default logit_normal for flow, and else uniform."
+    )
+    logit_mean: float = option(0.0, "The normal's mean; a higher one gives more noise.", at_least=-10, at_most=10)
+    logit_std: float = option(1.0, "Its standard deviation.", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)

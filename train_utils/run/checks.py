@@ -31,7 +31,6 @@ def check_snapshots_are_written(opts: TrainOptions, has_snapshots: bool) -> None
     flags = [f"--{name}" for name in ("snapshot_steps", "snapshot_epochs", "score") if getattr(opts, name)]
     if flags and not has_snapshots:
         raise TrainingError(
-            f"{flags[0]} needs snapshots, which this script does not write; today's scripts show how, with "
-            "`snapshots = Snapshots(export)` and `snapshots.save_if_due(step)`",
+            f"{flags[0]} needs snapshots, which this script does not write; use `Outputs`, as the shipped scripts do",
             on_every_rank=True,
         )

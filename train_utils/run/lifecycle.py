@@ -19,19 +19,16 @@ from ..errors import NotFinite, Stopped, TrainingError, require
 from ..memory.budget import MemoryBudget
 from ..models.image_embedder import ImageEmbedder
 from ..options import TrainOptions
-from ..options.parser import stored_values, to_toml
 from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from .checkpoint_folders import checkpoints_in
 from .checks import check_config_edits_are_used, check_snapshots_are_written
-from .hub import Upload
-from .lock import OutputLock
 from .metrics import AcceleratorTracker, Metrics, StepResult
-from .output_folder import Claim, choose_run_id, holds_a_trial, read_record
-from .record import CHOICE_FILE, CONFIG_FILE, METRICS_FILE, REPORT_FILE, SNAPSHOTS, RunFiles
-from .resume_point import find_resume_point
+from .output import OutputFolder
+from .output_folder import read_record
+from .record import CONFIG_FILE, REPORT_FILE, SNAPSHOTS, RunFiles
 from .settings import Settings
 from .signals import StopRequest
 
@@ -46,6 +43,31 @@ class Saved:
     shared_usage: str = ""  # `usage` without this machine's paths.
 
 
+def _start_accelerator(opts: TrainOptions) -> Accelerator:
+    """accelerate connects the processes and wraps the model. Precision is left to the AutocastManager."""
+    check_gpu_is_used(opts.device)
+    device = devices.resolve_device(opts.device)
+    if ranks.engine_name() == "deepspeed":
+        require("deepspeed", "This accelerate config")
+    with ranks.without_stray_variables():
+        accelerator = Accelerator(mixed_precision="no", cpu=device.type == "cpu")
+    if accelerator.device.type != device.type:
+        raise TrainingError(f"accelerate chose {accelerator.device}, not {device}; check `accelerate env`")
+    return accelerator
+
+
+def _precision_for(opts: TrainOptions, device: torch.device) -> AutocastManager:
+    uses_deepspeed = ranks.engine_name() == "deepspeed"  # It turns autocast off.
+    return AutocastManager(
+        opts.mixed_precision,
+        device,
+        use_autocast=not (opts.no_autocast or uses_deepspeed),
+        allow_mps_bf16=opts.allow_mps_bf16,
+        trainable_dtype=torch.bfloat16 if opts.full_bf16 else torch.float32,
+        frozen_dtype=opts.frozen_dtype,
+    )
+
+
 class Run:
     """Creating it settles device, precision, seed and where to resume from, or says why it cannot.
 
@@ -54,72 +76,73 @@ class Run:
 
     def __init__(self, opts: TrainOptions) -> None:
         check_paths(opts)
-        self.opts, self.output_dir = opts, Path(opts.output_dir).expanduser()
-        check_gpu_is_used(opts.device)
-        device = devices.resolve_device(opts.device)
-        if uses_deepspeed := ranks.engine_name() == "deepspeed":
-            require("deepspeed", "This accelerate config")
-        # accelerate connects the processes and wraps the model. Precision stays with the manager, on every device.
-        with ranks.without_stray_variables():
-            self.accelerator = Accelerator(mixed_precision="no", cpu=device.type == "cpu")
+        self.opts = opts
+        self.output_dir = Path(opts.output_dir).expanduser()
+
+        self.accelerator = _start_accelerator(opts)
         self.device: torch.device = self.accelerator.device
-        if self.device.type != device.type:
-            raise TrainingError(f"accelerate chose {self.device}, not {device}; check `accelerate env`")
-        self.precision = AutocastManager(
-            opts.mixed_precision,
-            self.device,
-            use_autocast=not (opts.no_autocast or uses_deepspeed),  # DeepSpeed turns autocast off.
-            allow_mps_bf16=opts.allow_mps_bf16,
-            trainable_dtype=torch.bfloat16 if opts.full_bf16 else torch.float32,
-            frozen_dtype=opts.frozen_dtype,
-        )
+        self.precision = _precision_for(opts, self.device)
         devices.configure_allocator(self.device)
         if ranks.count() > 1:
             say(f"{ranks.count()} processes, {ranks.engine_name()}")
         check_options(opts, self.precision)
         check_output_dir(opts, self.output_dir)
+
         self.memory = MemoryBudget(opts, self.precision)
         self.memory.prepare_for_loading()
         self.embedder = ImageEmbedder(opts) if opts.score and not opts.dry_run else None
         self.memory.hold_on_host(self.embedder.bytes if self.embedder else 0)
 
-        self._lock = OutputLock(self.output_dir)
-        with ranks.together():
-            if ranks.is_main() and self._lock.exists() and not opts.dry_run:
-                self._lock.acquire()  # Before the slow stages, and before trusting a checkpoint to stay.
-        has_trial = not opts.dry_run and holds_a_trial(self.output_dir, opts.pretrained_model_name_or_path)
-        self.resumed = find_resume_point(opts, self.output_dir, has_trial=has_trial)
+        self.output = OutputFolder(opts, self.output_dir)
+        self.resumed = self.output.resumed
         if self.resumed is None:
             check_new_run(opts)
         else:
             check_config_edits_are_used(opts, read_record(self.output_dir), self.resumed)
-        self.must_resume = self.resumed is not None  # Until `Checkpoints.resume` has restored it.
-        self.first_step = self.steps_done = self.resumed.step if self.resumed else 0
-        self.id: str = ranks.gather(choose_run_id(self.output_dir, self.resumed))[0]
-        self._claim = Claim(
-            folder=self.output_dir,
-            run_id=self.id,
-            resumed=self.resumed,
-            overwrite=opts.overwrite_output_dir,
-            replaces_trial=has_trial,
-        )
         if not opts.dry_run:
-            self._claim.check()
-        self.files = RunFiles(self.output_dir, self.id)  # `open_output` fills it with what the run wrote before.
-        self.settings: Settings | None = None  # `prepare` sets them.
+            self.output.check_is_free()
+        self.first_step = self.resumed.step if self.resumed else 0
+        self.steps_done = self.first_step
+
         self.metrics = Metrics(opts, self.output_dir, self.device, self.first_step)
         self._tracker = AcceleratorTracker(self.metrics)
         self.accelerator.trackers.append(self._tracker)
-        self.upload: Upload | None = None
+
+        self.settings: Settings | None = None
+        self.must_resume = self.resumed is not None
         self.exported_step: int | None = None
-        self.has_snapshots = False  # The script writes them.
-        self.verdict = ""  # Which of them to take, for the last lines.
-        # `Checkpoints` replaces it. It returns what is on disk.
-        self.save_before_stopping: Callable[[BaseException], str] = lambda _: "No checkpoint was saved."
+        self._has_snapshots = False
+        self._closing_lines: list[str] = []
+        self._save_before_stopping: Callable[[BaseException], str] = lambda _: "No checkpoint was saved."
         self._bar: Any = None
-        self._stop, self._step_started = StopRequest(), time.perf_counter()
-        self._is_open = self._is_finished = False
+        self._stop = StopRequest()
+        self._step_started = time.perf_counter()
+        self._is_open = False
+        self._is_finished = False
         torch.manual_seed(seed_at(opts.seed, "initial weights"))
+
+    # What `prepare` and the parts of `Outputs` tell the run.
+
+    def record_settings(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def mark_resumed(self) -> None:
+        self.must_resume = False
+
+    def expect_snapshots(self) -> None:
+        self._has_snapshots = True
+
+    def save_before_stopping(self, save: Callable[[BaseException], str]) -> None:
+        """Call `save` when anything ends the run early. It returns a sentence on what is on disk."""
+        self._save_before_stopping = save
+
+    def say_at_the_end(self, line: str) -> None:
+        self._closing_lines.append(line)
+
+    @property
+    def files(self) -> RunFiles:
+        """The record of what the run has written."""
+        return self.output.files
 
     @property
     def resolved_options(self) -> TrainOptions:
@@ -139,43 +162,28 @@ class Run:
             return
         if self.must_resume:
             raise TrainingError(
-                "--resume_from_checkpoint needs a call of checkpoints.resume() before the loop", on_every_rank=True
+                "--resume_from_checkpoint needs the loop inside `with Outputs(...)`, or checkpoints.resume() before it",
+                on_every_rank=True,
             )
         with ranks.together():
             if ranks.is_main():
-                self._claim_output()
+                self.output.claim(self.resolved_options, self.metrics)
         self._is_open = True
-
-    def _claim_output(self) -> None:
-        if self.opts.push_to_hub:
-            self.upload = Upload(self.opts, self.output_dir.resolve().name, self.id)
-        self._lock.acquire()
-        self.files = self._claim.take()
-        if self.files.files("choice") and not self.opts.score:
-            self.files.set_aside(
-                [CHOICE_FILE], f"The steps to come are not scored, so {CHOICE_FILE} is out of date and"
-            )
-        options = self.resolved_options
-        self.files.write_text(CONFIG_FILE, to_toml(options))
-
-        self.files.make_room(METRICS_FILE)
-        self.files.add_logs([self.metrics.path])
-        earlier_events = self.metrics.event_files()
-        self.metrics.open(stored_values(options))
-        self.files.add_logs(self.metrics.event_files() - earlier_events)
 
     def steps(self, total: int) -> Iterator[int]:
         """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
-        check_snapshots_are_written(self.opts, self.has_snapshots)
+        check_snapshots_are_written(self.opts, self._has_snapshots)
         self.open_output()
         if self.steps_done >= total:
             say(f"All {total:,} steps are done already, so nothing is trained. A higher --max_train_steps goes on.")
         rescuer.follow(self._rescue)
         with self._stop.listening(), progress(None, "Training", total=total, initial=self.steps_done) as bar:
-            self._bar, self.exported_step = bar, None
+            self._bar = bar
+            self.exported_step = None
             try:
                 for step in range(self.steps_done + 1, total + 1):
-                    self._tracker.step, self._step_started = step, time.perf_counter()
+                    self._tracker.step = step
+                    self._step_started = time.perf_counter()
                     yield step
                     self.steps_done = step
                     bar.update()
@@ -213,7 +221,7 @@ class Run:
 
     def _outcome(self, error: BaseException, advice: str = "") -> str:
         with self._stop.listening():  # When one process has failed, the launcher sends SIGTERM to the others.
-            outcome = self.save_before_stopping(error)
+            outcome = self._save_before_stopping(error)
             self.metrics.close()
         can_resume = outcome and self.exported_step is None and not isinstance(error, NotFinite)
         how = self._how_to_resume() if can_resume and checkpoints_in(self.output_dir) else ""
@@ -238,20 +246,16 @@ class Run:
         self.open_output()
         self.metrics.close()
         say(f"Done: {self.output_dir} holds {', '.join(saved.files) if saved else 'no exported weights'}")
-        for line in saved.guide if saved else ():
-            say(f"  {line}")
+        if saved:
+            for line in saved.guide:
+                say(f"  {line}")
         if snapshots := self.files.snapshots():
             say(f"{self.output_dir / SNAPSHOTS} holds {counted(len(snapshots), 'snapshot')}.")
-        if self.verdict:
-            say(self.verdict)
+        for line in self._closing_lines:
+            say(line)
         if self.files.owns(REPORT_FILE):
             say(f"To see how it went, open {(self.output_dir / REPORT_FILE).resolve()}")
-        with ranks.together():
-            if self.upload and not saved:
-                raise TrainingError("--push_to_hub has nothing to upload: pass the export's result to run.finish")
-            if self.upload and saved:
-                self.upload.send(self.files, saved.files)
+        self.output.release(saved.files if saved else None)
         self._is_finished = True
         rescuer.forget()
-        self._lock.release()
         self.accelerator.end_training()

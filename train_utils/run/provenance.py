@@ -8,15 +8,31 @@ from .checkpoint_folders import state_of
 from .output_folder import run_folder_of
 from .unrecorded_folders import config_in
 
+FILES = "[!.]*.safetensors"
+
 
 def _header_of(path: Path) -> Header | None:
-    """For a folder, that of the first file in it that states a prediction type."""
-    files = [path] if path.is_file() else sorted(path.glob("[!.]*.safetensors"))
+    """The file's header, if it states an objective. For a folder, that of the first file in it that does."""
+    files = [path] if path.is_file() else [*sorted(path.glob(FILES)), *sorted(path.glob(f"embeddings/{FILES}"))]
     return next((header for header in map(Header, files) if header.prediction()), None)
 
 
+def _with_objective(options: dict[str, Any], header: Header) -> dict[str, Any]:
+    """The header wins, since the folder's config may be a later run's."""
+    prediction_type, _ = header.prediction() or ("", "")
+    options = options | header.numeric_options()
+    if prediction_type in ("v_prediction", "flow"):
+        options["prediction_type"] = prediction_type
+        if "ss_zero_terminal_snr" in header.metadata or header.has_zero_terminal_snr:
+            options["zero_terminal_snr"] = header.has_zero_terminal_snr
+    elif options.get("prediction_type") in ("v_prediction", "flow"):
+        del options["prediction_type"]
+        options["zero_terminal_snr"] = False
+    return options
+
+
 def options_of(path: Path) -> dict[str, Any]:
-    """For a weights file or folder. Someone else's file gives at most its prediction type."""
+    """The options that a weights file or folder was trained with. Someone else's file gives at most its objective."""
     run = run_folder_of(path)
     options = config_in(run) if run else {}
     if run and path.resolve() == run:
@@ -26,13 +42,11 @@ def options_of(path: Path) -> dict[str, Any]:
     if run and (state := state_of(folder)):  # A checkpoint has the options of its own time.
         return {name: value for name, value in state["options"].items() if value is not None}
 
-    if header := _header_of(path):
-        kind, _ = header.prediction() or ("", "")
-        if kind == "v_prediction":
-            options["prediction_type"] = kind
-            if "ss_zero_terminal_snr" in header.metadata or header.has_zero_terminal_snr:
-                options["zero_terminal_snr"] = header.has_zero_terminal_snr
-        elif options.get("prediction_type") == "v_prediction":  # The folder's config is a later run's.
-            del options["prediction_type"]
-            options["zero_terminal_snr"] = False
-    return options
+    header = _header_of(path)
+    return _with_objective(options, header) if header else options
+
+
+def declared_scheduler_of(path: Path) -> dict[str, Any] | None:
+    """The config of the scheduler that the script declared for these weights, if it declared one."""
+    header = _header_of(path) if path.exists() else None
+    return header.declared_scheduler() if header else None

@@ -1,17 +1,16 @@
 """Text-to-image through a script's own `Denoiser`, so that no kind of conditioning needs a pipeline of its own."""
 
-import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..diffusion.samplers import set_steps, title_of
+from ..diffusion.samplers import set_steps, step, title_of
 from ..loading.batch import Batch, Images
 from ..models.pretrained import BaseModel
 from ..models.text import Text
@@ -32,6 +31,19 @@ def guidance_scales(prompt: Prompt, image_guidance: Mapping[str, float] | None) 
     return [prompt.guidance_scale, *image_scales]
 
 
+def _given_images(
+    prompt: Prompt, rows: int, copies: int, guided_keys: Iterable[str], device: torch.device
+) -> dict[str, dict[str, Tensor]]:
+    """The prompt's images for each row, by key and form. From its own term of guidance on, an image is zero."""
+    images = {}
+    for key, forms in prompt.forms.items():
+        images[key] = {form: tensor.repeat(rows, 1, 1, 1).to(device) for form, tensor in forms.items()}
+    for term, key in enumerate(guided_keys, start=2):  # The prompt and the negative one come first.
+        for tensor in images[key].values():
+            tensor[term * copies :] = 0
+    return images
+
+
 def guidance_batch(
     base: BaseModel,
     prompt: Prompt,
@@ -43,38 +55,35 @@ def guidance_batch(
 
     Without guidance, the prompt is the only term.
     """
-    device, stride, (width, height) = base.device, base.latent_stride, prompt.size
-    text, negative = texts
+    device = base.device
+    width, height = prompt.size
+    latent_size = (height // base.latent_stride, width // base.latent_stride)
     rows = copies * (1 + len(guidance_scales(prompt, image_guidance)))
-    chunks = math.ceil(text.states.shape[1] / 77)
+
+    text, negative = texts
     if not prompt.negative and base.index.get("force_zeros_for_empty_prompt", True):
         negative = Text(*map(torch.zeros_like, negative))
-    forms = {
-        key: {form: t.repeat(rows, 1, 1, 1).to(device) for form, t in own.items()} for key, own in prompt.forms.items()
-    }
-    for term, key in enumerate(image_guidance or (), 2):
-        for tensor in forms[key].values():
-            tensor[term * copies :] = 0
+    encoded = [text] * copies + [negative] * (rows - copies)
     captions = [prompt.text] * copies + [prompt.negative] * (rows - copies)
+    chunks = math.ceil(text.states.shape[1] / 77)
     return Batch(
-        latents=torch.zeros(rows, base.vae_config["latent_channels"], height // stride, width // stride, device=device),
+        latents=torch.zeros(rows, base.vae_config["latent_channels"], *latent_size, device=device),
         time_ids=torch.tensor([[height, width, 0, 0, height, width]] * rows, device=device),
         tokens=torch.stack([base.tokenizers(caption, chunks) for caption in captions]).to(device),
-        text=Text(
-            *(torch.cat([own] * copies + [other] * (rows - copies)) for own, other in zip(text, negative, strict=True))
-        ),
-        mask=torch.ones(rows, 1, height // stride, width // stride, device=device),
+        text=Text(torch.cat([row.states for row in encoded]), torch.cat([row.pooled for row in encoded])),
+        mask=torch.ones(rows, 1, *latent_size, device=device),
         is_class=torch.zeros(rows, dtype=torch.bool, device=device),
-        **Images.fields_for(forms),
+        **Images.fields_for(_given_images(prompt, rows, copies, image_guidance or (), device)),
         columns={column: [value] * rows for column, value in prompt.columns.items()},
         names=["validation"] * rows,
         places=[(prompt.seed, "validation")] * rows,
     )
 
 
-def _predict(model: Denoiser, noisy: Tensor, timesteps: Tensor, batch: Batch, size: int) -> Tensor:
+def _predict(model: Denoiser, noisy: Tensor, times: Tensor, batch: Batch, size: int) -> Tensor:
+    """The model's output on the host, computed `size` rows at a time."""
     parts = [slice(start, start + size) for start in range(0, len(batch), size)]
-    return torch.cat([model(noisy[rows], timesteps[rows], batch.part(rows)).float().cpu() for rows in parts])
+    return torch.cat([model(noisy[rows], times[rows], batch.part(rows)).float().cpu() for rows in parts])
 
 
 def denoise(
@@ -85,24 +94,27 @@ def denoise(
     generators: list[torch.Generator],
     image_guidance: Mapping[str, float] | None = None,
 ) -> Tensor:
-    """One image's latents for each generator. The scheduler runs on the host in fp32."""
+    """Sample one image's latents for each generator. The scheduler runs on the host in fp32."""
     device = base.device
     scales = guidance_scales(prompt, image_guidance)
     terms = 1 + len(scales)
-    scheduler = base.sampling_scheduler(prompt.sampler)
+    scheduler = base.schedule.scheduler(prompt.sampler)
     set_steps(scheduler, prompt.steps)
     noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=generator) for generator in generators])
     latents = noise * scheduler.init_noise_sigma
-    noise_source = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
+
+    # The batch sizes to try if memory runs out.
     sizes = sorted({len(batch), math.ceil(len(batch) / 2), math.ceil(len(batch) / 4), 1}, reverse=True)
-    for timestep in scheduler.timesteps:
-        noisy = scheduler.scale_model_input(latents, timestep).repeat(terms, 1, 1, 1).to(device)
-        predict = partial(_predict, model, noisy, timestep.float().repeat(len(batch)).to(device), batch)
+    for time in scheduler.timesteps:
+        noisy = scheduler.scale_model_input(latents, time).repeat(terms, 1, 1, 1).to(device)
+        times = time.float().repeat(len(batch)).to(device)
+        predict = partial(_predict, model, noisy, times, batch)
         output, size = first_that_fits(predict, sizes, "sampling with a batch of {}", device)
-        outputs, sizes = output.chunk(terms), sizes[sizes.index(size) :]
+        sizes = sizes[sizes.index(size) :]
+
+        outputs = output.chunk(terms)  # From the most conditioned to the least.
         guided = outputs[-1] + sum(scale * (outputs[i] - outputs[i + 1]) for i, scale in enumerate(scales))
-        with torch.autocast("cpu", enabled=False):
-            latents = scheduler.step(guided, timestep, latents, **noise_source).prev_sample
+        latents = step(scheduler, guided, time, latents, generators)
     return latents
 
 
@@ -132,6 +144,7 @@ def parameters(
         "Sampler": title_of(prompt.sampler, base.scheduler_config),
         "CFG scale": f"{text_scale:g}",
         **({"Image CFG scale": " ".join(f"{scale:g}" for scale in image_scales)} if image_scales else {}),
+        **({"Shift": f"{base.schedule.flow_shift:g}"} if base.schedule.flow_shift else {}),
         "Seed": prompt.seed + number,
         "Size": "{}x{}".format(*prompt.size),
         "Model": Path(base.repository.name).name,
@@ -139,5 +152,5 @@ def parameters(
     }
     texts = {name: str(value) for name, value in settings.items()}
     quoted = {name: json.dumps(t, ensure_ascii=False) if re.search('[,:"\n]', t) else t for name, t in texts.items()}
-    negative = f"Negative prompt: {prompt.negative}\n" * bool(prompt.negative)
+    negative = f"Negative prompt: {prompt.negative}\n" if prompt.negative else ""
     return f"{prompt.text}\n{negative}" + ", ".join(f"{name}: {text}" for name, text in quoted.items())

@@ -17,7 +17,8 @@ from ..dataset.decoding import decode, read_bytes, to_tensor
 from ..dataset.examples import Example, LocalImage, PairedImage
 from ..dataset.inspection import shape_mismatch
 from ..dataset.masks import check_validation_mask
-from ..diffusion.samplers import check_sampler
+from ..diffusion import NoiseSchedule
+from ..diffusion.samplers import set_steps
 from ..errors import TrainingError
 from ..loading.augmentation import as_rgb, completed
 from ..loading.buckets import Crop, Size, nearest_bucket
@@ -199,12 +200,12 @@ def prepare_prompts(
     specs: Sequence[PairedImage],
     buckets: list[Size],
     multiple: int,
-    scheduler_config: Mapping[str, Any],
+    schedule: NoiseSchedule,
 ) -> list[Prompt]:
     """With `--score`, the class prompt comes last, with the first one's settings."""
     prompts = [_prepare(each, opts, {spec.key: spec for spec in specs}, buckets, multiple) for each in inputs]
-    for prompt in prompts:
-        check_sampler(prompt.sampler, scheduler_config)
+    for sampler, steps in {(prompt.sampler, prompt.steps) for prompt in prompts}:
+        set_steps(schedule.scheduler(sampler), steps)  # What the scheduler refuses is better known now.
     texts = [text for prompt in prompts for text in (prompt.text, prompt.negative)]
     check_prompts_are_filled(texts, opts.tolerate)
     if found := dict.fromkeys(each for text in texts for each in GENERATOR_SYNTAX.findall(text)):

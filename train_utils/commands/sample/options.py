@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...options import TrainOptions, option, refuse_if
-from ...options.groups import SamplerName
+from ...options.groups import PredictionType, SamplerName
 from ...options.pairs import width_and_height
 from ...options.resuming import is_written_by_a_run, with_former_values
 from ...options.specs import specs_of
@@ -40,8 +40,13 @@ class WeightOptions:
     vae: str | None = option(None, "Another VAE.")
     model_config: str | None = option(None, "The configs and tokenizers for a single file; by default SDXL's.")
     variant: str | None = option(None, "The variant of the base's weight files.")
-    prediction_type: Literal["epsilon", "v_prediction"] | None = option(None, "Override the model's.")
+    prediction_type: PredictionType | None = option(None, "Override the model's.")
     zero_terminal_snr: bool | None = option(None, "For a v-prediction model that was trained so.")
+    flow_shift: float | None = option(None, "For flow; by default as trained, else 3.", above=0, at_most=100)
+    latent_scale: float | None = option(
+        None, "Latents are (the VAE's - offset) * scale; by default as trained.", above=0
+    )
+    latent_offset: float | None = option(None, "That offset.")
 
 
 @dataclass(frozen=True, kw_only=True)

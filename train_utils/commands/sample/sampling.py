@@ -30,6 +30,7 @@ from ...precision import devices
 from ...precision.manager import AutocastManager
 from ...precision.unused_gpu import check_gpu_is_used
 from ...run.output_folder import is_run_folder
+from ...run.provenance import declared_scheduler_of
 from ...run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
 from ...sampling.denoising import parameters
 from ...sampling.prompt_files import names_a_file
@@ -103,6 +104,8 @@ class Sampling:
         self.budget = MemoryBudget(self.opts, self.precision)
         self.budget.prepare_for_loading()
         self.model = self._model(source.weights[-1] if self.is_whole else None)
+        if not flags.prediction_type and (declared := declared_scheduler_of(source.weights[-1].path)):
+            self.model.use_scheduler(declared)
         if not (source.run_folder or flags.size):
             side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
             self.opts = replace(self.opts, resolution=side)
@@ -150,9 +153,7 @@ class Sampling:
         model, opts = self.model, self.opts
         multiple = model.latent_stride * (4 if self.kind == "T2IAdapter" else 1)
         inputs = self._recorded_inputs() or inputs_from_flags(opts, self.paired, multiple, "--prompt")
-        return prepare_prompts(
-            inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.scheduler_config
-        )
+        return prepare_prompts(inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.schedule)
 
     def _scorer(self) -> Scorer:
         opts = self.opts

@@ -1,0 +1,181 @@
+"""Whether a script's loss trains the objective that its schedule will sample with.
+
+The loss is called with a stand-in for the model's forward pass, so no UNet runs. The stand-in sees what input the model
+would get, and the loss's gradient shows which prediction it wants. Only clear evidence counts: a loss that cannot be
+read in this way, such as one that ignores the images, passes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ..diffusion import NoiseSchedule
+from ..diffusion.schedule import Coefficients
+from ..loading.batch import Batch, Images
+
+LossFunction = Callable[[nn.Module, Batch], Tensor]
+
+PROBES = 6
+INPUT_TOLERANCE = 0.015  # Of the latents' share in the input. Flow's and SDXL's differ by up to 0.07.
+TARGET_TOLERANCE = 0.2
+SEARCH_RANGE = 8.0  # How far from the schedule's target the best prediction is looked for.
+SEARCH_STEPS = 8
+ADVICE = (
+    "Validation, `sample` and the exported files follow the schedule, so they would be wrong. For rectified flow or "
+    "v-prediction, pass --prediction_type and call the schedule's add_noise, model_time and target. Declare another "
+    "objective with base.noise_schedule(kind=, scheduler=); docs/objectives.md shows how"
+)
+
+
+class Call(NamedTuple):
+    """One forward pass that the loss makes with gradients."""
+
+    noisy_latents: Tensor
+    time: float
+    mix: Coefficients  # The schedule's, at that time.
+    noise: Tensor  # What the input holds besides the latents, by the schedule.
+    prediction: Tensor
+
+
+@dataclass
+class PerfectModel:
+    """It knows the clean latents, and so predicts the schedule's target exactly, plus an offset for each call."""
+
+    schedule: NoiseSchedule
+    latents: Tensor
+    offsets: Sequence[Tensor | float] = ()
+    calls: list[Call] = field(default_factory=list)
+
+    def __call__(self, noisy_latents: Tensor, times: Tensor, *_: object, **__: object) -> Tensor:
+        times = torch.as_tensor(times, device=noisy_latents.device).flatten()
+        timestep = self.schedule.timesteps_at(times[:1])
+        mix = Coefficients(*(table[timestep] for table in self.schedule.coefficients))
+        noisy_latents = noisy_latents.detach().float()
+        noise = (noisy_latents - mix.alpha * self.latents) / mix.sigma
+        prediction = mix.target_alpha * self.latents + mix.target_sigma * noise
+        if torch.is_grad_enabled():  # Otherwise it is a teacher's or a reference pass.
+            offset = self.offsets[len(self.calls)] if self.offsets else 0.0
+            prediction = (prediction + offset).requires_grad_()
+            self.calls.append(Call(noisy_latents, times[0].item(), mix, noise, prediction))
+        return prediction
+
+
+@dataclass
+class Probe:
+    """The loss on one sample, whose latents are replaced by known ones."""
+
+    loss_fn: LossFunction
+    model: nn.Module
+    batch: Batch
+    schedule: NoiseSchedule
+
+    def __post_init__(self) -> None:
+        self.latents = self.batch.normal("probe", *self.batch.latents.shape[1:])
+
+    def _run(self, stand_in: PerfectModel, latents: Tensor) -> Tensor:
+        paired = Images({key: latents.clone() for key in self.batch.paired_latents})
+        batch = replace(self.batch, latents=latents.clone(), paired_latents=paired, metrics={})
+        torch.manual_seed(0)  # A loss that uses torch's own generator must get the same noise each time.
+        with patch.object(self.model, "forward", stand_in), torch.enable_grad():
+            return self.loss_fn(self.model, batch).sum()
+
+    def _calls(self, latents: Tensor) -> list[Call]:
+        stand_in = PerfectModel(self.schedule, self.latents)  # Always the same, so that only the batch differs.
+        self._run(stand_in, latents)
+        return stand_in.calls
+
+    def latents_in_input(self) -> tuple[float, Call] | None:
+        """By how much the latents are multiplied in the model's input. None unless the input is linear in them."""
+        for call, without in zip(self._calls(self.latents), self._calls(0 * self.latents), strict=True):
+            difference = call.noisy_latents - without.noisy_latents
+            factor = (difference * self.latents).mean() / self.latents.square().mean()
+            if (difference - factor * self.latents).std() < 0.02 * factor.abs():
+                return factor.item(), call
+        return None
+
+    def _slopes(self, scale: float, offsets: Sequence[Tensor | float]) -> list[Tensor]:
+        """The sign of the loss's gradient for each call's prediction."""
+        stand_in = PerfectModel(self.schedule, scale * self.latents, offsets)
+        loss = self._run(stand_in, self.latents)
+        predictions = [call.prediction for call in stand_in.calls]
+        return [gradient.sign() for gradient in torch.autograd.grad(loss, predictions, materialize_grads=True)]
+
+    def wanted_target(self, scale: float) -> str | None:
+        """The target that the loss wants, if it is clearly another than the schedule's. `scale` is the script's own."""
+        stand_in = PerfectModel(self.schedule, scale * self.latents)
+        self._run(stand_in, self.latents)
+        calls = stand_in.calls
+
+        below = self._slopes(scale, [-TARGET_TOLERANCE] * len(calls))
+        above = self._slopes(scale, [TARGET_TOLERANCE] * len(calls))
+        for before, after in zip(below, above, strict=True):
+            counted = after != 0  # A mask may leave some elements out.
+            if ((before < 0) & (after > 0)).sum() >= 0.9 * counted.sum():
+                return None  # The usual case: the loss is lowest at the schedule's target.
+
+        # Bisect each element's best prediction, which works for any kind of error, squared or not.
+        offsets = [torch.zeros_like(call.prediction) for call in calls]
+        for step in range(1, SEARCH_STEPS + 1):
+            slopes = self._slopes(scale, offsets)
+            offsets = [offset - slope * SEARCH_RANGE / 2**step for offset, slope in zip(offsets, slopes, strict=True)]
+        for call, offset, slope in zip(calls, offsets, above, strict=True):
+            if other := _other_target(call, call.prediction.detach() + offset, stand_in.latents, slope != 0):
+                return other
+        return None
+
+
+def _other_target(call: Call, best: Tensor, latents: Tensor, counted: Tensor) -> str | None:
+    """Describe the best prediction, if it is a mix of latents and noise, and not the schedule's."""
+    basis = torch.stack([latents.expand_as(best)[counted], call.noise[counted]], dim=1).cpu().double()
+    best = best[counted].cpu().double()
+    weights = torch.linalg.lstsq(basis, best).solution
+    is_a_mix = (basis @ weights - best).square().mean() < 0.1 * best.square().mean()
+
+    of_latents, of_noise = weights.tolist()
+    alpha, sigma, target_alpha, target_sigma = (value.item() for value in call.mix)
+    # A teacher's prediction may be a multiple of its input. No objective is, since it would teach nothing.
+    differs_from_input = abs(of_latents * sigma - of_noise * alpha) > 0.2 * weights.norm()
+    differs_from_target = max(abs(of_latents - target_alpha), abs(of_noise - target_sigma)) > TARGET_TOLERANCE
+    if not (is_a_mix and differs_from_input and differs_from_target):
+        return None
+    return (
+        f"at time {call.time:g} its target is {_formula(of_latents, of_noise)}, and the schedule's is "
+        f"{_formula(target_alpha, target_sigma)}"
+    )
+
+
+def _formula(of_latents: float, of_noise: float) -> str:
+    return f"{of_latents:z.1f} * latents {'-' if of_noise < -0.05 else '+'} {abs(of_noise):.1f} * noise"
+
+
+def _evidence(probes: Sequence[Probe]) -> str | None:
+    measured = [found for probe in probes if (found := probe.latents_in_input())]
+    if len(measured) < 2:
+        return None
+
+    # A script may scale or mix its latents before it adds noise, so one factor for all timesteps is allowed.
+    factors = torch.tensor([factor for factor, _ in measured])
+    alphas = torch.tensor([call.mix.alpha.item() for _, call in measured])
+    scale = (factors @ alphas / (alphas @ alphas)).item()
+    if not (factors - scale * alphas).abs().max() < INPUT_TOLERANCE:
+        worst = int((factors - alphas).abs().argmax())
+        return (
+            f"at time {measured[worst][1].time:g} the model gets {factors[worst]:.2f} * latents in its input, and the "
+            f"schedule has {alphas[worst]:.2f} * latents"
+        )
+
+    targets = [target for probe in probes if (target := probe.wanted_target(scale))]
+    return targets[0] if len(targets) >= 2 else None
+
+
+def loss_mismatch(loss_fn: LossFunction, model: nn.Module, batches: Sequence[Batch], schedule: NoiseSchedule) -> str:
+    """A message on how the loss departs from the schedule, or an empty one. Each batch has one sample."""
+    try:
+        evidence = _evidence([Probe(loss_fn, model, batch, schedule) for batch in batches])
+    except Exception:  # The stand-in does not suit this loss. If the loss itself is at fault, the first step says so.
+        return ""
+    return f"the loss does not train the schedule's objective ({schedule}): {evidence}. {ADVICE}" if evidence else ""
