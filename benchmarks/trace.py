@@ -154,6 +154,7 @@ def main(result: str, script: str, *flags: str) -> None:
         ends_phase("step", Updater, "step"),
         ends_phase("validation", Validation, "sample_baseline"),
         ends_phase("validation", Validation, "sample_if_due"),
+        patch.object(Validation, "_check_objective", lambda _: None),  # It reads values, and a trace has none.
         no_init_weights(),
     ):
         model = write_configs(SIZES["real"], Path(folder, "model"))

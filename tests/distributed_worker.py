@@ -19,6 +19,8 @@ def sabotage(module, what):
     real, calls = module.compute_loss, []
 
     def compute_loss(model, batch, *args, **kwargs):
+        if "probe" in batch.places[0]:  # A check before training.
+            return real(model, batch, *args, **kwargs)
         calls.append(None)
         if what in ("SIGTERM", "SIGKILL") and len(calls) == 2:
             os.kill(os.getpid(), getattr(signal, what))

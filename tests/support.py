@@ -45,6 +45,7 @@ ROOT = Path(__file__).resolve().parent.parent
 SCRIPTS = {name: file.removesuffix(".py") for name, file in SCRIPT_FILES.items()}
 EXAMPLES = {name: f"examples.train_sdxl_{name}" for name in ("dpo", "inpainting", "slider")}
 METHODS = SCRIPTS | EXAMPLES
+RELEASED = ROOT / "tests" / "data" / "scripts-0ccda05"
 SIZES = [(64, 64), (128, 32), (70, 70), (32, 128), (96, 96)]
 LORA_FILE = "pytorch_lora_weights.safetensors"
 AS_A_REAL_MODEL = f"--pretrained_model_name_or_path {shlex.quote(str(POCKET_MODEL))}"  # Its tokens are counted.
@@ -288,9 +289,9 @@ def free_port():
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 
 
-def recipe(title):
+def recipe(title, page="customizing.md"):
     """The edits under that heading in the docs."""
-    section = (ROOT / "docs" / "customizing.md").read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+    section = (ROOT / "docs" / page).read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
     return [
         tuple("".join(line[1:] for line in block.splitlines(True) if line[0] != skip) for skip in "+-")
         for block in re.findall(r"```diff\n(.*?)```", section, re.DOTALL)

@@ -215,7 +215,7 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
 def test_trouble_on_one_rank_stops_both_with_one_message(data):
     causes = {"SIGTERM": "SIGTERM. checkpoint-1 is saved", "nan": "not finite for p", "file": "p9.png cannot be read"}
     jobs = [job("lora", data, trouble, "--max_train_steps 20", trouble) for trouble in causes]
-    jobs.append(job(edited("lora", [("compute_loss(updater.model", "compute_loss(model")]).stem, data, "unwrapped"))
+    jobs.append(job(edited("lora", [("loss_fn(updater.model", "loss_fn(model")]).stem, data, "unwrapped"))
     causes["unwrapped"] = "the loss must call updater.model"
     in_two_processes("ddp", jobs)
     for trouble, cause in causes.items():
@@ -226,8 +226,8 @@ def test_trouble_on_one_rank_stops_both_with_one_message(data):
 
 @pytest.mark.parametrize("engine", ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero2"))])
 def test_an_image_with_a_nan_loss_on_one_rank_leaves_the_loss_scale_alone(engine, data):
-    loss = "                updater.backward(losses, batch)"
-    spoil = f"                losses = losses * (float('nan') if batch.names == ['p1.png'] else 1)\n{loss}"
+    loss = "                    updater.backward(losses, batch)"
+    spoil = f"                    losses = losses * (float('nan') if batch.names == ['p1.png'] else 1)\n{loss}"
     flags = "--mixed_precision fp16 --train_batch_size 1 --max_train_steps 8 --no_buckets"
     result = in_two_processes(engine, [job(edited("lora", [(loss, spoil)]).stem, data, "two", flags)])
     one = run_copy("lora", [(loss, spoil)], data, "one", f"{COMMON} {flags} --gradient_accumulation_steps 2")
@@ -243,8 +243,8 @@ def test_an_image_with_a_nan_loss_on_one_rank_leaves_the_loss_scale_alone(engine
 
 
 def test_a_rank_that_fails_alone_saves_a_checkpoint(data):
-    log = "        run.log(step, result"
-    path = edited("lora", [(log, f"        assert (step, run.accelerator.process_index) != (2, 1)\n{log}")])
+    log = "            outputs.after_step("
+    path = edited("lora", [(log, f"            assert (step, run.accelerator.process_index) != (2, 1)\n{log}")])
     result = two_ranks(path, *flags_for("lora", data, "out", COMMON))
     assert result.returncode != 0 and "AssertionError\n[rank1]: checkpoint-2 is saved" in result.stderr
     alone = f"{COMMON} --gradient_accumulation_steps 2"

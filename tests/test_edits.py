@@ -28,6 +28,7 @@ from train_utils.models import BaseModel, adapters_disabled
 
 from .support import (
     LORA_FILE,
+    RELEASED,
     assert_same_bits,
     edited,
     encoded,
@@ -49,15 +50,21 @@ from .support import (
     with_third_step_inside,
 )
 
-OPTIMIZER = "    optimizer = make_optimizer(parameter_groups(model, opts, text_encoders), opts, run.device)\n"
+OPTIMIZER = "    optimizer = make_optimizer(parameter_groups(model, opts, model.text_encoders), opts, run.device)\n"
 SCHEDULER = "    lr_scheduler = make_lr_scheduler(optimizer, opts, data.total_steps)\n"
+ENCODE = "    data.encode()\n"
+ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)\n"
+ADAPTED = "    if not opts.trains_text:\n"
+OUTPUTS = "    with Outputs("
+LOOP = "        for step in run.steps"
+UPDATE = "            result = updater.step()\n"
+STEP_SCHEDULER = "            lr_scheduler.step()\n"
+AFTER_STEP = "            outputs.after_step(step, result)\n"
+# The released script calls the parts of Outputs itself.
 CHECKPOINTS = "    checkpoints = Checkpoints(run, updater, data, also_write=export.write)\n"
 VALIDATION = "    validation = Validation(run, updater, base, data, loss, text_encoders=text_encoders)\n"
 RESUME = "    checkpoints.resume()\n"
 BASELINE = "    validation.sample_baseline()\n"
-ENCODE = "    data.encode()\n"
-ADAPTER = "    add_adapter(unet, adapter_config(opts, UNET_TARGETS[opts.lora_targets]), initial, options=opts)\n"
-STEP_SCHEDULER = "        lr_scheduler.step()\n"
 LOG = "        run.log(step, result, held_out_loss=held_out_loss)\n"
 SAVE = "        checkpoints.save_if_due(step, held_out_loss)\n"
 SNAPSHOT = "        snapshots.save_if_due(step)\n"
@@ -67,6 +74,14 @@ ALL_OUTPUTS = "--checkpointing_steps 2 --validation_steps 2 --validation_split 0
 
 def before(line, code):
     return line, f"{line[: len(line) - len(line.lstrip())]}{code}\n{line}"
+
+
+def after_the_loop(code):
+    return AFTER_STEP, f"{AFTER_STEP}        {code}\n"
+
+
+def with_state(code):
+    return "Outputs(export, loss_fn)", f"Outputs(export, loss_fn, state={code})"
 
 
 def config(code):
@@ -81,7 +96,7 @@ def optimizing(optimizer, scheduler="None"):
 def run(edits, data, out="out", extra="", *, name="lora", validate=False, **names):
     """Returns the output folder and the run's Updater."""
     seen = []
-    edits = [*edits, before("    saved = export.save()", "seen.append(updater)")]
+    edits = [*edits, before("    export = ", "seen.append(updater)")]
     names |= {"torch": torch, "copy": copy, "schedulers": schedulers, "seen": seen}
     return run_copy(name, edits, data, out, extra, validate=validate, **names), seen[0]
 
@@ -125,7 +140,7 @@ def bare(reference):
 def test_these_edits_and_the_docs_recipes_survive_reworded_comments(tmp_path):
     code = re.sub(r"  # .*", "  # Other words.", script_path("lora").read_text())
     (tmp_path / "train_sdxl_lora.py").write_text(code.replace("    unet = base", "    # A new line.\n    unet = base"))
-    for edits in (SWAPPED, recipe("A second image, as latents"), recipe("A column, and validation inputs")):
+    for edits in (recipe("A second image, as latents"), recipe("A column, and validation inputs")):
         assert edited("lora", edits, tmp_path).read_text() == edited("lora", edits).read_text()
 
 
@@ -179,7 +194,7 @@ def test_a_scheduler_that_is_told_the_loss_resumes(data):
 def test_a_rate_set_by_hand_resumes(data):
     edits = [
         *optimizing("torch.optim.Adam(model.parameters(), 1.6e-3)"),
-        before(LOG, "optimizer.param_groups[0]['lr'] /= 2"),
+        before(AFTER_STEP, "optimizer.param_groups[0]['lr'] /= 2"),
     ]
     assert metrics(whole_and_resumed(edits, data)[0], "lr") == [1.6e-3, 8e-4, 4e-4, 2e-4, 1e-4]
 
@@ -212,9 +227,10 @@ def test_a_patched_geglu_is_respected(data, monkeypatch, bare):
 
 def test_accelerator_log_reaches_the_trackers_the_file_and_the_report(data):
     edits = [
-        before(RESUME, "run.accelerator.log({'note': 'start'})"),
-        before(LOG, "run.accelerator.log({'early': torch.tensor(step / 2)})"),
-        before(SAMPLE, "run.accelerator.log({'late': 3 * step}, step=step); run.log(max(1, step - 1), past=step)"),
+        before(OUTPUTS, "run.accelerator.log({'note': 'start'})"),
+        before(AFTER_STEP, "run.accelerator.log({'early': torch.tensor(step / 2)})"),
+        (AFTER_STEP, AFTER_STEP + "            run.accelerator.log({'late': 3 * step}, step=step)\n"),
+        (AFTER_STEP, AFTER_STEP + "            run.log(max(1, step - 1), past=step)\n"),
     ]
     out, _ = run(edits, data, extra="--report_to tensorboard")
     first, *rows = metrics(out)
@@ -238,9 +254,9 @@ SWAPPED = [
 
 
 def test_checkpoints_validation_and_the_log_may_swap_places(data, plain):
-    out, _ = run(SWAPPED, data, extra=ALL_OUTPUTS, validate=True)
+    out, _ = run(SWAPPED, data, extra=ALL_OUTPUTS, validate=True, folder=RELEASED)
     assert files_in(out) == files_in(plain)
-    run(SWAPPED, data, extra=f"{ALL_OUTPUTS} --resume_from_checkpoint out/checkpoint-2", validate=True)
+    run(SWAPPED, data, extra=f"{ALL_OUTPUTS} --resume_from_checkpoint out/checkpoint-2", validate=True, folder=RELEASED)
     assert_same_bits(out, plain)
     for name in ("validation/before_after.png", "validation/step-000002-p0-0.png", "best_checkpoint.json"):
         assert (out / name).read_bytes() == (plain / name).read_bytes()
@@ -251,19 +267,19 @@ NO_CHECKPOINTS = [(line, "") for line in (CHECKPOINTS, RESUME, SAVE)]
 
 
 def test_without_the_checkpoints_lines_only_the_checkpoints_are_missing(data, plain):
-    out, _ = run(NO_CHECKPOINTS, data, extra=ALL_OUTPUTS, validate=True)
+    out, _ = run(NO_CHECKPOINTS, data, extra=ALL_OUTPUTS, validate=True, folder=RELEASED)
     assert files_in(out) == {path for path in files_in(plain) if "checkpoint" not in path}
     assert metrics(out, "loss") == metrics(plain, "loss")
     assert_same_bits(out, plain)
-    with pytest.raises(TrainingError, match=r"needs a call of checkpoints.resume\(\)"):
-        run(NO_CHECKPOINTS, data, "other", f"--resume_from_checkpoint {plain}/checkpoint-2")
+    with pytest.raises(TrainingError, match=r"needs the loop inside .* or checkpoints.resume\(\)"):
+        run(NO_CHECKPOINTS, data, "other", f"--resume_from_checkpoint {plain}/checkpoint-2", folder=RELEASED)
     signalled = [*NO_CHECKPOINTS, before(LOG, "import signal; signal.raise_signal(signal.SIGTERM)")]
     with pytest.raises(TrainingError, match=r"stopped by SIGTERM\. No checkpoint was saved"):
-        run(signalled, data, "stopped")
+        run(signalled, data, "stopped", folder=RELEASED)
 
 
 def test_without_the_log_only_the_log_is_missing(data, plain):
-    out, _ = run([(LOG, "")], data, extra=ALL_OUTPUTS, validate=True)
+    out, _ = run([(LOG, "")], data, extra=ALL_OUTPUTS, validate=True, folder=RELEASED)
     assert files_in(out) == files_in(plain) and metrics(out) == []
     for step in (0, 2, 3):
         assert np.array_equal(validation_image(out, step), validation_image(plain, step))
@@ -514,40 +530,46 @@ def test_a_bad_cell_in_any_row_is_found_before_training(cell, is_declared, table
 
 
 SGD = "torch.optim.SGD(model.parameters(), 0.1)"
-TEXT_ADAPTER = "add_text_adapters(text_encoders := base.load_text_encoders(), adapter_config(opts, ('q_proj',)))"
+TEXT_ADAPTER = "add_text_adapters(encoders := base.load_text_encoders(), adapter_config(opts, ('q_proj',)))"
 MISTAKES = {
-    "some weights only": (optimizing("torch.optim.SGD(unet.mid_block.parameters(), 0.1)"), "are not in the optimizer"),
+    "some weights only": (
+        optimizing("torch.optim.SGD(model.unet.mid_block.parameters(), 0.1)"),
+        "are not in the optimizer",
+    ),
     "a weight outside": (
         optimizing("torch.optim.SGD([*model.parameters(), nn.Parameter(torch.ones(1))], 0.1)"),
         "1 weights that are not in the model",
     ),
     "a closure": (optimizing("torch.optim.LBFGS(model.parameters())"), "LBFGS needs a closure"),
     "two optimizers": ([("model, optimizer, lr", "model, [optimizer, optimizer], lr")], "takes one torch optimizer"),
-    "a late optimizer": ([before(RESUME, f"optimizer = {SGD}")], "SGD was not handed to prepare"),
-    "a second scheduler": ([before(RESUME, "mine = schedulers.StepLR(optimizer, 9)")], "StepLR was not handed"),
+    "a late optimizer": ([before(OUTPUTS, f"optimizer = {SGD}")], "SGD was not handed to prepare"),
+    "a second scheduler": ([before(OUTPUTS, "mine = schedulers.StepLR(optimizer, 9)")], "StepLR was not handed"),
     "another's scheduler": ([before("    ema = ", f"optimizer = {SGD}")], "does not belong to the optimizer"),
     "another's EMA": (
         [before("    updater = prepare", "ema = torch.optim.swa_utils.AveragedModel(nn.Linear(1, 1))")],
         "update a AveragedModel in the loop",
     ),
-    "late unfreezing": ([before(RESUME, "unet.conv_in.requires_grad_()")], "unet.conv_in.bias was added, frozen or"),
-    "its own step": ([before("        result = ", "optimizer.step()")], r"drop the script's optimizer.step\(\)"),
+    "late unfreezing": (
+        [before(OUTPUTS, "model.unet.conv_in.requires_grad_()")],
+        "unet.conv_in.bias was added, frozen or",
+    ),
+    "its own step": ([before(UPDATE, "optimizer.step()")], r"drop the script's optimizer.step\(\)"),
     "its own backward": (
         [("updater.backward(losses, batch)", "run.accelerator.backward(losses.mean())")],
         "has no gradients",
     ),
     "an early checkpoint": (
-        [before("        result = ", "checkpoints.save_if_due(step)")],
+        [before(UPDATE, "outputs.checkpoints.save_if_due(step)")],
         "save_if_due was called for step 1",
     ),
     "an early validation": (
-        [before("        result = ", "validation.sample_if_due(step)")],
+        [before(UPDATE, "outputs.validation.sample_if_due(step)")],
         "sample_if_due was called for step 1",
     ),
     "no encoding": ([(ENCODE, "")], r"call data.encode\(\) before prepare"),
     "late tokens": ([before(ADAPTER, "base.add_tokens(['<x>'], 'toy')")], "call base.add_tokens before data.encode"),
-    "cached text": ([before("    model = Denoiser", TEXT_ADAPTER)], "needs trains_text=True"),
-    "the wrong export": ([("unet=unet, text", "unet=base.load_unet(), text")], "names nothing that is trained"),
+    "cached text": ([before(OPTIMIZER, f"{TEXT_ADAPTER}; model.text_encoders = encoders")], "needs trains_text=True"),
+    "the wrong export": ([("unet=model.unet, text", "unet=base.load_unet(), text")], "names nothing that is trained"),
     "an adapter in a pipeline": (
         [("import LoraExport", "import PipelineExport as LoraExport")],
         "only a LoraExport writes",
@@ -557,8 +579,8 @@ MISTAKES = {
     "an undeclared image": ([before("    prediction = ", "batch.pixels['image']")], r"TrainingData\(pixels=True\)"),
     "a missing column": ([before("    prediction = ", "batch.numbers('score')")], "has no column 'score'"),
     "a resizing transform": ([("transform=None", "transform=lambda image: image.resize((8, 8))")], "made a 8x8 one"),
-    "a number as state": ([("also_write=export.write", "state={'count': 0}")], "'count' is a int"),
-    "a function as state": ([("also_write=export.write", "state={'x': [print]}")], "cannot hold the builtin_function"),
+    "a number as state": ([with_state("{'count': 0}")], "'count' is a int"),
+    "a function as state": ([with_state("{'x': [print]}")], "cannot hold the builtin_function"),
     "an unannotated default": ([("output_dir: str = ", "output_dir = ")], "output_dir would be ignored"),
     "a misspelt validation column": (
         [("transform=None", "validation_inputs=[ValidationInput('toy', columns={'qality': 1})]")],
@@ -586,7 +608,7 @@ WIDER = "unet.conv_out = nn.Sequential(unet.conv_out, nn.Conv2d(4, 4, 1))"
 
 def test_a_whole_model_that_its_config_does_not_describe_is_refused(data):
     with recorded_updates() as updates, pytest.raises(TrainingError, match=r"conv_out\S+ is not as its config"):
-        run([before("    model = Denoiser", WIDER)], data, name="fine_tune")
+        run([before(OPTIMIZER, f"unet = model.unet; {WIDER}")], data, name="fine_tune")
     assert not updates
 
 
@@ -604,28 +626,28 @@ def test_a_whole_model_that_its_config_does_not_describe_is_refused(data):
     ids=["a new layer", "a frozen adapter"],
 )
 def test_what_a_loader_must_repeat_is_in_a_warning_and_the_card(code, caveat, data, capsys):
-    out, _ = run([before("    model = Denoiser", code)], data)
+    out, _ = run([before(ADAPTED, code)], data)
     assert caveat in capsys.readouterr().err and caveat in (out / "README.md").read_text()
 
 
 def test_two_trained_adapters_are_both_on_in_the_cards_code(data):
     code = "add_adapter(unet, adapter_config(opts, ('to_v',)), adapter_name='b'); unet.set_adapter(['default', 'b'])"
-    out, _ = run([before("    model = Denoiser", code)], data, extra="--learning_rate 2e-2", validate=True)
+    out, _ = run([before(ADAPTED, code)], data, extra="--learning_rate 2e-2", validate=True)
     assert_the_card_gives_the_trained_image(out, 3)
 
 
 def test_nested_state_is_restored_in_place(data):
     edits = [
-        (CHECKPOINTS, "    sums = {'loss': (total := torch.zeros(()))}\n" + CHECKPOINTS),
-        ("also_write=export.write", "state={'sums': sums}"),
-        before(LOG, "total += result.loss; run.log(step, total=total)"),
+        before(OUTPUTS, "sums = {'loss': (total := torch.zeros(()))}"),
+        with_state("{'sums': sums}"),
+        before(AFTER_STEP, "total += result.loss; run.log(step, total=total)"),
     ]
     out, _, _ = whole_and_resumed(edits, data)
     assert metrics("resumed", "total")[-1] == pytest.approx(sum(metrics(out, "loss")))
 
 
 def test_state_that_becomes_unsavable_does_not_cost_the_checkpoint(data, capsys):
-    edits = [("also_write=export.write", "state={'notes': notes}"), before(LOG, "notes.append(print)")]
+    edits = [with_state("{'notes': notes}"), before(AFTER_STEP, "notes.append(print)")]
     out, _ = run(edits, data, extra="--checkpointing_steps 3", notes=[])
     assert "The checkpoint is saved without 'notes'" in capsys.readouterr().err
     assert Checkpoint.open(out / "checkpoint-3").step == 3
@@ -644,8 +666,8 @@ def test_a_dropped_line_that_idles_a_flag_is_named(edit, extra, warning, data, c
 
 
 def test_a_scheduler_stepped_after_the_checkpoint_is_noticed(data):
-    with pytest.raises(TrainingError, match=r"call lr_scheduler.step\(\) between"):
-        run([(STEP_SCHEDULER, ""), (SAMPLE, SAMPLE + STEP_SCHEDULER)], data)
+    with pytest.raises(TrainingError, match=r"call lr_scheduler.step\(\) right after"):
+        run([(STEP_SCHEDULER, ""), (AFTER_STEP, AFTER_STEP + STEP_SCHEDULER)], data)
 
 
 def test_a_weight_that_the_loss_never_reaches_is_named(data, capsys):
@@ -663,7 +685,7 @@ def test_a_frozen_module_keeps_its_mode_and_works_in_half_precision(data):
 
 
 def test_nothing_is_written_until_the_script_asks(data):
-    stop = before(RESUME, "raise SystemExit")
+    stop = before(OUTPUTS, "raise SystemExit")
     with pytest.raises(SystemExit):
         run([stop], data, extra=f"{ALL_OUTPUTS} --push_to_hub", validate=True)
     assert not Path("out").exists()

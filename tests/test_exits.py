@@ -32,7 +32,7 @@ from .support import (
     train,
     weights,
 )
-from .test_edits import LOG, STEP_SCHEDULER, before
+from .test_edits import AFTER_STEP, OUTPUTS, STEP_SCHEDULER, after_the_loop, before
 from .test_runs import RESUME, checkpoints
 
 FLAGS = "--max_train_steps 4 --gradient_accumulation_steps 2 --lr_scheduler cosine --lr_warmup_steps 1 --use_ema"
@@ -58,8 +58,8 @@ def failing(edits, data, capsys, extra="", **names):
     [
         (before("    noise = sample_noise", f"{IN_STEP_3}1 / 0"), 2),
         (before(STEP_SCHEDULER, "if step == 2: raise SystemExit(3)"), 2),
-        (before(LOG, "if step == 3: raise KeyError"), 3),
-        (before("    saved = export.save()", "raise KeyboardInterrupt"), 4),
+        (before(AFTER_STEP, "if step == 3: raise KeyError"), 3),
+        (after_the_loop("raise KeyboardInterrupt"), 4),
     ],
     ids=["in the loss", "before the scheduler", "in the log", "after the loop"],
 )
@@ -72,7 +72,7 @@ def test_a_failure_in_the_users_code_saves_a_checkpoint_that_resumes_exactly(edi
 
 def test_a_loss_that_turns_nan_leaves_the_last_good_weights(data, capsys):
     flags = "--max_train_steps 20 --lr_scheduler constant"
-    spoil = before("    return (errors", "if batch.places[0][-1] >= 6: errors = errors * float('nan')")
+    spoil = before("    losses = (errors", "if batch.places[0][-1] >= 6: errors = errors * float('nan')")
     told = failing([spoil], data, capsys, flags)
     assert "stops with the weights of step 3" in told and "checkpoint-8 is saved" in told and "Continue" not in told
     three = train("lora", data, "three", f"{FLAGS} {flags} --max_train_steps 3")
@@ -81,7 +81,7 @@ def test_a_loss_that_turns_nan_leaves_the_last_good_weights(data, capsys):
 
 
 def test_a_loss_that_was_never_finite_leaves_no_checkpoint(data, capsys):
-    told = failing([before("    return (errors", "errors = errors * float('nan')")], data, capsys)
+    told = failing([before("    losses = (errors", "errors = errors * float('nan')")], data, capsys)
     assert "No step has worked" in told and "out holds no checkpoint" in told and checkpoints("out") == []
 
 
@@ -94,13 +94,13 @@ def test_a_loss_that_was_never_finite_leaves_no_checkpoint(data, capsys):
     ],
 )
 def test_data_that_goes_bad_saves_first(harm, extra, cause, tmp_path, capsys):
-    edit, folder = before(LOG, "if step == 2: harm()"), make_dataset(tmp_path / "set")
+    edit, folder = before(AFTER_STEP, "if step == 2: harm()"), make_dataset(tmp_path / "set")
     told = failing([edit], folder, capsys, f"--encoding_cache_dir cache {extra}", harm=harm)
     assert cause in told and "checkpoint-2 is saved" in told and checkpoints("out") == [2]
 
 
 def test_a_failing_extra_writer_does_not_cost_the_checkpoint(data, capsys):
-    told = failing([("also_write=export.write", "also_write=lambda _: 1 / 0")], data, capsys, "--checkpointing_steps 2")
+    told = failing([before(OUTPUTS, "export.write = lambda _: 1 / 0")], data, capsys, "--checkpointing_steps 2")
     assert "checkpoint-2 is saved" in told and checkpoints("out") == [2]
 
 
@@ -112,7 +112,7 @@ def test_a_full_disk_is_told_truly_and_leaves_what_fits(data, monkeypatch, capsy
     told = failing([], data, capsys, "--checkpointing_steps 2")
     assert "the disk is full" in told and "Step 2 is not in a checkpoint" in told and "out holds no checkpoint" in told
     assert "Continue" not in told and not list(Path("out").glob(".partial*"))
-    stop = before(LOG, "if step == 2: break")
+    stop = before(AFTER_STEP, "if step == 2: break")
     assert_same_bits("out/weights-2", run_copy("lora", [stop], data, "two", FLAGS))
 
 
@@ -134,7 +134,9 @@ def test_a_log_that_cannot_be_written_ends_nothing_and_catches_up(data, unbroken
 
 @only_posix
 def test_a_signal_during_the_export_waits_for_it(data, unbroken, capsys):
-    edit = before(LOG, "export._write = lambda folder, real=export._write: signal.raise_signal(15) or real(folder)")
+    edit = before(
+        AFTER_STEP, "export._write = lambda folder, real=export._write: signal.raise_signal(15) or real(folder)"
+    )
     told = failing([edit], data, capsys, signal=signal)
     assert "Stopped by SIGTERM. The final weights are saved in out." in told
     assert_same_bits("out", unbroken)
@@ -142,7 +144,7 @@ def test_a_signal_during_the_export_waits_for_it(data, unbroken, capsys):
 
 @only_posix
 def test_a_second_ctrl_c_does_not_wait(data, capsys):
-    edit = before(LOG, "if step == 3: signal.raise_signal(2), signal.raise_signal(2)")
+    edit = before(AFTER_STEP, "if step == 3: signal.raise_signal(2), signal.raise_signal(2)")
     told = failing([edit], data, capsys, "--checkpointing_steps 2", signal=signal)
     assert "stopped. Step 3 is not in a checkpoint. The newest checkpoint is checkpoint-2." in told
 
@@ -158,7 +160,7 @@ def wait_for_step(process, step):
 @pytest.mark.parametrize(("output", "number"), [("pipe", "SIGINT"), ("terminal", "SIGHUP")])
 def test_with_its_output_closed_a_run_goes_on_and_saves_on_a_signal(output, number, data):
     not_under_nohup = before("    run = Run(opts)", "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL)")
-    path = edited("lora", [not_under_nohup, before(LOG, "print(step, flush=True)")])
+    path = edited("lora", [not_under_nohup, before(AFTER_STEP, "print(step, flush=True)")])
     if output == "pipe":
         os.mkfifo(name := "pipe")
         reader = os.open(name, os.O_RDONLY | os.O_NONBLOCK)
@@ -178,7 +180,7 @@ def test_with_its_output_closed_a_run_goes_on_and_saves_on_a_signal(output, numb
 
 
 def test_a_main_that_is_called_directly_saves_too(data):
-    edits = [before(LOG, "if step == 2: raise KeyError"), ("    with clear_errors():", "    if True:")]
+    edits = [before(AFTER_STEP, "if step == 2: raise KeyError"), ("    with clear_errors():", "    if True:")]
     told = python(edited("lora", edits), *flags_for("lora", data, "out")).stderr
     assert "KeyError\ncheckpoint-2 is saved" in told and checkpoints("out") == [2]
 

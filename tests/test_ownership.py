@@ -122,7 +122,7 @@ def test_a_users_file_under_a_runs_name_is_refused_or_kept(name, data):
 
 def test_whatever_else_is_in_the_way_of_a_write_is_kept(data):
     mine = {"toy.safetensors": b"kohya's", "snapshots/toy-000001.safetensors": b"older", "checkpoint-1/a": b"b"}
-    edit = [("    validation.sample_baseline()\n", "    validation.sample_baseline()\n    put_in_the_way()\n")]
+    edit = [("        for step in run.steps", "        put_in_the_way()\n        for step in run.steps")]
 
     def put_in_the_way():
         for name, text in mine.items():
@@ -240,7 +240,7 @@ def test_slow_saving_makes_the_clocks_checkpoints_rarer(data, monkeypatch):
 
 @only_posix
 def test_ctrl_c_says_what_is_there_and_how_to_use_it(data, monkeypatch, capsys):
-    edit = [("        lr_scheduler.step()\n", "        lr_scheduler.step()\n        interrupt(step)\n")]
+    edit = [("        lr_scheduler.step()\n", "        lr_scheduler.step()\n            interrupt(step)\n")]
     with pytest.raises(SystemExit):
         run_copy(
             "lora",
@@ -289,7 +289,7 @@ def test_after_resuming_with_added_images_epochs_and_scores_follow_the_kept_spli
     for index in range(4):
         Image.new("RGB", (64, 64), (60 * index, 9, 9)).save(folder / f"new{index}.png")
         (folder / f"new{index}.txt").write_text("a toy")
-    seen, edit = [], [("    run.finish(saved)\n", "    seen.append((validation.scorer, data))\n")]
+    seen, edit = [], [("result)\n", "result)\n        seen.append((outputs.validation.scorer, data))\n")]
     out = run_copy("lora", edit, folder, "out", f"{flags} {RESUME} --max_train_steps 7", validate=True, seen=seen)
     ((scorer, found),) = seen
     assert {each.name for each in scorer.examples} == {each.name for each in found.examples} and len(

@@ -248,7 +248,7 @@ def test_a_public_or_filled_repository_stops_the_run_before_its_first_step(hub, 
 
 
 def test_a_repository_that_turns_public_during_the_run_gets_nothing(hub, data):
-    edit = [("    saved = export.save()\n", "    hub['me/mine'].private = False\n    saved = export.save()\n")]
+    edit = [("result)\n", "result)\n        hub['me/mine'].private = False\n")]
     with pytest.raises(TrainingError, match="the weights are safe.*is public"):
         run_copy("lora", edit, data, "out", PUSH, hub=hub)
     assert hub["me/mine"].files == {".gitattributes"}

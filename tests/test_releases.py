@@ -14,6 +14,7 @@ import pytest
 
 from .support import (
     EXAMPLES,
+    RELEASED,
     ROOT,
     SCRIPTS,
     assert_same_bits,
@@ -27,7 +28,6 @@ from .support import (
 )
 
 DATA = ROOT / "tests" / "data"
-RELEASED = DATA / "scripts-0ccda05"
 RESULTS = json.loads((DATA / "release-results.json").read_text())
 
 

@@ -11,9 +11,9 @@ from huggingface_hub import constants
 from train_utils.testing import SmokeTestFailure, smoke_test
 
 from .support import METHODS, ROOT, edited, python, recipe, script_path, spare_the_collector
-from .test_edits import BASELINE, LOG, SAMPLE, SAVE, before
+from .test_edits import AFTER_STEP, LOOP, OUTPUTS, after_the_loop, before
 
-LOSS = "    return (errors"
+LOSS = "    losses = (errors"
 LIGHT = ["--lora_targets", "attention", "--train_batch_size", 1]
 
 
@@ -62,9 +62,9 @@ def test_state_that_is_handed_to_the_checkpoints_passes():
 
 COUNTING = [before("def compute_loss", "calls = []"), before(LOSS, "calls.append(1); errors = errors * len(calls)")]
 OWN_AVERAGE = [  # The checkpoints agree, and only the exports differ.
-    before("    for step in run.steps", "up = next(p for n, p in unet.named_parameters() if 'lora_B' in n); total = 0"),
-    before(LOG, "total = total + up.data"),
-    before("    saved = export.save()", "up.data.copy_(total / data.total_steps)"),
+    before(LOOP, "up = next(p for n, p in model.named_parameters() if 'lora_B' in n); total = 0"),
+    before(AFTER_STEP, "total = total + up.data"),
+    after_the_loop("up.data.copy_(total / data.total_steps)"),
 ]
 FAULTS = {
     "its own options": (
@@ -76,15 +76,15 @@ FAULTS = {
     "a NaN loss": ([before(LOSS, "errors = (-errors).log()")], "the loss is not finite in step 1"),
     "a NaN gradient": ([before(LOSS, "errors = errors + (0 * errors).sqrt()")], "the gradient is not finite in step 1"),
     "a constant loss": ([before(LOSS, "errors = 0 * errors + 1")], "every gradient is zero"),
-    "a rate of zero": ([before(LOG, "optimizer.param_groups[0]['lr'] = 0")], "no weight moved .* ended at 0"),
+    "a rate of zero": ([before(AFTER_STEP, "optimizer.param_groups[0]['lr'] = 0")], "no weight moved .* ended at 0"),
     "nothing to run": ([("    cli()", "    pass")], r"no step was logged.*cli\(\)"),
-    "no checkpoints": ([(SAVE, "")], "no checkpoint of step 2"),
-    "unsaved state": (COUNTING, r"other weights than the unbroken one.*Checkpoints\(state"),
+    "no checkpoints": ([before(LOOP, "outputs.checkpoints.save_if_due = lambda *_: None")], "no checkpoint of step 2"),
+    "unsaved state": (COUNTING, r"other weights than the unbroken one.*Outputs\(state"),
     "an unsaved average": (OWN_AVERAGE, "other weights than the unbroken one"),
-    "no validation": ([(BASELINE, ""), (SAMPLE, ""), ("    validation.finish(saved)\n", "")], "made no image"),
-    "no export": ([("saved = export.save()", "saved = None")], "nothing was exported"),
+    "no validation": ([before(LOOP, "outputs.validation.finish = lambda _: None")], "made no image"),
+    "no export": ([before(OUTPUTS, "export.save = lambda *_: None")], "nothing was exported"),
     "a damaged export": (
-        [before("    run.finish", "write_tensors(run.output_dir / saved.files[0], {'x': unet.conv_in.bias.data})")],
+        [(AFTER_STEP, AFTER_STEP + "    write_tensors(run.output_dir / outputs.saved.files[0], {'x': Tensor(1)})\n")],
         "cannot load the export",
     ),
 }

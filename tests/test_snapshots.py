@@ -20,7 +20,7 @@ from train_utils.run.output_folder import read_record
 from train_utils.sampling.prompt_files import read_prompts
 from train_utils.sampling.prompts import Prompt, fill_columns
 
-from .support import load_data, pipeline, pixels, run_copy, train, validation_image, weights
+from .support import RELEASED, load_data, pipeline, pixels, run_copy, train, validation_image, weights
 
 
 def names_in(out):
@@ -116,7 +116,7 @@ def test_a_renamed_validation_image_is_left_alone(extra, data):
 def test_a_script_without_snapshots_refuses_the_flag(data):
     edits = [("    snapshots = Snapshots(export)\n", ""), ("        snapshots.save_if_due(step)\n", "")]
     with pytest.raises(TrainingError, match="--snapshot_steps needs snapshots"):
-        run_copy("lora", edits, data, "out", "--snapshot_steps 1")
+        run_copy("lora", edits, data, "out", "--snapshot_steps 1", folder=RELEASED)
 
 
 @pytest.mark.quick

@@ -53,7 +53,11 @@ def test_the_first_line_gives_the_real_dtypes(data, monkeypatch, capsys):
 def test_a_script_that_stays_at_the_start_of_its_warm_up_is_stopped(data):
     with pytest.raises(TrainingError, match="has never been called, so the learning rate is still 0 and nothing"):
         run_copy(
-            "lora", [("        lr_scheduler.step()\n", "")], data, "out", "--lr_scheduler cosine --lr_warmup_steps 2"
+            "lora",
+            [("            lr_scheduler.step()\n", "")],
+            data,
+            "out",
+            "--lr_scheduler cosine --lr_warmup_steps 2",
         )
 
 

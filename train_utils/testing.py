@@ -82,13 +82,13 @@ def smoke_test(script: str | os.PathLike[str], *flags: object) -> None:
         words += _as_flags({"encoding_cache_dir": Path(scratch, "cache")})
 
         try:
-            _run(path, words, unbroken)
+            script_names = _run(path, words, unbroken)
         except SmokeTestFailure:
             _check_losses(_logged_steps(unbroken))  # The cause says more than the stop that follows from it.
             raise
         _check_learning(unbroken)
         _check_image(unbroken)
-        _check_export(unbroken)
+        _check_export(unbroken, script_names)
 
         _run(path, words, resumed, unbroken / f"checkpoint-{HALFWAY}")
         _check_resuming(unbroken, resumed)
@@ -122,8 +122,8 @@ def _confined(output_dir: Path) -> Iterator[None]:
         yield
 
 
-def _run(script: Path, flags: Sequence[str], output_dir: Path, checkpoint: Path | None = None) -> None:
-    """As `python script flags` would, in the same working directory."""
+def _run(script: Path, flags: Sequence[str], output_dir: Path, checkpoint: Path | None = None) -> dict[str, Any]:
+    """Run it as `python script flags` would, in the same working directory. Returns its global names."""
     folders = _as_flags({"output_dir": output_dir, "resume_from_checkpoint": checkpoint or ""})
     stopped = f"{script.name} stopped{' on resuming' if checkpoint else ''}"
     with (
@@ -134,7 +134,7 @@ def _run(script: Path, flags: Sequence[str], output_dir: Path, checkpoint: Path 
         torch.random.fork_rng(devices=[]),
     ):
         try:
-            runpy.run_path(str(script), run_name="__main__")
+            return runpy.run_path(str(script), run_name="__main__")
         except SystemExit as stop:
             if isinstance(cause := stop.__context__, KeyboardInterrupt):
                 raise cause from None
@@ -146,6 +146,7 @@ def _run(script: Path, flags: Sequence[str], output_dir: Path, checkpoint: Path 
         except Exception as error:
             reason = f"{type(error).__name__}: {summary(error)}"
             raise SmokeTestFailure(f"{stopped}; look at the traceback of {reason}") from error
+    return {}  # It has ended with sys.exit(0).
 
 
 def _logged_steps(folder: Path) -> list[dict[str, Any]]:
@@ -169,7 +170,7 @@ def _checkpoint_tensors(folder: Path, step: int) -> dict[str, Tensor]:
     path = folder / f"checkpoint-{step}"
     if not path.exists():
         raise SmokeTestFailure(
-            f"there is no checkpoint of step {step}; look for checkpoints.save_if_due(step) in the loop"
+            f"there is no checkpoint of step {step}; look for outputs.after_step(step, result) in the loop"
         )
     with closing(Checkpoint.open(path)) as checkpoint:
         return {key: checkpoint.tensor(key).clone() for key in checkpoint.keys()}  # noqa: SIM118 (not a dict)
@@ -184,7 +185,7 @@ def _check_learning(folder: Path) -> None:
     rows = _logged_steps(folder)
     if not rows:
         raise SmokeTestFailure(
-            "no step was logged; look for run.log(step, result) in the loop, and for the call of cli() at the end"
+            "no step was logged; look for outputs.after_step in the loop, and for the call of cli() at the end"
         )
     _check_losses(rows)
     if all(row.get("grad_norm") == 0 for row in rows):  # Weight decay would move the weights all the same.
@@ -216,7 +217,7 @@ def _check_resuming(unbroken: Path, resumed: Path) -> None:
     if differences:
         raise SmokeTestFailure(
             f"the run that resumed from step {HALFWAY} ends with other weights than the unbroken one; look for "
-            "state that changes from step to step and is not in Checkpoints(state=...), and for random numbers "
+            "state that changes from step to step and is not in Outputs(state=...), and for random numbers "
             "that come from neither the batch nor torch"
         )
 
@@ -228,7 +229,7 @@ def _last_image(folder: Path) -> Path:
 def _check_image(folder: Path) -> None:
     if not _last_image(folder).exists():
         raise SmokeTestFailure(
-            "validation made no image of the last step; look for validation.finish(saved) after the loop, and for "
+            "validation made no image of the last step; look for `with Outputs(...)` around the loop, and for "
             "a warning that validation failed"
         )
     with Image.open(_last_image(folder)) as image:
@@ -247,13 +248,14 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def _check_export(folder: Path) -> None:
+def _check_export(folder: Path, script_names: dict[str, Any]) -> None:
+    classes = {name: value for name, value in script_names.items() if isinstance(value, type)}  # Such as a scheduler.
     card = folder / "README.md"
     if not card.exists():
-        raise SmokeTestFailure("nothing was exported; look for export.save() after the loop")
+        raise SmokeTestFailure("nothing was exported; look for `with Outputs(...)` around the loop")
     try:
         with _quietly(), chdir(folder.parent):  # The card names the folder without its path.
-            exec(loading_code(card.read_text(encoding="utf-8")), {})
+            exec(loading_code(card.read_text(encoding="utf-8")), classes)
     except Exception as error:
         raise SmokeTestFailure(
             f"the model card's code cannot load the export ({type(error).__name__}: {summary(error)}); look at what "

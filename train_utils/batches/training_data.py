@@ -518,6 +518,6 @@ class TrainingData:
         batches = []
         for index in range(count):
             example = self.examples[index * len(self.examples) // count]
-            sample = Sample(example, self.bucket_of(example), (0, "probe", index), augmented=False)
+            sample = Sample(example, self.bucket_of(example), (index, "probe"), augmented=False)
             batches.append(self._collate([self.loader.load(sample)]))
         return batches

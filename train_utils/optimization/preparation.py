@@ -55,9 +55,7 @@ def prepare(
     check_scheduler(optimizer, lr_scheduler)
     check_adapter_flags(model, run.opts, is_resumed=run.resumed is not None)
     if ema is not None and not isinstance(ema, EMA):
-        raise refuse(
-            f"prepare takes train_utils' EMA; update a {type(ema).__name__} in the loop, as Checkpoints' state"
-        )
+        raise refuse(f"prepare takes train_utils' EMA; update a {type(ema).__name__} in the loop, as Outputs' state")
     if ema is None and run.opts.use_ema:
         warn("--use_ema is given, but prepare got no EMA, so validation and the export show the plain weights")
     for group in optimizer.param_groups:  # Frozen weights may have been passed too, as `model.parameters()` does.
