@@ -102,7 +102,7 @@ def test_rates_by_encoder_pattern_and_matrix(data, monkeypatch):
 
 @pytest.mark.parametrize(("name", "rate", "error"), [("adamw8bit", 0.01, 0), ("prodigy", 1, 1e-5)])
 def test_joined_weights_get_the_librarys_own_update_also_after_its_own_steps(name, rate, error, monkeypatch):
-    monkeypatch.setattr("train_utils.optimization.joined_steps.MOST_NUMBERS", 10_000)
+    monkeypatch.setattr("train_utils.optimization.joined_steps.MAX_JOINED_ELEMENTS", 10_000)
     shapes, results, seen = [(64, 64), (8, 512), (128, 64), (3, 5), (64, 64), (65, 65), (16, 256)], [], []
     for joins_from in (0, 3, 99):
         torch.manual_seed(0)

@@ -30,7 +30,7 @@ class Accumulation:
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
     fused_norms: list[Tensor] = field(default_factory=list)  # Of the gradients that backward has already dropped.
     fused_updates: set[str] = field(default_factory=set)  # The weights that backward has already updated.
-    in_backward: Tensor | None = None
+    in_backward: Tensor | None = None  # The losses, while their backward pass runs.
 
     def add(self, batch: Batch, losses: Tensor) -> None:
         self.batch_count += 1
@@ -40,22 +40,31 @@ class Accumulation:
             self.metrics += batch.metrics.items()
 
     def totals(self, norm: Tensor, loss_scale: Tensor, passes: int) -> Totals:
-        """This is the step's one wait for the device."""
-        numbers = iter(torch.cat([norm[None], loss_scale[None], *self.losses, *(v for _, v in self.metrics)]).tolist())
-        own_norm, scale = next(numbers), next(numbers)
-        losses = list(zip(self.names, numbers, strict=False))
-        own_metrics = [(name, list(islice(numbers, len(values)))) for name, values in self.metrics]
-        norms, all_losses, all_metrics, all_passes = zip(
-            *ranks.gather((own_norm, losses, own_metrics, passes)), strict=True
-        )
+        """Bring the step's numbers to the host, and combine those of all ranks."""
+        # In one copy, which is the step's only wait for the device.
+        metric_values = [values for _, values in self.metrics]
+        numbers = iter(torch.cat([norm[None], loss_scale[None], *self.losses, *metric_values]).tolist())
+        local_norm = next(numbers)
+        scale = next(numbers)
+        local_losses = list(zip(self.names, numbers, strict=False))
+        local_metrics = [(name, list(islice(numbers, len(values)))) for name, values in self.metrics]
+
+        norms = []
+        losses = []
         metrics: dict[str, list[float]] = defaultdict(list)
-        for name, values in (pair for pairs in all_metrics for pair in pairs):
-            metrics[name] += values
+        most_passes = passes
+        local = (local_norm, local_losses, local_metrics, passes)
+        for rank_norm, rank_losses, rank_metrics, rank_passes in ranks.gather(local):
+            norms.append(rank_norm)
+            losses += rank_losses
+            for name, values in rank_metrics:
+                metrics[name] += values
+            most_passes = max(most_passes, rank_passes)
         means = {name: sum(values) / len(values) for name, values in metrics.items()}
-        return Totals(list(norms), scale, [pair for pairs in all_losses for pair in pairs], means, max(all_passes))
+        return Totals(norms, scale, losses, means, most_passes)
 
     def undo(self) -> None:
-        """After running out of memory: free the graph, and put back buffers such as BatchNorm's statistics."""
+        """Free the graph and put back buffers, such as BatchNorm's statistics, after running out of memory."""
         if self.in_backward is not None:  # The script's variable would keep the graph through the next forward pass.
             with suppress(RuntimeError):
                 torch.utils.swap_tensors(self.in_backward, self.in_backward.detach())

@@ -5,15 +5,14 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Adadelta, Adam, Adamax, AdamW, NAdam, Optimizer, RAdam, RMSprop
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..errors import TrainingError
 
 # Each number's update depends on that number alone, so a shard can be updated as if it were a weight.
-ELEMENTWISE = tuple(getattr(torch.optim, n) for n in "SGD Adam AdamW Adamax NAdam RAdam RMSprop Adadelta".split())  # noqa: SIM905
+ELEMENTWISE = (SGD, Adam, AdamW, Adamax, NAdam, RAdam, RMSprop, Adadelta)
 # These keep nothing that spans several weights.
 PER_PARAMETER_PACKAGES = ("torch.optim", "transformers.optimization", "bitsandbytes")
 
@@ -23,8 +22,11 @@ def refuse(message: str) -> TrainingError:
 
 
 def needs_arguments(step: Any) -> bool:
-    parameters = inspect.signature(step).parameters.values()
-    return any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters)
+    """Whether the method `step` has a parameter without a default."""
+    return any(
+        parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
+        for parameter in inspect.signature(step).parameters.values()
+    )
 
 
 def _held_by(optimizer: Optimizer) -> set[Any]:
@@ -34,24 +36,27 @@ def _held_by(optimizer: Optimizer) -> set[Any]:
 def check_optimizer(model: nn.Module, optimizer: Optimizer, *, is_sharded: bool, steps_singly: bool) -> None:
     if not isinstance(optimizer, Optimizer):
         raise refuse(f"prepare takes one torch optimizer, not a {type(optimizer).__name__}; use parameter groups")
-    kind, held = type(optimizer), _held_by(optimizer)
+    kind = type(optimizer)
+    held = _held_by(optimizer)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not trained:
         raise refuse("the model has no trainable parameters")
-    if missing := [name for name, parameter in trained.items() if parameter not in held]:
+    missing = [name for name, parameter in trained.items() if parameter not in held]
+    if missing:
         raise refuse(
             f"{len(missing)} trainable weights, such as {missing[0]}, are not in the optimizer; build it after the "
             "model is complete, or freeze them"
         )
-    if strays := [parameter for parameter in held - set(model.parameters()) if parameter.requires_grad]:
+    outside = [parameter for parameter in held - set(model.parameters()) if parameter.requires_grad]
+    if outside:
         raise refuse(
-            f"the optimizer has {len(strays)} weights that are not in the model, so they would be neither saved nor "
+            f"the optimizer has {len(outside)} weights that are not in the model, so they would be neither saved nor "
             "shared between processes; make their module an attribute of the Denoiser"
         )
     if needs_arguments(kind.step.__get__(optimizer)):
         raise refuse(f"{kind.__name__} needs a closure that computes the loss again, which this loop does not give")
     if is_sharded and kind not in ELEMENTWISE:
-        names = ", ".join(each.__name__ for each in ELEMENTWISE)
+        names = ", ".join(allowed.__name__ for allowed in ELEMENTWISE)
         raise refuse(f"{kind.__name__} cannot update sharded weights; use DDP, or one of torch's {names}")
     if steps_singly and not kind.__module__.startswith(PER_PARAMETER_PACKAGES):
         raise refuse(f"--fused_backward and --full_bf16 step one weight at a time, which may mislead {kind.__name__}")
@@ -63,41 +68,56 @@ def check_scheduler(optimizer: Optimizer, lr_scheduler: Any) -> None:
 
 
 def _parts_of(owner: Any) -> list[Any]:
-    """Itself, and the optimizers or schedulers that it wraps or chains."""
-    values = [
-        item for value in vars(owner).values() for item in (value if isinstance(value, list | tuple) else [value])
-    ]
-    inner = (value for value in values if isinstance(value, Optimizer | LRScheduler) and value is not owner)
-    return [owner, *(part for value in inner for part in _parts_of(value))]
+    """Return an optimizer or scheduler, and all those that it wraps or chains."""
+    parts = [owner]
+    for attribute in vars(owner).values():
+        candidates = attribute if isinstance(attribute, list | tuple) else [attribute]
+        for candidate in candidates:
+            if isinstance(candidate, Optimizer | LRScheduler) and candidate is not owner:
+                parts += _parts_of(candidate)
+    return parts
 
 
-def _strays(trained: set[Any], optimizer: Optimizer, lr_scheduler: Any) -> list[str]:
-    """Nothing links a weight to its optimizers, or those to their schedulers, so look at every live object."""
-    handed = {id(part) for owner in (optimizer, lr_scheduler) if owner is not None for part in _parts_of(owner)}
+def _left_out(trained: set[Any], optimizer: Optimizer, lr_scheduler: Any) -> list[str]:
+    """Return the class names of the optimizers and schedulers that act on `trained` but were not given to `prepare`.
+
+    Nothing links a weight to its optimizers, or those to their schedulers, so this looks at every live object.
+    """
+    prepared = _parts_of(optimizer)
+    if lr_scheduler is not None:
+        prepared += _parts_of(lr_scheduler)
+    prepared_ids = {id(part) for part in prepared}
+
     found = []
-    for each in gc.get_objects():
-        if issubclass(type(each), Optimizer | LRScheduler) and id(each) not in handed:
-            own = each if isinstance(each, Optimizer) else vars(each).get("optimizer")
-            is_wrapper = own is each and vars(each).get("optimizer") is optimizer  # As accelerate's is.
-            if own is not None and not is_wrapper and _held_by(own) & trained:
-                found.append(type(each).__name__)
+    for candidate in gc.get_objects():
+        if not issubclass(type(candidate), Optimizer | LRScheduler) or id(candidate) in prepared_ids:
+            continue
+        inner_optimizer = vars(candidate).get("optimizer")
+        if isinstance(candidate, Optimizer):
+            is_wrapper = inner_optimizer is optimizer  # As accelerate's is.
+            acts_on_trained = not is_wrapper and bool(_held_by(candidate) & trained)
+        else:
+            acts_on_trained = inner_optimizer is not None and bool(_held_by(inner_optimizer) & trained)
+        if acts_on_trained:
+            found.append(type(candidate).__name__)
     return found
 
 
 def check_nothing_is_left_out(
     model: nn.Module, prepared: Mapping[str, Any], optimizer: Optimizer, lr_scheduler: Any
 ) -> None:
-    """Just before the first step: what the script has changed or built since `prepare`."""
+    """Stop, just before the first step, if the script has changed or built something since `prepare`."""
     now = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if changed := now ^ prepared.keys():
         raise refuse(
             f"{min(changed)} was added, frozen or unfrozen after prepare; do that before building the optimizer"
         )
     trained = set(prepared.values()) | _held_by(optimizer)
-    if _strays(trained, optimizer, lr_scheduler):
+    if _left_out(trained, optimizer, lr_scheduler):
         gc.collect()  # One that the script has replaced may only be waiting for this.
-        if strays := _strays(trained, optimizer, lr_scheduler):
+        if left_out := _left_out(trained, optimizer, lr_scheduler):
             raise refuse(
-                f"the script's {strays[0]} was not handed to prepare, so it would be neither obeyed nor checkpointed. "
-                "Pass it in place of the usual one; torch's SequentialLR and ChainedScheduler combine schedulers"
+                f"the script's {left_out[0]} was not handed to prepare, so it would be neither obeyed nor "
+                "checkpointed. Pass it in place of the usual one; torch's SequentialLR and ChainedScheduler combine "
+                "schedulers"
             )

@@ -33,10 +33,18 @@ class Fragment(NamedTuple):
 
 
 def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: _without_auto(v) if isinstance(v, dict) else v for key, v in config.items() if v != "auto"}
+    """Drop the entries that are "auto", at any depth."""
+    kept = {}
+    for key, value in config.items():
+        if isinstance(value, dict):
+            kept[key] = _without_auto(value)
+        elif value != "auto":
+            kept[key] = value
+    return kept
 
 
-def _is_per_number(state: Any) -> bool:
+def _is_per_element(state: Any) -> bool:
+    """Whether this optimizer state has a value for each element of the weights, as a step count does not."""
     return isinstance(state, Tensor) and state.ndim > 0
 
 
@@ -47,7 +55,8 @@ class DeepSpeedEngine(Engine):
     def _wrap(self) -> nn.Module:
         # Initialised here and not by accelerate, which would skip it on a CPU and step inside backward.
         config = _without_auto(DeepSpeedPlugin().deepspeed_config)
-        zero, name = config.get("zero_optimization", {}), self.precision.mixed_precision
+        mixed_precision = self.precision.mixed_precision
+        zero = config.get("zero_optimization", {})
         self.stage = zero.get("stage")
         offloads = any(
             zero.get(key, {}).get("device", "none") != "none" for key in ("offload_optimizer", "offload_param")
@@ -62,13 +71,13 @@ class DeepSpeedEngine(Engine):
             "gradient_accumulation_steps": 1,
             "gradient_clipping": self.max_grad_norm,
             "zero_allow_untested_optimizer": True,
-            "fp16": {"enabled": name == "fp16", "hysteresis": 1},
-            "bf16": {"enabled": name == "bf16", "check_grad_overflow": True},
+            "fp16": {"enabled": mixed_precision == "fp16", "hysteresis": 1},
+            "bf16": {"enabled": mixed_precision == "bf16", "check_grad_overflow": True},
             "steps_per_print": None,
         }
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=False)
-        self._unrounded = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
-        self._shapes = {name: tuple(weight.shape) for name, weight in self._unrounded.items()}
+        self._fp32_weights = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
+        self._shapes = {name: tuple(weight.shape) for name, weight in self._fp32_weights.items()}
         set_z3_leaf_modules(self.module, list(BLOCK_TYPES), raise_if_not_found=False)
         engine, self.zero, _, _ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)
         if self.scales_loss:  # The updater decides when to stop, and names the images.
@@ -78,7 +87,7 @@ class DeepSpeedEngine(Engine):
     def _after_wrapping(self) -> None:
         self._fragments = {name: self._fragment(name) for name in self.parameters}
         for name, part in self.weights().items():  # DeepSpeed made its fp32 weights from half ones.
-            part.copy_(self.my_part(name, self._unrounded.pop(name)))
+            part.copy_(self.my_part(name, self._fp32_weights.pop(name)))
         self.weights_changed()
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
@@ -89,7 +98,7 @@ class DeepSpeedEngine(Engine):
         self.model.backward(loss * ranks.count())
 
     def gradient_norm(self) -> Tensor:
-        """DeepSpeed only tells the norm by taking its step, which it skips when the norm is not finite."""
+        """Take DeepSpeed's step, which is the only way to learn the norm. It skips the update if that is not finite."""
         self._scale_of_step = float(self.zero.loss_scale)
         if self.scales_loss:
             self._last_overflow = self.zero.loss_scaler.last_overflow_iter
@@ -128,13 +137,15 @@ class DeepSpeedEngine(Engine):
         parameter: Any = self.parameters[name]
         if self.stage == 3:
             group, offset, size = self.zero.grad_position[self.zero.get_param_id(parameter)]
-            return Fragment(self.zero.fp32_partitioned_groups_flat[group], offset, size, ranks.index() * size)
+            return Fragment(self.zero.fp32_partitioned_groups_flat[group], offset, size, start=ranks.index() * size)
+
         group = next(i for i, members in enumerate(self.zero.bit16_groups) if any(p is parameter for p in members))
-        flat, mapping = self.zero.single_partition_of_fp32_groups[group], parameter._hp_mapping
-        if mapping is None:
-            return Fragment(flat, 0, 0, 0)
-        here = mapping.hp_fragment_address
-        return Fragment(flat, here.start, here.numel, mapping.lp_fragment_address.start)
+        flat = self.zero.single_partition_of_fp32_groups[group]
+        mapping = parameter._hp_mapping
+        if mapping is None:  # Other ranks hold all of this weight.
+            return Fragment(flat, offset=0, size=0, start=0)
+        address = mapping.hp_fragment_address
+        return Fragment(flat, offset=address.start, size=address.numel, start=mapping.lp_fragment_address.start)
 
     def weights(self) -> dict[str, Tensor]:
         return {name: fragment.of(fragment.flat) for name, fragment in self._fragments.items()}
@@ -160,28 +171,31 @@ class DeepSpeedEngine(Engine):
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
         fragment = self._fragments[name]
-        state = self.optimizer.state.get(fragment.flat, {})
-        return {key: self.to_save(name, fragment.of(v)) if _is_per_number(v) else v for key, v in state.items()}
+        state = dict(self.optimizer.state.get(fragment.flat, {}))
+        for key, value in state.items():
+            if _is_per_element(value):
+                state[key] = self.to_save(name, fragment.of(value))
+        return state
 
     def load_optimizer_state(self, name: str, state: dict[str, Any]) -> None:
         fragment = self._fragments[name]
-        own = self.optimizer.state[fragment.flat]
+        flat_state = self.optimizer.state[fragment.flat]
         for key, whole in state.items():
-            if not _is_per_number(whole):
-                own[key] = whole.to(fragment.flat.device) if self.optimizer.defaults.get("fused") else whole
+            if not _is_per_element(whole):
+                flat_state[key] = whole.to(fragment.flat.device) if self.optimizer.defaults.get("fused") else whole
                 continue
-            if own.get(key) is None:
-                own[key] = torch.zeros_like(fragment.flat)
-            fragment.of(own[key]).copy_(self.my_part(name, whole))
+            if flat_state.get(key) is None:
+                flat_state[key] = torch.zeros_like(fragment.flat)
+            fragment.of(flat_state[key]).copy_(self.my_part(name, whole))
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
-        unrounded = {parameter: safe_get_full_fp32_param(parameter) for parameter in self.parameters.values()}
-        everything = list(self.module.parameters())
-        with deepspeed.zero.GatheredParameters(everything, enabled=self.stage == 3), self._without_engine_hooks():
-            live = {parameter: parameter.data for parameter in unrounded}
+        fp32_weights = {parameter: safe_get_full_fp32_param(parameter) for parameter in self.parameters.values()}
+        all_parameters = list(self.module.parameters())
+        with deepspeed.zero.GatheredParameters(all_parameters, enabled=self.stage == 3), self._without_engine_hooks():
+            live = {parameter: parameter.data for parameter in fp32_weights}
             try:
-                for parameter, weight in unrounded.items():
+                for parameter, weight in fp32_weights.items():
                     parameter.data = weight
                 yield
             finally:

@@ -15,11 +15,16 @@ def report_bad_step(
     """Warn, or stop the run if it cannot be trusted to recover."""
     at_fault = [name for name, loss in losses if not math.isfinite(loss)]
     names = dict.fromkeys(at_fault or [name for name, _ in losses])
-    problem = f"step {step}: the {'loss' if at_fault else 'gradient'} is not finite for {', '.join(names)}"
-    stops = in_a_row >= MAX_BAD_STEPS or (is_last and (in_a_row > 1 or step == 1))
-    if not (stops or was_applied):
+    quantity = "loss" if at_fault else "gradient"
+    problem = f"step {step}: the {quantity} is not finite for {', '.join(names)}"
+
+    # At the end no later step can show that the run has recovered, so only a lone bad step after others passes.
+    ends_badly = is_last and (in_a_row > 1 or step == 1)
+    must_stop = was_applied or in_a_row >= MAX_BAD_STEPS or ends_badly
+    if not must_stop:
         warn(f"{problem}; the weights were left as they were")
         return
+
     last_good_step = step - in_a_row if has_learnt else 0  # In fp16, the steps before may all have overflowed.
     if last_good_step == 0:
         cause = "No step has worked: check the base model and the loss, or use another --mixed_precision."

@@ -30,11 +30,14 @@ class _TransparentDDP(DistributedDataParallel):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self.was_called |= torch.is_grad_enabled()
+        if torch.is_grad_enabled():
+            self.was_called = True
         return super().forward(*args, **kwargs)
 
 
 class Engine:
+    """Runs backward, clips and steps on unsharded weights. The FSDP and DeepSpeed engines override what differs."""
+
     is_sharded = False
 
     def __init__(
@@ -45,16 +48,26 @@ class Engine:
         optimizer: torch.optim.Optimizer,
         max_grad_norm: float,
     ) -> None:
-        self.accelerator, self.precision, self.max_grad_norm = accelerator, precision, max_grad_norm
-        self.module, self.optimizer, self.scaler = module, optimizer, precision.scaler
-        self.device, self.scales_loss = precision.device, precision.scaler.is_enabled()
+        self.accelerator = accelerator
+        self.precision = precision
+        self.module = module
+        self.optimizer = optimizer
+        self.max_grad_norm = max_grad_norm
+        self.device = precision.device
+        self.scaler = precision.scaler
+        self.scales_loss = precision.scaler.is_enabled()
+
         self._hook_tables = [table for m in module.modules() for table in torch_private.forward_hook_tables(m)]
-        own_hooks = {key for table in self._hook_tables for key in table}
+        hooks_before_wrapping = self._hook_ids()
         self.model = self._wrap()
-        self._engine_hooks = {key for table in self._hook_tables for key in table} - own_hooks
+        self._engine_hooks = self._hook_ids() - hooks_before_wrapping
+
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._joined_steps = JoinedSteps(optimizer)
         self._after_wrapping()
+
+    def _hook_ids(self) -> set[int]:
+        return {key for table in self._hook_tables for key in table}
 
     def _after_wrapping(self) -> None:
         for name in self.parameters:  # Adagrad makes its state at once, before the weights have moved.
@@ -68,14 +81,17 @@ class Engine:
         return model
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
-        """Around a forward pass. Ranks exchange gradients only in a step's last batch."""
+        """Return the context for a forward pass, in which ranks exchange gradients only in a step's last batch."""
         return nullcontext() if is_last else self.accelerator.no_sync(self.model)
 
     def backward(self, loss: Tensor) -> None:
-        if isinstance(self.model, _TransparentDDP) and not vars(self.model).pop("was_called", False):
-            raise TrainingError(
-                "the loss must call updater.model, or the processes would not share their gradients", on_every_rank=True
-            )
+        if isinstance(self.model, _TransparentDDP):
+            if not self.model.was_called:
+                raise TrainingError(
+                    "the loss must call updater.model, or the processes would not share their gradients",
+                    on_every_rank=True,
+                )
+            self.model.was_called = False
         self.scaler.scale(loss * ranks.count()).backward()  # The ranks' gradients are averaged, not added.
 
     def _gradients(self) -> list[Tensor]:
@@ -107,7 +123,10 @@ class Engine:
         self._joined_steps.step()
 
     def end_step(self, next_scale: float | None = None) -> None:
-        """Without `next_scale`, the scaler halves the loss scale after an overflow, and doubles it now and then."""
+        """Set the next loss scale and drop the gradients.
+
+        Without `next_scale`, the scaler halves the loss scale after an overflow, and doubles it now and then.
+        """
         self.scaler.update(next_scale)
         self.optimizer.zero_grad()
 
@@ -125,10 +144,12 @@ class Engine:
         return {name: self.local(parameter.detach()) for name, parameter in self.parameters.items()}
 
     def weights_changed(self) -> None:
-        """Call after changing `weights()` in place."""
+        """Make the model see changes that were made to `weights()` in place."""
 
     @contextmanager
     def replaced_weights(self, replacements: Mapping[str, Tensor]) -> Iterator[None]:
+        """Give the trained weights other values inside the context. The real ones wait on the CPU."""
+
         def put(parts: Mapping[str, Tensor]) -> None:
             for name, weight in self.weights().items():
                 weight.copy_(parts[name])
@@ -142,10 +163,11 @@ class Engine:
             put(live)
 
     def to_save(self, name: str, part: Tensor) -> Tensor | Shard:
-        """`part` is this rank's part of something shaped as the weight `name`."""
+        """Wrap `part`, this rank's part of something shaped as the weight `name`, for a checkpoint."""
         return part
 
     def my_part(self, name: str, whole: Tensor) -> Tensor:
+        """Cut this rank's part out of `whole`, which is shaped as the weight `name`."""
         return whole
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -156,22 +178,27 @@ class Engine:
 
     def load_optimizer_state(self, name: str, state: dict[str, Any]) -> None:
         # Not through load_state_dict, which would round the state of a bf16 weight to bf16.
-        parameter, is_fused = self.parameters[name], any(map(self.optimizer.defaults.get, ("fused", "capturable")))
-        self.optimizer.state[parameter] = {
-            key: self._place(parameter, value) if isinstance(value, Tensor) and (key != "step" or is_fused) else value
-            for key, value in state.items()
-        }
+        parameter = self.parameters[name]
+        counts_steps_on_device = self.optimizer.defaults.get("fused") or self.optimizer.defaults.get("capturable")
+        placed = dict(state)
+        for key, value in state.items():
+            if isinstance(value, Tensor) and (key != "step" or counts_steps_on_device):
+                placed[key] = self._place(parameter, value)
+        self.optimizer.state[parameter] = placed
 
     def _place(self, parameter: Any, whole: Tensor) -> Tensor:
         return whole.to(parameter.device)
 
     def gathered(self) -> AbstractContextManager[Any]:
-        """Inside it, each rank's `module` has whole weights and can run alone. Every rank must enter it."""
+        """Return a context in which each rank's `module` has whole weights and can run alone. Every rank must enter."""
         return nullcontext()
 
     @contextmanager
     def _without_engine_hooks(self) -> Iterator[None]:
-        """They would shard the weights again after each forward pass, and wait for the other ranks before the next."""
+        """Take the engine's forward hooks off the model inside the context.
+
+        They would shard the weights again after each forward pass, and wait for the other ranks before the next.
+        """
         saved = [dict(table) for table in self._hook_tables]
         for table in self._hook_tables:
             for key in self._engine_hooks & table.keys():

@@ -31,7 +31,8 @@ class FsdpEngine(Engine):
         # On a CPU accelerate would silently use DDP, so shard with the same torch function that it calls on GPUs.
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         mesh = init_device_mesh(self.device.type, (ranks.count(),))
-        for block in [m for m in self.module.modules() if isinstance(m, BLOCK_TYPES)]:
+        blocks = [module for module in self.module.modules() if isinstance(module, BLOCK_TYPES)]
+        for block in blocks:
             fully_shard(block, mesh=mesh)
         fully_shard(self.module, mesh=mesh)
         for group in self.optimizer.param_groups:
@@ -51,8 +52,11 @@ class FsdpEngine(Engine):
         return self.local(self._place(self.parameters[name], whole))
 
     def optimizer_state(self, name: str) -> dict[str, Any]:
-        state = super().optimizer_state(name).items()
-        return {key: self.to_save(name, self.local(v)) if hasattr(v, "to_local") else v for key, v in state}
+        state = super().optimizer_state(name)
+        for key, value in state.items():
+            if hasattr(value, "to_local"):
+                state[key] = self.to_save(name, self.local(value))
+        return state
 
     def _place(self, parameter: Any, whole: Tensor) -> Tensor:
         if whole.shape != parameter.shape:

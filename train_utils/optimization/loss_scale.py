@@ -12,7 +12,7 @@ MIN_LOSS_SCALE = 1.0  # Below it, scaling would shrink the gradients that it is 
 
 @dataclass
 class LossScaleHistory:
-    """What the steps so far have shown. It is part of a checkpoint."""
+    """Which loss scales have worked and which images have failed at any. It is part of a checkpoint."""
 
     highest_working_scale: float = 0.0  # 0 until a step has worked.
     bad_images: list[str] = field(default_factory=list)  # Of steps that failed even at the lowest scale.

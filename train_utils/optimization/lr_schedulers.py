@@ -22,16 +22,17 @@ def _warmup_steps(opts: SchedulerOptions, total_steps: int) -> int:
 
 
 def make_lr_scheduler(optimizer: Optimizer, opts: SchedulerOptions, total_steps: int) -> LambdaLR:
-    """diffusers' curve of that name, over optimizer steps."""
+    """Return a scheduler that follows diffusers' curve for `--lr_scheduler`, counted in optimizer steps."""
     warmup = _warmup_steps(opts, total_steps)
     if opts.lr_scheduler != "constant" and warmup >= total_steps:
         warn(f"all {total_steps} steps are warm-up; lower --lr_warmup_steps, which is {warmup}")
     period = opts.lr_period or max(total_steps - warmup, 1)
     # The polynomial curve ends at 1e-7, and refuses an optimizer that starts below that.
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=max(optimizer.defaults.get("lr") or 0, 2e-7))
+    dummy_lr = max(optimizer.defaults.get("lr") or 0, 2e-7)
+    dummy_optimizer = torch.optim.SGD([torch.zeros(1)], lr=dummy_lr)
     (curve,) = get_scheduler(
         opts.lr_scheduler,
-        stand_in,
+        dummy_optimizer,
         num_warmup_steps=warmup,
         num_training_steps=warmup + period,
         num_cycles=opts.lr_num_cycles,

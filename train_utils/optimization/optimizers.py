@@ -30,11 +30,11 @@ from ..randomness import seeded_at
 def _rate_factors(
     model: nn.Module, lr_pattern: Sequence[str], loraplus_ratio: float | None
 ) -> dict[nn.Parameter, float]:
-    """What multiplies each trainable weight's learning rate."""
+    """Return the factor on each trainable weight's learning rate, from `--lr_pattern` and LoRA+."""
     trained = {pattern_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     pairs = numbers_by_pattern("lr_pattern", lr_pattern)
     for pattern, _ in pairs:
-        if not any(map(pattern.search, trained)):
+        if not any(pattern.search(name) for name in trained):
             example = next(iter(trained), "")
             warn(f"--lr_pattern {pattern.pattern} matches no trained weight, whose names are like {example}")
 
@@ -53,6 +53,12 @@ class Part(IntEnum):
     TEXT_ENCODERS = auto()
     TEXT_ENCODER_2 = auto()
     NEW_TOKENS = auto()
+
+
+def _group_order(part_and_factor: tuple[Part, float]) -> tuple[Part, bool, float]:
+    """Sort by part, then by falling factor. A factor of 1 comes first, because the first group's rate is logged."""
+    part, factor = part_and_factor
+    return part, factor != 1, -factor
 
 
 def parameter_groups(
@@ -75,35 +81,44 @@ def parameter_groups(
 
     members = defaultdict(list)
     for parameter, factor in _rate_factors(model, options.lr_pattern, adapter.loraplus_lr_ratio).items():
-        members[part_of.get(parameter, Part.DENOISER), factor].append(parameter)
+        part = part_of.get(parameter, Part.DENOISER)
+        members[part, factor].append(parameter)
 
     groups = []
-    # The first group's rate is logged, so in each part the unmultiplied one comes first.
-    for part, factor in sorted(members, key=lambda key: (key[0], key[1] != 1, -key[1])):
+    for part, factor in sorted(members, key=_group_order):
         rate, decay = rate_and_decay[part]
         if factor != 1:
-            rate = factor * (options.learning_rate if rate is None else rate)
+            base_rate = options.learning_rate if rate is None else rate
+            rate = factor * base_rate
         group = {"params": members[part, factor], "lr": rate, "weight_decay": decay}
         groups.append({key: value for key, value in group.items() if value is not None})
     return groups
 
 
 def _arguments_from_flags(opts: OptimizerOptions, device: torch.device) -> dict[str, Any]:
-    """Any other optimizer has its own defaults."""
+    """Return the arguments that flags give the optimizer. One without flags of its own keeps its defaults."""
     decay = {"weight_decay": opts.adam_weight_decay}
     adam = {**decay, "betas": (opts.adam_beta1, opts.adam_beta2), "eps": opts.adam_epsilon}
-    prodigy = ("beta3", "decouple", "use_bias_correction", "safeguard_warmup")
+    prodigy = {
+        "beta3": opts.prodigy_beta3,
+        "decouple": opts.prodigy_decouple,
+        "use_bias_correction": opts.prodigy_use_bias_correction,
+        "safeguard_warmup": opts.prodigy_safeguard_warmup,
+    }
     by_optimizer: dict[str, dict[str, Any]] = {
         "adamw": {**adam, "fused": has_fused_optimizer(device)},
         "adamw8bit": adam,
         "adafactor": {**decay, "scale_parameter": False, "relative_step": False},
-        "prodigy": {**adam, **{name: getattr(opts, f"prodigy_{name}") for name in prodigy}},
+        "prodigy": {**adam, **prodigy},
     }
     return by_optimizer.get(opts.optimizer, {})
 
 
 def _try_out(kind: type[Optimizer], arguments: dict[str, Any], device: torch.device) -> None:
-    """Some need a closure or second derivatives, or keep state that a checkpoint cannot hold. Find out now."""
+    """Take two steps on toy weights, so that an unusable optimizer fails before training.
+
+    Some need a closure or second derivatives, or keep state that a checkpoint cannot hold.
+    """
     weights = [nn.Parameter(torch.ones(shape, device=device)) for shape in ((2, 8), (8, 2))]
     with seeded_at("trying the optimizer"):
         optimizer = kind([{"params": weights}], **arguments)
@@ -115,14 +130,15 @@ def _try_out(kind: type[Optimizer], arguments: dict[str, Any], device: torch.dev
 
 
 def make_optimizer(parameters: Iterable[Any], options: TrainOptions, device: torch.device) -> Optimizer:
-    """The class that `--optimizer` names. `parameters` are weights or groups, as for any torch optimizer."""
+    """Build the optimizer that `--optimizer` names. `parameters` are weights or groups, as for any torch optimizer."""
     opts = options
     groups = list(parameters)
     if not groups:
         raise TrainingError("the model has no trainable parameters")
     kind = optimizer_class(opts.optimizer)
     arguments = _arguments_from_flags(opts, device) | keyword_arguments("optimizer_args", opts.optimizer_args)
-    if {"lr", "kwargs"} & inspect.signature(kind).parameters.keys():
+    accepted = inspect.signature(kind).parameters
+    if "lr" in accepted or "kwargs" in accepted:
         arguments["lr"] = None if arguments.get("relative_step") else opts.learning_rate  # Adafactor refuses both.
     try:
         optimizer = kind(groups, **arguments)
@@ -133,8 +149,13 @@ def make_optimizer(parameters: Iterable[Any], options: TrainOptions, device: tor
             f"{kind.__name__} cannot be used with these weights and --optimizer_args: {summary(error)}"
         ) from error
     images_per_step = opts.train_batch_size * opts.gradient_accumulation_steps * ranks.count()
+    lr_scale = images_per_step if opts.scale_lr else 1
     for group in optimizer.param_groups:
-        rate = opts.learning_rate if finds_one_rate(opts.optimizer) or group.get("lr") is None else group["lr"]
-        rate = 1.0 if group.get("relative_step") else rate  # It is not read, and only logged.
-        group["lr"] = rate * (images_per_step if opts.scale_lr else 1)
+        if group.get("relative_step"):
+            rate = 1.0  # Adafactor does not read it, so it is only logged.
+        elif finds_one_rate(opts.optimizer) or group.get("lr") is None:
+            rate = opts.learning_rate
+        else:
+            rate = group["lr"]
+        group["lr"] = rate * lr_scale
     return optimizer

@@ -33,7 +33,10 @@ from .state import TrainingState
 
 
 class Updater:
-    """`prepare` returns it. The loss calls `model`, which is `module` wrapped for several processes."""
+    """Turns each step's losses into an update of the weights. `prepare` returns it.
+
+    The loss calls `model`, which is `module` wrapped for several processes.
+    """
 
     def __init__(
         self,
@@ -60,8 +63,10 @@ class Updater:
         max_norm = optional_group(AdapterFlags, opts).scale_weight_norms
         self._norm_limit = NormLimit(self.module, max_norm) if max_norm else None
         self._has_buffers = bool(state.buffers())
-        self._can_repeat = self._is_updating = self._may_step = False
-        self._shortage: str | None = None  # What the device said, if this try at the step has run out of memory.
+        self._can_repeat = False  # Whether `batches` can run the step again after it runs out of memory.
+        self._is_updating = False  # Stays True if the optimizer fails with only some weights changed.
+        self._may_step = False  # Tells our calls of optimizer.step() from the script's.
+        self._oom_message: str | None = None  # What the device said, if this try at the step has run out of memory.
         self.optimizer.register_step_pre_hook(self._check_caller)
         if opts.fused_backward:
             self._fuse_updates_into_backward()
@@ -100,62 +105,65 @@ class Updater:
             self._may_step = False
 
     def batches(self, step: int) -> Iterator[Batch]:
-        """This rank's batches for optimizer step `step`. If memory runs out, they come again under a smaller plan."""
+        """Yield this rank's batches for an optimizer step. If memory runs out, they come again under a smaller plan."""
         self._can_repeat = ranks.count() == 1  # Other ranks would be waiting for this one's gradients.
         while True:
             batches = self.data.batches(step)
-            while not self._shortage:
+            while not self._oom_message:
                 batch = None
-                with self._catching_shortage():
+                with self._catching_out_of_memory():
                     batch = next(batches, None)
                 if batch is None:
                     break
                 yield batch
-            if not self._shortage:
+            if not self._oom_message:
                 self._can_repeat = False
                 return
-            self._prepare_to_repeat(step, self._shortage)
+            self._prepare_to_repeat(step, self._oom_message)
 
     @contextmanager
-    def _catching_shortage(self) -> Iterator[None]:
+    def _catching_out_of_memory(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._shortage = summary(error)
+            self._oom_message = summary(error)
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
-        if self._shortage and not self._can_repeat:
-            self._stop_for_memory(self._shortage)
+        if self._oom_message and not self._can_repeat:
+            self._stop_for_memory(self._oom_message)
 
     def _discard_step(self) -> None:
         self.state.updated_early |= self._accumulation.fused_updates  # No copy is kept from which to undo these.
         self._accumulation.undo()
-        self._accumulation, self._shortage = Accumulation(), None
+        self._accumulation = Accumulation()
+        self._oom_message = None
         self.optimizer.zero_grad()
         release_memory(self.engine.device)
 
-    def _prepare_to_repeat(self, step: int, shortage: str) -> None:
+    def _prepare_to_repeat(self, step: int, oom_message: str) -> None:
         if not self.memory.checkpoint_more():
-            self._stop_for_memory(shortage)
+            self._stop_for_memory(oom_message)
         self._discard_step()
         counts = f"{len(self.plan.checkpointed)} of {self.plan.block_count}"
         warn(f"step {step} ran out of memory; repeating it, now with gradient checkpointing in {counts} blocks")
 
-    def _stop_for_memory(self, shortage: str) -> NoReturn:
+    def _stop_for_memory(self, oom_message: str) -> NoReturn:
         advice = self.memory.advice(is_resuming=self.steps_done > 0)
-        self._stop_run(f"step {self.steps_done + 1} ran out of memory ({shortage})", f"Try: {advice}.")
+        self._stop_run(f"step {self.steps_done + 1} ran out of memory ({oom_message})", f"Try: {advice}.")
 
     def abandon_step(self) -> bool:
         """After a failure, go back to the end of the last finished step. True if some weights are already past it."""
         self._discard_step()
-        if self.state.scheduler_steps == self.scheduler_steps_at_update == self.steps_done - 1:
-            self.state.step_scheduler(1)  # The script did not get to its own call.
+        # The failure may have come between updater.step() and the script's lr_scheduler.step().
+        scheduler_is_behind = self.state.scheduler_steps == self.steps_done - 1
+        if scheduler_is_behind and self.state.scheduler_steps == self.scheduler_steps_at_update:
+            self.state.step_scheduler(1)
         return self._is_updating or bool(self.state.updated_early)
 
     @contextmanager
     def accumulate(self, batch: Batch) -> Iterator[None]:
-        """Around each batch's forward pass and `backward`. Running out of memory skips the rest of the block."""
+        """Wrap each batch's forward pass and `backward` in this. Running out of memory skips the rest of the block."""
         if not self.has_started:
             check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
             self.has_started = True
@@ -166,18 +174,18 @@ class Updater:
         if self.opts.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         torch.manual_seed(seed_at(*batch.places[0], "dropout"))
-        with self._catching_shortage(), self.engine.accumulating(batch.is_last):
+        with self._catching_out_of_memory(), self.engine.accumulating(batch.is_last):
             yield
 
     def backward(self, losses: Tensor, batch: Batch) -> None:
-        """`losses` has one value for each sample, or is their mean."""
+        """Add the batch's gradients to the step's. `losses` has one value for each sample, or is their mean."""
         if not losses.requires_grad:
             raise refuse(
                 "the loss does not depend on any trainable parameter; is the prediction detached, or are the "
                 "adapters still disabled?"
             )
         self.memory.count_passes(batch.latents)
-        with self._catching_shortage(), self._stepping():
+        with self._catching_out_of_memory(), self._stepping():
             self._accumulation.in_backward = losses
             self._backward(batch.per_sample(losses, "the loss"), batch)
             self._accumulation.in_backward = None
@@ -186,7 +194,8 @@ class Updater:
         self.engine.backward(losses.sum() * batch.share)
         if self.opts.cuda_graphs and not batch.is_last:  # The next batch's replay would overwrite the gradients.
             for parameter in self.engine.parameters.values():
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.clone()
         self._accumulation.add(batch, losses)
 
     def _update_during_backward(self, name: str, group: dict[str, Any], parameter: Tensor) -> None:
@@ -218,13 +227,13 @@ class Updater:
         state = self.state
         is_fused = self.opts.fused_backward
         self._check_scheduler_is_stepped()
-        if state.steps_done == 0 and not is_fused and (unused := engine.without_gradient()):
-            warn(f"the loss gave no gradient to {len(unused)} trainable weights, such as {unused[0]}")
+        if state.steps_done == 0 and not is_fused:
+            self._warn_of_unused_weights()
 
         norm = torch.stack(self._accumulation.fused_norms).norm() if is_fused else engine.gradient_norm()
         totals = self._accumulation.totals(norm, engine.loss_scale(), self.memory.passes)
         grad_norm = engine.whole_norm(totals.norms)
-        rate = float(self.optimizer.param_groups[0]["lr"])
+        lr = float(self.optimizer.param_groups[0]["lr"])
         loss = sum(value for _, value in totals.losses) / self.data.samples_per_step
         is_finite = math.isfinite(loss) and math.isfinite(grad_norm)
         if is_finite and not is_fused:
@@ -252,7 +261,7 @@ class Updater:
         is_last = state.steps_done == self.data.total_steps
         has_learnt = is_finite or state.loss_scale_history.highest_working_scale > 0
         if is_finite:
-            self._after_good_step(totals, rate)
+            self._after_good_step(totals, lr)
         elif not is_overflow:
             state.bad_steps += 1
             report_bad_step(
@@ -270,16 +279,20 @@ class Updater:
                 on_every_rank=True,
             )
         scale = totals.loss_scale if engine.scales_loss else None
-        return StepResult(loss, rate, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
+        return StepResult(loss, lr, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
 
-    def _after_good_step(self, totals: Totals, rate: float) -> None:
+    def _warn_of_unused_weights(self) -> None:
+        if unused := self.engine.without_gradient():
+            warn(f"the loss gave no gradient to {len(unused)} trainable weights, such as {unused[0]}")
+
+    def _after_good_step(self, totals: Totals, lr: float) -> None:
         self.state.bad_steps = 0
         self.state.loss_scale_history.record_good_step(totals.loss_scale)
         if self._norm_limit:
             totals.metrics.update(self._norm_limit.apply())
         group = self.optimizer.param_groups[0]
         if "d" in group:  # What Prodigy or D-Adaptation has found.
-            totals.metrics["step_size"] = rate * float(group["d"])
+            totals.metrics["step_size"] = lr * float(group["d"])
         if self.ema:
             self.ema.update(self.engine.weights(), self.steps_done)
 
@@ -295,10 +308,13 @@ class Updater:
             warn(problem)
 
     def _update(self) -> None:
-        """Rounding to bf16 and some optimizers are random. Every rank, and a resumed run, gets the same numbers."""
+        """Step the optimizer under a seed that every rank, and a resumed run, shares.
+
+        Rounding to bf16 and some optimizers are random.
+        """
         for name in self.state.updated_early:  # From a checkpoint of a run with --fused_backward.
             self.engine.parameters[name].grad = None
-        place = self.opts.seed, self.steps_done, "rounding"
+        place = (self.opts.seed, self.steps_done, "rounding")
         torch.manual_seed(seed_at(*place))  # For the device's generator.
         with seeded_at(*place):
             if self.opts.full_bf16:
@@ -308,11 +324,12 @@ class Updater:
 
     def _update_one_by_one(self) -> None:
         for group in self.optimizer.param_groups:
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                step_one(self.optimizer, group, parameter)
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    step_one(self.optimizer, group, parameter)
 
     def check_weights(self) -> None:
-        """Before anything is saved. Every rank calls it."""
+        """Stop if a weight is not finite. Every rank calls it before anything is saved."""
         is_finite = torch.stack([weight.isfinite().all() for weight in self.engine.weights().values()]).all().item()
         if not all(ranks.gather(is_finite)):
             raise Diverged(
@@ -320,8 +337,11 @@ class Updater:
             )
 
     @contextmanager
-    def _optimizers_average(self) -> Iterator[None]:
-        """A schedule-free optimizer trains at one point and is judged at another. Its own way back would round."""
+    def _schedule_free_average(self) -> Iterator[None]:
+        """Switch a schedule-free optimizer to its averaged weights inside the context.
+
+        The training weights come back from a copy, because the optimizer's own way back would round them.
+        """
         optimizer: Any = self.optimizer
         if not (hasattr(optimizer, "eval") and hasattr(optimizer, "train")):
             yield
@@ -335,11 +355,11 @@ class Updater:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Inside it, `module` has the weights to show or export: averaged if asked, whole, and in evaluation mode.
+        """Give `module` the weights to show or export: averaged if asked, whole, and in evaluation mode.
 
         Every rank must enter it. Training is unchanged afterwards.
         """
-        average = self.engine.replaced_weights(self.ema.averages) if self.ema else self._optimizers_average()
+        average = self.engine.replaced_weights(self.ema.averages) if self.ema else self._schedule_free_average()
         # Compiling again would cost more than it saves, and CUDA graphs overwrite outputs that have no backward pass.
         eager: Any = torch.compiler.set_stance("force_eager") if self.opts.compile else nullcontext()
         with eager, torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
