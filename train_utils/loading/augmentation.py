@@ -12,16 +12,20 @@ from .batch import Place
 
 
 def check_keys(specs: Sequence[PairedImage]) -> None:
-    if len(keys := [spec.key for spec in specs]) != len(set(keys)):
+    keys = [spec.key for spec in specs]
+    if len(keys) != len(set(keys)):
         raise TrainingError(f"each image of a sample needs its own key, and these are: {', '.join(keys)}")
     for index, spec in enumerate(specs):
-        if spec.make and not (spec.made_from and set(spec.made_from) <= set(keys[:index])):
-            raise TrainingError(f"{spec.key!r} can be made only from images before it: {', '.join(keys[:index])}")
+        earlier = keys[:index]
+        if spec.make and not (spec.made_from and set(spec.made_from) <= set(earlier)):
+            raise TrainingError(f"{spec.key!r} can be made only from images before it: {', '.join(earlier)}")
 
 
 def as_rgb(image: Image.Image, spec: PairedImage) -> Image.Image:
-    """Of a mask, only the brightness counts."""
-    return (on_background(image, "black").convert("L") if spec.is_mask else on_background(image)).convert("RGB")
+    """Convert to RGB without transparency. Of a mask, only the brightness is kept."""
+    if spec.is_mask:
+        return on_background(image, "black").convert("L").convert("RGB")
+    return on_background(image).convert("RGB")
 
 
 def _call(function: Callable[..., Image.Image], images: Sequence[Image.Image], what: str, place: Place) -> Image.Image:
@@ -35,7 +39,10 @@ def _call(function: Callable[..., Image.Image], images: Sequence[Image.Image], w
 
 
 def completed(crops: Mapping[str, Image.Image], specs: Sequence[PairedImage], place: Place) -> dict[str, Image.Image]:
-    """Only in the main thread, since the functions use the global generators. A sample's transforms share one seed."""
+    """Add the made images to `crops`, and apply the transforms. A sample's transforms share one seed.
+
+    Call it only in the main thread, since the script's functions use the global generators.
+    """
     images = dict(crops)
     for spec in specs:
         if spec.make and spec.key not in images and images.keys() >= set(spec.made_from):

@@ -31,11 +31,11 @@ class Images(dict[str, Tensor]):
 
     @classmethod
     def fields_for(cls, forms: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
-        """A batch's fields, from tensors by key and form."""
-        return {
-            name: cls({key: own[form] for key, own in forms.items() if form in own})
-            for form, name in IMAGE_FIELDS.items()
-        }
+        """Regroup `forms[key][form]` as a batch's image fields, `fields[name][key]`."""
+        fields = {}
+        for form, name in IMAGE_FIELDS.items():
+            fields[name] = cls({key: by_form[form] for key, by_form in forms.items() if form in by_form})
+        return fields
 
 
 def _no_other_prompts(_: Sequence[str]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _no_other_prompts(_: Sequence[str]) -> dict[str, Any]:
 
 @dataclass
 class Batch:
-    """The same fields whether the encodings were cached or not. Tensors are on the device, samples first."""
+    """Samples of one bucket, on the device. The fields are the same whether the encodings were cached or not."""
 
     latents: Tensor  # Sampled and scaled, in fp32.
     time_ids: Tensor  # Integers: original height and width, crop top and left, target height and width.
@@ -72,13 +72,14 @@ class Batch:
         for name in IMAGE_FIELDS.values():
             sliced[name] = Images({key: images[rows] for key, images in getattr(self, name).items()})
         text = None if self.text is None else Text(*(part[rows] for part in self.text))
-        return replace(self, **sliced, text=text, columns={name: each[rows] for name, each in self.columns.items()})
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return replace(self, **sliced, text=text, columns=columns)
 
     def encoded_text(self, trained_encoders: TextEncoders | None = None) -> Text:
-        """From the cache, or from `trained_encoders` if the data was told that they are trained."""
+        """Return the text embeddings: cached, or from `trained_encoders` if the data was told that they are trained."""
         if self.text is not None:
-            is_fixed = torch.is_grad_enabled() and not self.text.states.requires_grad
-            if is_fixed and trained_encoders and any(p.requires_grad for p in trained_encoders.parameters()):
+            blocks_gradients = torch.is_grad_enabled() and not self.text.states.requires_grad
+            if blocks_gradients and trained_encoders and any(p.requires_grad for p in trained_encoders.parameters()):
                 raise TrainingError("the text encoders are trainable, so TrainingData needs trains_text=True")
             return self.text
         if trained_encoders is None:
@@ -87,10 +88,11 @@ class Batch:
 
     def prompted(self, prompts: str | Sequence[str]) -> "Batch":
         """The same samples under one of the data's `other_prompts`, or under one each."""
-        each = [prompts] * len(self) if isinstance(prompts, str) else prompts
-        if len(each) != len(self):
-            raise TrainingError(f"batch.prompted got {len(each)} prompts for {len(self)} samples")
-        return replace(self, **self.fields_for_prompts(each))
+        if isinstance(prompts, str):
+            prompts = [prompts] * len(self)
+        if len(prompts) != len(self):
+            raise TrainingError(f"batch.prompted got {len(prompts)} prompts for {len(self)} samples")
+        return replace(self, **self.fields_for_prompts(prompts))
 
     def random(self, purpose: str, make: Callable[[torch.Generator], Tensor]) -> Tensor:
         """What `make` returns on the host for each sample's generator, stacked on the device."""
@@ -104,9 +106,15 @@ class Batch:
         return self.random(purpose, lambda generator: torch.randn(shape, generator=generator))
 
     def noise(self, offset: float = 0.0) -> Tensor:
-        """Shaped as the latents. `offset` adds noise that is constant over each channel, which frees the brightness."""
+        """Return Gaussian noise in the latents' shape.
+
+        `offset` adds noise that is constant over each channel, which lets the model learn the overall brightness.
+        """
         noise = self.normal("noise", *self.latents.shape[1:])
-        return noise + offset * self.normal("offset", self.latents.shape[1], 1, 1) if offset else noise
+        if offset:
+            channels = self.latents.shape[1]
+            noise = noise + offset * self.normal("offset", channels, 1, 1)
+        return noise
 
     def numbers(self, column: str) -> Tensor:
         """A column of numbers, or of equally long lists of them, in fp32. The first call checks every row of it."""
@@ -117,7 +125,7 @@ class Batch:
         return send(torch.from_numpy(np.array(values, dtype=np.float32)), self.latents.device)
 
     def log(self, **values: Tensor | float) -> None:
-        """Extra metrics, each one value for every sample or their mean. The step's mean is logged beside its loss."""
+        """Log extra metrics, each one value for every sample or their mean. The step's mean goes beside its loss."""
         for name, value in values.items():
             tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
             self.metrics[name] = self.per_sample(send(tensor.float(), self.latents.device), f"the metric {name!r}")

@@ -27,15 +27,23 @@ def make_buckets(resolution: int, step: int) -> list[Size]:
 
 
 def buckets_within(area: int, step: int, shortest: int, longest: int) -> list[Size]:
-    """kohya's: for each width between the limits, the greatest height that `area` and the limits allow."""
-    shortest, longest = max(step, shortest // step * step), math.ceil(longest / step) * step
-    sizes = [(side, min(longest, area // side // step * step)) for side in range(shortest, longest + 1, step)]
+    """Return kohya's buckets: for each width between the limits, the greatest height that they and `area` allow."""
+    shortest = max(step, shortest // step * step)
+    longest = math.ceil(longest / step) * step
     square = math.isqrt(area) // step * step
-    return sorted({(square, square)} | {size[::way] for size in sizes if size[1] >= shortest for way in (1, -1)})  # type: ignore[arg-type]
+    buckets = {(square, square)}
+    for width in range(shortest, longest + 1, step):
+        height = min(longest, area // width // step * step)
+        if height >= shortest:
+            buckets |= {(width, height), (height, width)}
+    return sorted(buckets)
 
 
-def own_bucket(size: Size, area: int, step: int) -> Size:
-    """kohya's without upscaling: shrink until one side is a multiple of `step`, the one that then crops less."""
+def bucket_without_upscaling(size: Size, area: int, step: int) -> Size:
+    """Return kohya's bucket for an image that must not be upscaled.
+
+    A large image shrinks until one side is a multiple of `step`: the side for which less is then cropped.
+    """
     aspect = size[0] / size[1]
 
     def rounded(side: float) -> int:
@@ -43,25 +51,33 @@ def own_bucket(size: Size, area: int, step: int) -> Size:
 
     if math.prod(size) <= area:
         return rounded(size[0]), rounded(size[1])
-    width, height = rounded(math.sqrt(area * aspect)), rounded(math.sqrt(area / aspect))
+    width = rounded(math.sqrt(area * aspect))
+    height = rounded(math.sqrt(area / aspect))
     choices = ((rounded(height * aspect), height), (width, rounded(width / aspect)))
     return min(choices, key=lambda bucket: abs(bucket[0] / bucket[1] - aspect))
 
 
 class Buckets:
-    """Those of one subset. `multiple` is what the model needs of each side."""
+    """Chooses the bucket for each image of one subset. The model needs each side to be a multiple of `multiple`."""
 
     def __init__(self, opts: CropOptions, multiple: int) -> None:
         size = opts.image_size
-        self.area, self.are_own = math.prod(size), opts.bucket_no_upscale and not opts.no_buckets
+        self.area = math.prod(size)
+        self.no_upscale = opts.bucket_no_upscale and not opts.no_buckets
         side = math.isqrt(self.area)
-        self.step = step = opts.bucket_step or math.lcm(math.gcd(64 if side >= 512 else 32, *size), multiple)
+
+        # By default the usual step, or less if that does not divide the resolution.
+        usual_step = 64 if side >= 512 else 32
+        step = opts.bucket_step or math.lcm(math.gcd(usual_step, *size), multiple)
         if step % multiple or math.gcd(*size) % multiple or step > side:
             raise TrainingError(f"--resolution and --bucket_step must be multiples of {multiple}, the step no larger")
-        shortest, longest = opts.min_bucket_reso or min(side // 2, *size), opts.max_bucket_reso or max(2 * side, *size)
+        self.step = step
+
+        shortest = opts.min_bucket_reso or min(side // 2, *size)
+        longest = opts.max_bucket_reso or max(2 * side, *size)
         if opts.no_buckets:
             self.sizes = [size]
-        elif not (self.are_own or shortest <= side <= longest):
+        elif not (self.no_upscale or shortest <= side <= longest):
             raise TrainingError(f"the resolution, {side}, must lie between --min_bucket_reso and --max_bucket_reso")
         elif opts.min_bucket_reso or opts.max_bucket_reso or opts.resolution_height:
             self.sizes = buckets_within(self.area, step, shortest, longest)
@@ -70,10 +86,13 @@ class Buckets:
         self.choose = cache(self._choose)
 
     def _choose(self, size: Size) -> Size:
-        return own_bucket(size, self.area, self.step) if self.are_own else nearest_bucket(size, self.sizes)
+        if self.no_upscale:
+            return bucket_without_upscaling(size, self.area, self.step)
+        return nearest_bucket(size, self.sizes)
 
 
 def nearest_bucket(size: Size, buckets: list[Size]) -> Size:
+    """Return the bucket whose aspect ratio is nearest to the image's, on a logarithmic scale."""
     return min(buckets, key=lambda bucket: abs(math.log(bucket[0] * size[1] / (bucket[1] * size[0]))))
 
 
@@ -92,10 +111,13 @@ class Crop:
     def choose(
         cls, original: Size, bucket: Size, rng: Random | None, flipped: bool = False, least_scale: float = 0
     ) -> "Crop":
-        """Centred if there is no `rng`."""
+        """Scale `original` to cover `bucket`, and place the crop at random, or in the centre if there is no `rng`."""
         scale = max(bucket[0] / original[0], bucket[1] / original[1], least_scale)
         resized = (max(bucket[0], round(original[0] * scale)), max(bucket[1], round(original[1] * scale)))
-        left, top = (rng.randint(0, r - b) if rng else (r - b) // 2 for r, b in zip(resized, bucket, strict=True))
+        spare_width = resized[0] - bucket[0]
+        spare_height = resized[1] - bucket[1]
+        left = rng.randint(0, spare_width) if rng else spare_width // 2
+        top = rng.randint(0, spare_height) if rng else spare_height // 2
         return cls(original, resized, bucket, left, top, flipped)
 
     @property
@@ -105,9 +127,14 @@ class Crop:
         return (self.original[1], self.original[0], self.top, left, self.bucket[1], self.bucket[0])
 
     def apply(self, image: Image.Image, interpolation: str) -> Image.Image:
-        """Also right for a paired image of another size. Only the part that is kept is resampled."""
-        (width, height), (full_width, full_height) = self.bucket, self.resized
-        xs = [x * image.width / full_width for x in (self.left, self.left + width)]
-        ys = [y * image.height / full_height for y in (self.top, self.top + height)]
-        cropped = image.resize(self.bucket, Image.Resampling[interpolation.upper()], (xs[0], ys[0], xs[1], ys[1]))
+        """Crop `image`, which may be a paired image of another size. Only the part that is kept is resampled."""
+        width, height = self.bucket
+        resized_width, resized_height = self.resized
+        box = (  # In the image's own pixels.
+            self.left * image.width / resized_width,
+            self.top * image.height / resized_height,
+            (self.left + width) * image.width / resized_width,
+            (self.top + height) * image.height / resized_height,
+        )
+        cropped = image.resize(self.bucket, Image.Resampling[interpolation.upper()], box)
         return cropped.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flipped else cropped

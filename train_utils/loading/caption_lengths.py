@@ -17,7 +17,10 @@ SHUFFLE_SLACK = 8  # Tokens. A comma and a bracket are one token or two, dependi
 
 
 class CaptionLengths:
-    """With `max_token_length`, every caption is cut or padded to that. With `one_pass`, lengths never split a step."""
+    """Decides the number of chunks for each caption and each batch.
+
+    With `max_token_length`, every caption is cut or padded to that. With `one_pass`, lengths never split a step.
+    """
 
     def __init__(self, tokenizers: Tokenizers, max_token_length: int | None, *, one_pass: bool) -> None:
         self.tokenizers = tokenizers
@@ -26,7 +29,7 @@ class CaptionLengths:
         self.token_limit = (self.fixed or MAX_CHUNKS) * CHUNK
         self._long: dict[str, int] = {}  # The chunks of the measured captions that need more than one.
         self._possible = {1}  # The chunks that a sample's caption may need.
-        self._multiple = 1  # Of every batch's chunks, so that `batch.prompted` keeps its shape.
+        self._multiple = 1  # Divides every batch's chunks, so that `batch.prompted` keeps its shape.
 
     def settle(self, token_counts: Mapping[str, int], other_prompts: Iterable[str], *, captions_vary: bool) -> None:
         """Take note of the run's captions and prompts. `token_counts` has at least those that are over one chunk."""
@@ -52,17 +55,22 @@ class CaptionLengths:
 
     @property
     def splits_batches(self) -> bool:
-        return len(set(map(self.group_of, self._possible))) > 1
+        return not self._can_share_a_batch(self._possible)
+
+    def _can_share_a_batch(self, chunk_counts: Iterable[int]) -> bool:
+        return len({self.group_of(chunks) for chunks in chunk_counts}) <= 1
 
     def group_of(self, chunks: int) -> int:
-        """Captions of one group may share a batch."""
-        return 0 if self.fixed or self.one_pass or SHARED_CHUNKS % chunks == 0 else chunks
+        """Return a number that is equal for captions that may share a batch."""
+        if self.fixed or self.one_pass or SHARED_CHUNKS % chunks == 0:
+            return 0
+        return chunks
 
     def most_in_a_batch(self, batch_size: int) -> int:
         """The chunks for each sample in the widest batch that can occur, for the memory plan."""
         count = min(batch_size, len(self._possible), 5)  # Five numbers up to 12 reach the multiple of all twelve.
         batches = combinations_with_replacement(self._possible, count)
-        return max(self.of_batch(batch) for batch in batches if len(set(map(self.group_of, batch))) == 1)
+        return max(self.of_batch(batch) for batch in batches if self._can_share_a_batch(batch))
 
 
 def _chunks_within_limit(token_count: int) -> int:

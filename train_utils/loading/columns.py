@@ -18,7 +18,7 @@ def columns_in(examples: Iterable[Example]) -> list[str]:
 
 
 def as_numbers(value: Any) -> np.ndarray | None:
-    """A number or a list of them, also as a CSV file's text. None for anything else, such as an empty cell."""
+    """Read a number or a list of them, also from a CSV file's text. None for anything else, such as an empty cell."""
     try:
         numbers = np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError):
@@ -27,8 +27,11 @@ def as_numbers(value: Any) -> np.ndarray | None:
 
 
 def check_numeric(column: str, examples: Sequence[Example], limits: tuple[float, float] = ANY_NUMBER) -> None:
+    """Stop unless every example has numbers of one shape in `column`, all within `limits`."""
+
     def require(wanted: str, verdicts: Iterable[object]) -> None:
-        if wrong := [example for example, is_right in zip(examples, verdicts, strict=True) if not is_right]:
+        wrong = [example for example, is_right in zip(examples, verdicts, strict=True) if not is_right]
+        if wrong:
             listed = ", ".join(f"{e.label} ({e.columns.get(column, '')!r:.40})" for e in wrong[:MAX_LISTED])
             more = f" and {len(wrong) - MAX_LISTED} more" if len(wrong) > MAX_LISTED else ""
             raise TrainingError(f"column {column!r} is not {wanted} for {listed}{more}", on_every_rank=True)
@@ -41,5 +44,8 @@ def check_numeric(column: str, examples: Sequence[Example], limits: tuple[float,
     shape = next((value.shape for value in values if value is not None), ())
     wanted = f"a list of {shape[0]} numbers" if shape else "numeric"
     require(wanted, (value is not None and value.shape == shape for value in values))
-    numbers, (low, high) = np.array(values).reshape(len(values), -1), limits
-    require(f"between {low:g} and {high:g}", map(all, (low <= numbers) & (numbers <= high)))
+
+    low, high = limits
+    numbers = np.array(values).reshape(len(values), -1)
+    is_within = (low <= numbers) & (numbers <= high)
+    require(f"between {low:g} and {high:g}", (row.all() for row in is_within))

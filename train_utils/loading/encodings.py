@@ -19,7 +19,7 @@ from ..errors import TrainingError
 from ..files import hash_values
 from ..memory.budget import Decoder
 from ..models.latents import scale_latents
-from ..models.pretrained import COMPONENTS, BaseModel
+from ..models.pretrained import BaseModel
 from ..models.text import Text, TextEncoders
 from ..options import TrainOptions
 from ..precision.devices import release_memory, send
@@ -31,20 +31,27 @@ LatentJob = tuple[Example, str, Crop]  # The second names the image: "image" or 
 
 
 def cropped_mask(example: Example, key: str, crop: Crop) -> Image.Image:
-    """A mask that the model gets as an input. Sharper filters would ring at its edges."""
+    """Crop a mask that the model gets as an input. Filters sharper than bilinear would ring at its edges."""
     return crop.apply(open_mask(example, key), "bilinear").convert("RGB")
 
 
 class Encodings:
-    """Everything is encoded alone, never in batches, so that an entry does not depend on its neighbours.
+    """Runs the VAE and the text encoders, and keeps their results in the cache.
 
+    Everything is encoded alone, never in batches, so that an entry does not depend on its neighbours.
     `mask_keys` are the paired images that are masks.
     """
 
     def __init__(self, opts: TrainOptions, base: BaseModel, cache: Cache, mask_keys: Collection[str] = ()) -> None:
+        self.opts = opts
+        self.base = base
+        self.cache = cache
         self.mask_keys = mask_keys
-        self.opts, self.base, self.cache, self.precision, self.budget = opts, base, cache, base.precision, base.budget
-        self.device, self.tokenizers, self.latent_stride = base.device, base.tokenizers, base.latent_stride
+        self.precision = base.precision
+        self.budget = base.budget
+        self.device = base.device
+        self.tokenizers = base.tokenizers
+        self.latent_stride = base.latent_stride
 
     @cached_property
     def vae(self) -> Any:
@@ -55,6 +62,7 @@ class Encodings:
         return self.precision.prepare(self.base.load_text_encoders())
 
     def release(self, name: str) -> None:
+        """Free "vae" or "text_encoders", if it is loaded. It loads again when it is next used."""
         if vars(self).pop(name, None) is not None:
             release_memory(self.device)
 
@@ -76,7 +84,9 @@ class Encodings:
         return hash_values(self._vae_identity, example.hashes[key], crop, reading)
 
     def text_key(self, tokens: Tensor) -> str:
-        return hash_values(self._text_identity, tokens.tolist(), *["merged"] * self.tokenizers.merges_chunks)
+        if self.tokenizers.merges_chunks:
+            return hash_values(self._text_identity, tokens.tolist(), "merged")
+        return hash_values(self._text_identity, tokens.tolist())
 
     def cropped(self, example: Example, key: str, crop: Crop, *, apply_profile: bool = True) -> Image.Image:
         if key in self.mask_keys:
@@ -88,22 +98,29 @@ class Encodings:
         return scale_latents(latents, self.base.vae_config)
 
     def zeros(self, count: int, size: Size) -> Tensor:
-        """Shaped as the latents of so many images."""
-        channels, (width, height) = self.base.vae_config["latent_channels"], size
-        return torch.zeros(
-            count, channels, height // self.latent_stride, width // self.latent_stride, device=self.device
-        )
+        """Return zeros in the shape of the latents of `count` images of this size."""
+        channels = self.base.vae_config["latent_channels"]
+        width, height = size
+        stride = self.latent_stride
+        return torch.zeros(count, channels, height // stride, width // stride, device=self.device)
 
     def memory(self, *, runs_vae: bool, runs_text: bool, decodes: bool) -> dict[str, Any]:
-        """The encoders' fields of a `Workload`."""
+        """Return what the encoders need during training, as fields of a `Workload`."""
         base = self.base
-        vae = base.weight_bytes("vae", base.vae_dtype)
-        text = sum(base.weight_bytes(name, self.precision.weight_dtype) for name in COMPONENTS[2:] if runs_text)
-        return {
-            "resident": vae * runs_vae + text,
-            "encoding": self.budget.encoding_peak(base.vae_config, base.vae_dtype) * runs_vae,
-            "decodes_with": Decoder(base.vae_config, base.vae_dtype, vae * (not runs_vae)) if decodes else None,
-        }
+        vae_bytes = base.weight_bytes("vae", base.vae_dtype)
+        resident = 0
+        encoding = 0
+        if runs_vae:
+            resident += vae_bytes
+            encoding = self.budget.encoding_peak(base.vae_config, base.vae_dtype)
+        if runs_text:
+            for name in ("text_encoder", "text_encoder_2"):
+                resident += base.weight_bytes(name, self.precision.weight_dtype)
+        decoder = None
+        if decodes:
+            bytes_to_load = 0 if runs_vae else vae_bytes
+            decoder = Decoder(base.vae_config, base.vae_dtype, bytes_to_load)
+        return {"resident": resident, "encoding": encoding, "decodes_with": decoder}
 
     @torch.no_grad()
     def encode_pixels(self, pixels: Tensor) -> Entry:
@@ -117,7 +134,8 @@ class Encodings:
         return {name: value[0].to(self.precision.compute_dtype) for name, value in text._asdict().items()}
 
     def read(self, key: str, label: str) -> Entry:
-        if (entry := self.cache.read(key)) is None:
+        entry = self.cache.read(key)
+        if entry is None:
             self.cache.discard(key)
             raise TrainingError(
                 f"the cached encoding of {label} was damaged or removed during the run; resuming builds it again"
@@ -132,16 +150,22 @@ class Encodings:
         encode: Callable[[Tensor], Entry],
         label: Callable[[Job], str],
     ) -> None:
-        """Ranks that see one cache folder divide the jobs. A verified entry is not read again until it changes."""
-        cache, peers = self.cache, self.cache.sharing_ranks()
-        mine = list(jobs)[peers.index(ranks.index()) :: len(peers)]
+        """Encode the jobs, given by cache key, that the cache lacks.
+
+        Ranks that see one cache folder divide the jobs. A verified entry is not read again until it changes.
+        """
+        cache = self.cache
+        peers = cache.sharing_ranks()
+        my_keys = list(jobs)[peers.index(ranks.index()) :: len(peers)]
 
         def load_if_missing(key: str) -> tuple[str, Tensor | None]:
-            return key, None if cache.read(key) else load(jobs[key])
+            if cache.read(key):
+                return key, None
+            return key, load(jobs[key])
 
         encoded = []
         with cache.memo(f"{VERIFIED}-{what}") as verified, ranks.together():
-            unverified = [key for key in mine if not verified.get(cache.stamp(key))]
+            unverified = [key for key in my_keys if not verified.get(cache.stamp(key))]
             loaded = map_ahead(load_if_missing, unverified, self.opts.dataloader_num_workers)
             for key, source in progress(loaded, f"Encoding {what}", total=len(unverified), delay=1):
                 if source is not None:
@@ -158,8 +182,11 @@ class Encodings:
             for key in unverified:
                 if stamp := cache.stamp(key):
                     verified.put(stamp, key)
-        counts = ranks.gather((len(encoded), len(mine) - len(encoded)))
-        say(f"{what.capitalize()}: {sum(c[0] for c in counts)} encoded, {sum(c[1] for c in counts)} from the cache")
+
+        counts = ranks.gather((len(encoded), len(my_keys) - len(encoded)))
+        total_encoded = sum(count for count, _ in counts)
+        total_cached = sum(count for _, count in counts)
+        say(f"{what.capitalize()}: {total_encoded} encoded, {total_cached} from the cache")
 
     def fill_latents(self, jobs: Iterable[LatentJob]) -> None:
         self.budget.check_vae(self.base.vae_config, self.base.vae_dtype)
@@ -167,14 +194,14 @@ class Encodings:
         self._fill(
             "latents",
             keyed,
-            lambda job: to_tensor(self.cropped(*job)),
-            self.encode_pixels,
-            lambda job: job[0].image.label,
+            load=lambda job: to_tensor(self.cropped(*job)),
+            encode=self.encode_pixels,
+            label=lambda job: job[0].image.label,
         )
         self.release("vae")
 
     def fill_text(self, captions: Iterable[tuple[str, int]]) -> None:
-        """`captions` pairs each text with its number of chunks."""
+        """Cache the embeddings of `captions`, which pairs each text with its number of chunks."""
         tokenize = self.tokenizers
         rules = hash_values(self._text_identity, tokenize.fingerprint(), tokenize.merges_chunks)
 
@@ -183,5 +210,11 @@ class Encodings:
 
         with self.cache.memo("captions") as memo:
             keyed = {key_of(job): job for job in dict.fromkeys(captions)}
-        self._fill("captions", keyed, lambda job: tokenize(*job), self.encode_tokens, lambda job: repr(job[0]))
+        self._fill(
+            "captions",
+            keyed,
+            load=lambda job: tokenize(*job),
+            encode=self.encode_tokens,
+            label=lambda job: repr(job[0]),
+        )
         self.release("text_encoders")

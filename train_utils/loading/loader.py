@@ -40,7 +40,7 @@ class Sample:
 
 @dataclass
 class LoadedSample:
-    """On the host."""
+    """A sample's tensors and images on the host, before they are stacked into a batch."""
 
     sample: Sample
     crop: Crop
@@ -53,7 +53,10 @@ class LoadedSample:
 
 
 class Loader:
-    """`specs` are the training image, under the key "image", and the images paired with it; none for prompts alone."""
+    """Loads samples, and collates them into batches.
+
+    `specs` are the training image, under the key "image", and the images paired with it; none for prompts alone.
+    """
 
     def __init__(
         self,
@@ -63,20 +66,27 @@ class Loader:
         trains_text: bool,
         other_prompts: Iterable[str] = (),
     ) -> None:
-        self.opts, self.encodings, self.specs, self.trains_text = opts, encodings, specs, trains_text
+        self.opts = opts
+        self.encodings = encodings
+        self.specs = specs
+        self.trains_text = trains_text
         self.lengths = CaptionLengths(encodings.tokenizers, opts.max_token_length, one_pass=opts.fused_backward)
         # What captions are checked against. The pocket model spells out most words, so its counts are not SDXL's.
         self.token_limit = None if encodings.base.is_pocket else self.lengths.token_limit
-        self.by_subset, self.loss_weights = opts.by_subset(), [subset.own.loss_weight for subset in opts.all_subsets]
-        crops_anew = any(own.random_crop for own in self.by_subset)
-        self.runs_vae = any(spec.is_encoded and (crops_anew or not spec.is_as_stored) for spec in specs)
-        self.sources = {key for spec in specs if spec.make for key in spec.made_from}
+        self.by_subset = opts.by_subset()
+        self.loss_weights = [subset.own.loss_weight for subset in opts.all_subsets]
+
+        has_random_crop = any(subset_opts.random_crop for subset_opts in self.by_subset)
+        self.runs_vae = any(spec.is_encoded and (has_random_crop or not spec.is_as_stored) for spec in specs)
+        # The images from which others are made.
+        self.source_keys = {key for spec in specs if spec.make for key in spec.made_from}
+        self.mask_key = next((spec.key for spec in specs if "loss_mask" in spec.forms), None)
+
         trigger = None if "placeholder" in opts.tolerate else opts.trigger_word
         # From a prompt as the script gives it to the text that is encoded.
         self.other_prompts = {prompt: with_placeholder_filled(prompt, trigger) for prompt in other_prompts}
-        self.captions_vary = any(map(varies, self.by_subset))
+        self.captions_vary = any(varies(subset_opts) for subset_opts in self.by_subset)
         self.caches_text = not (trains_text or self.captions_vary)
-        self.mask_key = next((spec.key for spec in specs if "loss_mask" in spec.forms), None)
 
     def options_for(self, example: Example) -> TrainOptions:
         return self.by_subset[example.subset]
@@ -88,6 +98,7 @@ class Loader:
         return [as_trained(text, self.trigger_for(example), self.options_for(example)) for text in example.captions]
 
     def specs_for(self, example: Example) -> list[PairedImage]:
+        """Return the specs of the images that this example has, or that can be made from those."""
         keys = {"image", *example.paired}
         for spec in self.specs:
             if spec.make and keys.issuperset(spec.made_from):
@@ -101,10 +112,9 @@ class Loader:
 
     def _crop(self, example: Example, bucket: Size, rng: Random | None, flipped: bool) -> Crop:
         opts = self.options_for(example)
-        is_only_cut = (
-            opts.bucket_no_upscale and not opts.no_buckets and math.prod(example.size) <= math.prod(opts.image_size)
-        )
-        return Crop.choose(example.size, bucket, rng, flipped, least_scale=int(is_only_cut))
+        is_small = math.prod(example.size) <= math.prod(opts.image_size)
+        keeps_scale = is_small and opts.bucket_no_upscale and not opts.no_buckets
+        return Crop.choose(example.size, bucket, rng, flipped, least_scale=1 if keeps_scale else 0)
 
     def fixed_crop(self, example: Example, bucket: Size, flipped: bool = False) -> Crop:
         rng = None if self.options_for(example).center_crop else random_at(self.opts.seed, "crop", example.stem)
@@ -125,7 +135,7 @@ class Loader:
         return caption_for_sample(example.captions, self.trigger_for(example), self.options_for(example), rng)
 
     def batch_kind(self, sample: Sample) -> tuple[Size, int]:
-        """Samples of one kind can be stacked into a batch."""
+        """Return a key that is equal for samples that can be stacked into one batch."""
         if not self.lengths.splits_batches:
             return sample.bucket, 0
         return sample.bucket, self.lengths.group_of(self.lengths.of(self.caption_for(sample)))
@@ -136,39 +146,55 @@ class Loader:
         return self.encodings.cropped(example, spec.key, crop, apply_profile=spec.is_encoded)
 
     def images_of(self, sample: Sample) -> dict[str, Image.Image]:
-        """All of them, as they are trained on. Only in the main thread."""
-        crop, specs = self.crop_for(sample), self.specs_for(sample.example)
+        """Return all of a sample's images, as they are trained on. Call it only in the main thread."""
+        crop = self.crop_for(sample)
+        specs = self.specs_for(sample.example)
         crops = {spec.key: self.cropped(sample.example, spec, crop) for spec in specs if not spec.make}
         images = completed(crops, specs, sample.place)
         return {spec.key: images[spec.key] for spec in specs}
 
     def loss_mask(self, example: Example, crop: Crop) -> Image.Image | None:
-        """At the crop's size, be it from a folder, a -masklabel.png file or the alpha channel."""
+        """Return the cropped loss mask, from a folder, a -masklabel.png file or the alpha channel, if there is one."""
         source = mask_source(example, self.mask_key, uses_alpha=self.options_for(example).masked_loss)
         return None if source is None else crop.apply(open_mask(example, source), "box")
 
     def _mask(self, example: Example, crop: Crop) -> Tensor:
+        """Return each latent pixel's weight in the loss."""
         stride = self.encodings.latent_stride
         weight = self.loss_weights[example.subset]
-        if (mask := self.loss_mask(example, crop)) is None:
-            return torch.full((1, crop.bucket[1] // stride, crop.bucket[0] // stride), weight)
+        mask = self.loss_mask(example, crop)
+        if mask is None:
+            width, height = crop.bucket
+            return torch.full((1, height // stride, width // stride), weight)
         return weight * to_tensor(mask.reduce(stride))
 
     def _read_text(self, caption: str, label: str) -> tuple[Tensor, Entry | None]:
+        """Return the caption's tokens and, if text is cached, its embeddings."""
         tokens = self.encodings.tokenizers(caption, self.lengths.of(caption))
-        return tokens, self.encodings.read(self.encodings.text_key(tokens), label) if self.caches_text else None
+        if not self.caches_text:
+            return tokens, None
+        return tokens, self.encodings.read(self.encodings.text_key(tokens), label)
 
     def load(self, sample: Sample) -> LoadedSample:
-        """Reads files and touches no device, so any thread may call it."""
-        example, crop, encodings = sample.example, self.crop_for(sample), self.encodings
+        """Read a sample's files and cache entries. It touches no device, so any thread may call it."""
+        example = sample.example
+        crop = self.crop_for(sample)
         tokens, text = self._read_text(self.caption_for(sample), f"{example.name}'s caption")
-        keys = self.cached_keys_of(example)
-        cached = {key: encodings.read(encodings.latent_key(example, key, crop), example.image.label) for key in keys}
-        pixels, unfinished = {}, {}
-        for spec in (spec for spec in self.specs_for(example) if not spec.make):
-            if spec.transform or spec.key in self.sources:
+
+        cached = {}
+        for key in self.cached_keys_of(example):
+            cache_key = self.encodings.latent_key(example, key, crop)
+            cached[key] = self.encodings.read(cache_key, example.image.label)
+
+        pixels = {}
+        unfinished = {}
+        for spec in self.specs_for(example):
+            if spec.make:
+                continue
+            needs_encoding = spec.is_encoded and spec.key not in cached
+            if spec.transform or spec.key in self.source_keys:
                 unfinished[spec.key] = self.cropped(example, spec, crop)
-            elif "pixels" in spec.forms or (spec.is_encoded and spec.key not in cached):
+            elif "pixels" in spec.forms or needs_encoding:
                 pixels[spec.key] = to_tensor(self.cropped(example, spec, crop))
         return LoadedSample(sample, crop, tokens, text, cached, pixels, unfinished, self._mask(example, crop))
 
@@ -178,45 +204,60 @@ class Loader:
         loaded.unfinished = {}
 
     def _time_ids(self, crop: Crop) -> list[int]:
-        ids = list(crop.time_ids)
-        for index, override in ((2, self.opts.crops_coords_top_left_h), (3, self.opts.crops_coords_top_left_w)):
-            ids[index] = ids[index] if override is None else override
-        return ids
+        original_height, original_width, top, left, height, width = crop.time_ids
+        if self.opts.crops_coords_top_left_h is not None:
+            top = self.opts.crops_coords_top_left_h
+        if self.opts.crops_coords_top_left_w is not None:
+            left = self.opts.crops_coords_top_left_w
+        return [original_height, original_width, top, left, height, width]
 
     def _stack(self, tensors: Iterable[Tensor]) -> Tensor:
-        parts, device = list(tensors), self.encodings.device
+        parts = list(tensors)
+        device = self.encodings.device
         if len({part.device for part in parts}) > 1:  # One subset's are cached, and another's were just encoded.
             parts = [send(part, device) for part in parts]
         return send(torch.stack(parts), device)
 
     def _forms_of(self, spec: PairedImage, loaded: Sequence[LoadedSample]) -> dict[str, Tensor]:
-        places, encodings, forms = [each.sample.place for each in loaded], self.encodings, {}
+        """Stack one image of each sample in the forms that `spec` asks for: pixels, the VAE's mode or latents."""
+        forms = {}
         if "pixels" in spec.forms:
-            forms["pixels"] = self._stack(each.pixels[spec.key] for each in loaded)
-        if spec.is_encoded:
-            entries = [each.cached.get(spec.key) or encodings.encode_pixels(each.pixels[spec.key]) for each in loaded]
-            forms["vae_mode"] = mean = self._stack(entry["mean"] for entry in entries)
-            if "latents" in spec.forms:
-                purpose = "latents" if spec.key == "image" else f"latents of {spec.key}"
-                noise = self._stack(torch.randn(mean.shape[1:], generator=generator_at(*p, purpose)) for p in places)
-                forms["latents"] = encodings.scale(mean + self._stack(e["deviation"] for e in entries) * noise)
-        return {form: tensor for form, tensor in forms.items() if form in spec.forms}
+            forms["pixels"] = self._stack(item.pixels[spec.key] for item in loaded)
+        if not spec.is_encoded:
+            return forms
+
+        entries = [item.cached.get(spec.key) or self.encodings.encode_pixels(item.pixels[spec.key]) for item in loaded]
+        mean = self._stack(entry["mean"] for entry in entries)
+        if "vae_mode" in spec.forms:
+            forms["vae_mode"] = mean
+        if "latents" in spec.forms:
+            purpose = "latents" if spec.key == "image" else f"latents of {spec.key}"
+            generators = (generator_at(*item.sample.place, purpose) for item in loaded)
+            noise = self._stack(torch.randn(mean.shape[1:], generator=generator) for generator in generators)
+            stds = (entry["deviation"] for entry in entries)
+            forms["latents"] = self.encodings.scale(mean + self._stack(stds) * noise)
+        return forms
 
     def _text_fields(self, texts: Sequence[tuple[Tensor, Entry | None]], multiple: int = 1) -> dict[str, Any]:
-        """Each caption is repeated to the batch's number of chunks, which is a multiple of `multiple`."""
-        own_chunks = [tokens.shape[1] for tokens, _ in texts]
-        chunks = self.lengths.of_batch([multiple, *own_chunks])
-        copies = [chunks // own for own in own_chunks]
-        tokens = self._stack(own.repeat(1, count, 1) for (own, _), count in zip(texts, copies, strict=True))
+        """Return a batch's `tokens` and `text`, from each caption's tokens and cached embeddings.
+
+        Each caption is repeated to the batch's number of chunks, which is a multiple of `multiple`.
+        """
+        captions = [caption for caption, _ in texts]
+        caption_chunks = [caption.shape[1] for caption in captions]
+        batch_chunks = self.lengths.of_batch([multiple, *caption_chunks])
+        copies = [batch_chunks // chunks for chunks in caption_chunks]
+        tokens = self._stack(caption.repeat(1, count, 1) for caption, count in zip(captions, copies, strict=True))
         if self.trains_text:
             return {"tokens": tokens, "text": None}
-        entries = [cached or self.encodings.encode_tokens(own) for own, cached in texts]
+
+        entries = [cached or self.encodings.encode_tokens(caption) for caption, cached in texts]
         states = self._stack(entry["states"].repeat(count, 1) for entry, count in zip(entries, copies, strict=True))
         pooled = self._stack(entry["pooled"] for entry in entries)
         return {"tokens": tokens, "text": Text(states, pooled)}
 
     def fields_for_prompts(self, prompts: Sequence[str], chunks: int = 1) -> dict[str, Any]:
-        """A batch's text, for prompts that the script has announced, in the batch's number of `chunks`."""
+        """Return a batch's text fields for some of the data's `other_prompts`, in the batch's number of `chunks`."""
         for prompt in prompts:
             if prompt not in self.other_prompts:
                 raise TrainingError(f"batch.prompted got {prompt!r}, which is not among the data's `other_prompts`")
@@ -224,25 +265,27 @@ class Loader:
         return self._text_fields(texts, chunks)
 
     def collate(self, loaded: Sequence[LoadedSample], **other_fields: Any) -> Batch:
-        """Runs the transforms and live encoders, if any, and queues the copies to the device without waiting for it."""
-        device, examples = self.encodings.device, [each.sample.example for each in loaded]
+        """Stack samples into a batch, running any transforms and encoders. It does not wait for the device."""
+        device = self.encodings.device
+        examples = [item.sample.example for item in loaded]
         shared = [spec for spec in self.specs if all(spec in self.specs_for(example) for example in examples)]
-        for each in loaded:
-            self._finish_images(each)
+        for item in loaded:
+            self._finish_images(item)
         forms = {spec.key: self._forms_of(spec, loaded) for spec in shared}
+        # Data that is prompts alone has no images, and gets zeros.
         latents = forms["image"].pop("latents") if forms else self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
         columns = columns_in(examples)
-        text_fields = self._text_fields([(each.tokens, each.text) for each in loaded])
+        text_fields = self._text_fields([(item.tokens, item.text) for item in loaded])
         return Batch(
             latents=latents,
-            time_ids=send(torch.tensor([self._time_ids(each.crop) for each in loaded]), device),
+            time_ids=send(torch.tensor([self._time_ids(item.crop) for item in loaded]), device),
             **text_fields,
             fields_for_prompts=partial(self.fields_for_prompts, chunks=text_fields["tokens"].shape[2]),
-            mask=self._stack(each.mask for each in loaded),
+            mask=self._stack(item.mask for item in loaded),
             is_class=send(torch.tensor([example.is_class for example in examples]), device),
             **Images.fields_for(forms),
             columns={column: [example.columns.get(column) for example in examples] for column in columns},
             names=[example.label for example in examples],
-            places=[each.sample.place for each in loaded],
+            places=[item.sample.place for item in loaded],
             **other_fields,
         )
