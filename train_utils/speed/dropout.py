@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 
 def kept(chance_of_dropping: float, like: Tensor, *shape: int) -> Tensor:
+    """Draw a mask of ones and zeros, in the dtype and on the device of `like`."""
     return (torch.rand(shape, device=like.device) >= chance_of_dropping).to(like.dtype)
 
 
@@ -16,24 +17,29 @@ def kept(chance_of_dropping: float, like: Tensor, *shape: int) -> Tensor:
 class InnerDropout:
     """A forward hook for the down matrix. Fused blocks know it, and draw the same kinds of mask themselves."""
 
-    network: float = 0.0  # Single numbers,
-    rank: float = 0.0  # a sample's whole ranks,
-    module: float = 0.0  # and the whole adapter.
+    network: float = 0.0  # The chance of dropping a single number.
+    rank: float = 0.0  # The chance of dropping a whole rank of one sample.
+    module: float = 0.0  # The chance of dropping the layer's whole adapter.
 
     def __call__(self, down: nn.Module, _: Any, inner: Tensor) -> Tensor:
-        """A dropped module is multiplied by 0, not skipped: every process then has the same gradients to exchange."""
+        """Apply the three dropouts to the down matrix's output."""
         if not down.training:
             return inner
         if self.network:
             inner = F.dropout(inner, self.network)
         if self.rank:
-            shape, rank_axis = [len(inner), *[1] * (inner.ndim - 1)], 1 if isinstance(down, nn.Conv2d) else -1
+            rank_axis = 1 if isinstance(down, nn.Conv2d) else -1
+            shape = [1] * inner.ndim
+            shape[0] = len(inner)
             shape[rank_axis] = inner.shape[rank_axis]
             inner = inner * (kept(self.rank, inner, *shape) / (1 - self.rank))
-        return inner * kept(self.module, inner) if self.module else inner
+        if self.module:
+            # Multiplied by 0, not skipped, so that every process has the same gradients to exchange.
+            inner = inner * kept(self.module, inner)
+        return inner
 
     def masks(self, like: Tensor, count: int, batch: int, parts: int, rank: int) -> Tensor | None:
-        """The last two kinds for `count` runs of `parts` layers at once: [count, batch, 1, parts * rank]."""
+        """Draw the rank and module dropout of `count` projections as one mask: [count, batch, 1, parts * rank]."""
         if not (self.rank or self.module):
             return None
         ranks = kept(self.rank, like, count, batch, 1, parts, rank) / (1 - self.rank)

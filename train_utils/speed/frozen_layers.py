@@ -22,9 +22,14 @@ def _is_frozen(layer: Any) -> bool:
 
 
 def _is_plain(conv: Any) -> bool:
-    geometry = conv.padding_mode, conv.groups, conv.dilation, type(conv.padding)
     is_patched = type(conv).forward is not STOCK_CONVOLUTION or "_conv_forward" in vars(conv)
-    return geometry == ("zeros", 1, (1, 1), tuple) and not is_patched
+    return (
+        not is_patched
+        and conv.padding_mode == "zeros"
+        and conv.groups == 1
+        and conv.dilation == (1, 1)
+        and type(conv.padding) is tuple  # Not "same" or "valid".
+    )
 
 
 def _convolve(conv: Any, x: Tensor) -> Tensor:
@@ -44,8 +49,11 @@ FORWARDS: dict[type, Callable[[Any, Tensor], Tensor]] = {nn.Conv2d: _convolve, n
 
 
 def lean_layers(model: nn.Module) -> list[Any]:
-    own = (module for module in model.modules() if type(module) in FORWARDS and "forward" not in vars(module))
-    return list(filter(_is_frozen, own)) if is_original(nn.Conv2d, "forward") else []
+    """Return the frozen, unpatched convolutions and group norms, which can take `lean_forward`."""
+    if not is_original(nn.Conv2d, "forward"):
+        return []
+    unpatched = [module for module in model.modules() if type(module) in FORWARDS and "forward" not in vars(module)]
+    return [layer for layer in unpatched if _is_frozen(layer)]
 
 
 def lean_forward(layer: nn.Module) -> Callable[[Tensor], Tensor]:

@@ -9,7 +9,7 @@ from transformers.activations import GELUActivation, QuickGELUActivation
 from transformers.models.clip.modeling_clip import CLIPMLP, CLIPAttention, CLIPEncoder, CLIPEncoderLayer
 
 from ..precision.attention import attend
-from .fusion import Fusion
+from .fusion import Fusion, merge_heads, split_qkv
 from .projection import Norm, Projection
 from .stock_layers import LAYER_METHODS
 
@@ -20,13 +20,18 @@ PLAIN_ARGUMENTS = {"inputs_embeds", "is_causal", "output_hidden_states", "return
 def layer_forward(
     hidden: Tensor, projections: Sequence[Projection], norms: Sequence[Norm], heads: int, activation: Any
 ) -> Tensor:
-    """`CLIPEncoderLayer.forward`, where each token sees those before it."""
-    (qkv, out, widen, narrow), (batch, tokens, width) = projections, hidden.shape
+    """Compute `CLIPEncoderLayer.forward`, where each token sees those before it."""
+    to_qkv, to_out, fc1, fc2 = projections
+    norm1, norm2 = norms
+    batch, tokens, width = hidden.shape
     with torch.autocast(hidden.device.type, enabled=False):
-        x = hidden.reshape(batch * tokens, width).to(norms[0].weight.dtype)
-        q, k, v = (part.transpose(1, 2) for part in qkv(x, norms[0]).view(batch, tokens, 3, heads, -1).unbind(2))
-        x = x + out(attend(q, k, v, is_causal=True).transpose(1, 2).reshape(x.shape))
-        return (x + narrow(activation(widen(x, norms[1])))).view(batch, tokens, width)
+        x = hidden.reshape(batch * tokens, width).to(norm1.weight.dtype)
+        # x += attention(norm1(x))
+        q, k, v = split_qkv(to_qkv(x, before=norm1), batch, tokens, heads)
+        x = x + to_out(merge_heads(attend(q, k, v, is_causal=True), x.shape))
+        # x += mlp(norm2(x))
+        x = x + fc2(activation(fc1(x, before=norm2)))
+        return x.view(batch, tokens, width)
 
 
 def _is_stock_layer(layer: Any) -> bool:
@@ -40,7 +45,10 @@ def _is_stock_layer(layer: Any) -> bool:
 class TextFusion(Fusion):
     title = "text encoder layers"
     methods = (
-        *((kind, "forward") for kind in (CLIPEncoderLayer, CLIPAttention, CLIPMLP, *ACTIVATIONS)),
+        (CLIPEncoderLayer, "forward"),
+        (CLIPAttention, "forward"),
+        (CLIPMLP, "forward"),
+        *((activation, "forward") for activation in ACTIVATIONS),
         *LAYER_METHODS,
     )
     watched = ("p", "eps", "scale", "dropout", "head_dim", "gradient_checkpointing")
@@ -49,13 +57,19 @@ class TextFusion(Fusion):
     @staticmethod
     def blocks_of(model: Any) -> list[Any]:
         is_text = type(model) is CLIPEncoder and model.config.model_type == "clip_text_model"
-        return list(model.layers) if is_text and all(map(_is_stock_layer, model.layers)) else []
+        if is_text and all(_is_stock_layer(layer) for layer in model.layers):
+            return list(model.layers)
+        return []
 
     @staticmethod
     def layer_groups(block: Any) -> list[list[Any]]:
         attention = block.self_attn
-        singles = attention.out_proj, block.mlp.fc1, block.mlp.fc2
-        return [[attention.q_proj, attention.k_proj, attention.v_proj], *([layer] for layer in singles)]
+        return [
+            [attention.q_proj, attention.k_proj, attention.v_proj],
+            [attention.out_proj],
+            [block.mlp.fc1],
+            [block.mlp.fc2],
+        ]
 
     @staticmethod
     def norms_of(block: Any) -> list[Any]:
@@ -63,21 +77,22 @@ class TextFusion(Fusion):
 
     @staticmethod
     def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
-        return [hidden := random(batch, 35, block.embed_dim), hidden.detach()]
+        hidden = random(batch, 35, block.embed_dim)
+        return [hidden, hidden.detach()]
 
     @staticmethod
     def call(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:
         return block(hidden, None, is_causal=True)
 
     def context_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """transformers passes no mask if the attention is only causal."""
+        """Return the token embeddings, unless there is a mask. transformers passes none if attention is only causal."""
         given = {name for name, value in kwargs.items() if value is not None and value is not False}
         is_plain = not args and "is_causal" in given and given <= PLAIN_ARGUMENTS
         return kwargs["inputs_embeds"] if is_plain else None
 
-    def arguments(self, context: Tensor, *, has_adapters: bool, drops: bool) -> list[tuple[Any, ...]]:
-        projections = self.projections(len(context), has_adapters=has_adapters, drops=drops)
+    def arguments(self, context: Tensor, *, has_adapters: bool, with_dropout: bool) -> list[tuple[Any, ...]]:
+        projections = self.projections(len(context), has_adapters=has_adapters, with_dropout=with_dropout)
         return [
-            (own, norms, block.self_attn.num_heads, block.mlp.activation_fn)
-            for block, own, norms in zip(self.blocks, projections, self.norms, strict=True)
+            (block_projections, norms, block.self_attn.num_heads, block.mlp.activation_fn)
+            for block, block_projections, norms in zip(self.blocks, projections, self.norms, strict=True)
         ]

@@ -13,14 +13,18 @@ from torch import Tensor, nn
 
 from ..precision.attention import attend
 from ..precision.devices import longest_reduction
-from .fusion import Fusion
+from .fusion import Fusion, merge_heads, split_qkv
 from .projection import Geglu, Norm, Projection
 from .stacks import AdapterStack, join
 from .stock_layers import LAYER_METHODS, adapter_kind, plain_layer
 
 # The fused attention does what the stock one does at these settings.
 ATTENTION_SETTINGS = {
-    **dict.fromkeys(("spatial_norm", "group_norm", "norm_cross", "norm_q", "norm_k")),
+    "spatial_norm": None,
+    "group_norm": None,
+    "norm_cross": None,
+    "norm_q": None,
+    "norm_k": None,
     "residual_connection": False,
     "rescale_output_factor": 1,
 }
@@ -29,24 +33,33 @@ ATTENTION_SETTINGS = {
 def block_forward(
     hidden: Tensor, text_key: Tensor, text_value: Tensor, projections: Sequence[Projection], norms: Sequence[Norm]
 ) -> Tensor:
-    """`BasicTransformerBlock.forward`. The text's key and value are [batch, heads, text tokens, head width]."""
-    qkv, self_out, query, cross_out, widen, narrow = projections
-    (batch, tokens, width), heads = hidden.shape, text_key.shape[1]
+    """Compute `BasicTransformerBlock.forward`. The text's key and value are [batch, heads, text tokens, head width].
+
+    The calls are nested because a variable would keep its activation alive to the end of the block.
+    """
+    to_qkv, self_out, to_q, cross_out, ff_in, ff_out = projections
+    norm1, norm2, norm3 = norms
+    batch, tokens, width = hidden.shape
+    heads = text_key.shape[1]
     with torch.autocast(hidden.device.type, enabled=False):  # Everything is in the compute dtype already.
         x = hidden.reshape(batch * tokens, width).to(text_key.dtype)
-        q, k, v = (part.transpose(1, 2) for part in qkv(x, norms[0]).view(batch, tokens, 3, heads, -1).unbind(2))
-        x = x + self_out(attend(q, k, v).transpose(1, 2).reshape(x.shape))
-        q = query(x, norms[1]).view(batch, tokens, heads, -1).transpose(1, 2)
-        x = x + cross_out(attend(q, text_key, text_value).transpose(1, 2).reshape(x.shape))
-        return (x + narrow(widen(x, norms[2]), Geglu())).view(batch, tokens, width)
+        # x += self_attention(norm1(x))
+        q, k, v = split_qkv(to_qkv(x, before=norm1), batch, tokens, heads)
+        x = x + self_out(merge_heads(attend(q, k, v), x.shape))
+        # x += cross_attention(norm2(x), text)
+        q = to_q(x, before=norm2).view(batch, tokens, heads, -1).transpose(1, 2)
+        x = x + cross_out(merge_heads(attend(q, text_key, text_value), x.shape))
+        # x += ff_out(geglu(ff_in(norm3(x))))
+        x = x + ff_out(ff_in(x, before=norm3), before=Geglu())
+        return x.view(batch, tokens, width)
 
 
 def _is_stock_attention(attention: Any) -> bool:
-    inputs = attention.to_q, attention.to_k, attention.to_v
+    qkv_layers = (attention.to_q, attention.to_k, attention.to_v)
     return (
         type(attention.processor) is AttnProcessor2_0
         and all(getattr(attention, name) == value for name, value in ATTENTION_SETTINGS.items())
-        and all(getattr(plain_layer(each), "bias", 0) is None for each in inputs)
+        and all(getattr(plain_layer(layer), "bias", 0) is None for layer in qkv_layers)
         and type(attention.to_out[1]) in (nn.Dropout, nn.Identity)
     )
 
@@ -60,7 +73,8 @@ def _is_stock_block(block: Any) -> bool:
     return (
         feedforward[:2] in ([GEGLU, nn.Dropout], [GEGLU, nn.Identity])
         and len(feedforward) == 3
-        and all(map(_is_stock_attention, (block.attn1, block.attn2)))
+        and _is_stock_attention(block.attn1)
+        and _is_stock_attention(block.attn2)
     )
 
 
@@ -71,27 +85,38 @@ def _text_layers(block: Any) -> list[Any]:
 class UNetFusion(Fusion):
     title = "transformer blocks"
     methods = (
-        *((kind, "forward") for kind in (BasicTransformerBlock, Attention, FeedForward, GEGLU)),
-        *((GEGLU, "gelu"), (AttnProcessor2_0, "__call__"), *LAYER_METHODS),
+        (BasicTransformerBlock, "forward"),
+        (Attention, "forward"),
+        (FeedForward, "forward"),
+        (GEGLU, "forward"),
+        (GEGLU, "gelu"),
+        (AttnProcessor2_0, "__call__"),
+        *LAYER_METHODS,
     )
     watched = ("gelu", "processor", "p", "eps", "heads", "pos_embed", *ATTENTION_SETTINGS)
     function = staticmethod(block_forward)
 
     def __init__(self, blocks: Sequence[Any]) -> None:
         super().__init__(blocks)
-        alike, self.text_groups = defaultdict(list), []
+        alike = defaultdict(list)
         for index, block in enumerate(blocks):
-            alike[plain_layer(block.attn2.to_k).weight.shape, adapter_kind(block.attn2.to_k)].append(index)
+            to_k = block.attn2.to_k
+            alike[plain_layer(to_k).weight.shape, adapter_kind(to_k)].append(index)
+
+        # For each group of blocks: their indices, their key and value layers as one, and those layers' adapters.
+        self.text_groups: list[tuple[list[int], Projection, AdapterStack | None]] = []
+        device = blocks[0].norm1.weight.device
         for (shape, kind), alike_indices in alike.items():
             # The text's gradient sums over all of a group's outputs, and over all of its adapters' ranks.
-            terms = 2 * max(shape[0], kind.rank if kind else 0)
-            most = max(1, longest_reduction(blocks[0].norm1.weight.device) // terms)
-            for start in range(0, len(alike_indices), most):
-                indices = alike_indices[start : start + most]
-                frozen = join(layers := [layer for index in indices for layer in _text_layers(blocks[index])])
-                self.text_groups.append(
-                    (indices, frozen, kind and AdapterStack([frozen], layers, kind, on_diagonal=False))
-                )
+            rank = kind.rank if kind else 0
+            terms_per_block = 2 * max(shape[0], rank)
+            group_size = max(1, longest_reduction(device) // terms_per_block)
+            for start in range(0, len(alike_indices), group_size):
+                indices = alike_indices[start : start + group_size]
+                layers = [layer for index in indices for layer in _text_layers(blocks[index])]
+                frozen = join(layers)
+                stack = AdapterStack([frozen], layers, kind, on_diagonal=False) if kind else None
+                self.text_groups.append((indices, frozen, stack))
 
     @staticmethod
     def blocks_of(model: Any) -> list[Any]:
@@ -102,9 +127,14 @@ class UNetFusion(Fusion):
 
     @staticmethod
     def layer_groups(block: Any) -> list[list[Any]]:
-        own, cross, feedforward = block.attn1, block.attn2, block.ff.net
-        singles = (own.to_out[0], cross.to_q, cross.to_out[0], feedforward[0].proj, feedforward[2])
-        return [[own.to_q, own.to_k, own.to_v], *([layer] for layer in singles)]
+        return [
+            [block.attn1.to_q, block.attn1.to_k, block.attn1.to_v],
+            [block.attn1.to_out[0]],
+            [block.attn2.to_q],
+            [block.attn2.to_out[0]],
+            [block.ff.net[0].proj],
+            [block.ff.net[2]],
+        ]
 
     @classmethod
     def all_layer_groups(cls, block: Any) -> list[list[Any]]:
@@ -126,17 +156,22 @@ class UNetFusion(Fusion):
         extras = ("attention_mask", "encoder_attention_mask", "cross_attention_kwargs")
         if len(args) > 3 or any(kwargs.get(name) is not None for name in extras):
             return None
-        return args[2] if len(args) > 2 else kwargs["encoder_hidden_states"]
+        return args[2] if len(args) > 2 else kwargs["encoder_hidden_states"]  # The UNet's third parameter.
 
-    def arguments(self, context: Tensor, *, has_adapters: bool, drops: bool) -> list[tuple[Any, ...]]:
-        text, pairs = context.flatten(0, 1).to(self.dtype), {}
-        for indices, layers, stack in self.text_groups:
+    def arguments(self, context: Tensor, *, has_adapters: bool, with_dropout: bool) -> list[tuple[Any, ...]]:
+        text = context.flatten(0, 1).to(self.dtype)
+        keys = {}
+        values = {}
+        for indices, projection, stack in self.text_groups:
             if stack and has_adapters:
-                (layers,) = stack(self.dtype, len(context), is_training=drops)
-            outputs = iter(layers.apart(text).unflatten(1, context.shape[:2]).unbind())
-            for index, *pair in zip(indices, outputs, outputs, strict=True):
-                pairs[index] = [
-                    part.unflatten(2, (self.blocks[index].attn2.heads, -1)).transpose(1, 2) for part in pair
-                ]
-        projections = self.projections(len(context), has_adapters=has_adapters, drops=drops)
-        return [(*pairs[index], own, self.norms[index]) for index, own in enumerate(projections)]
+                (projection,) = stack(self.dtype, len(context), is_training=with_dropout)
+            # Keys and values alternate, each [batch, text tokens, width].
+            outputs = projection.by_part(text).unflatten(1, context.shape[:2]).unbind()
+            for index, key, value in zip(indices, outputs[0::2], outputs[1::2], strict=True):
+                heads = self.blocks[index].attn2.heads
+                keys[index] = key.unflatten(2, (heads, -1)).transpose(1, 2)
+                values[index] = value.unflatten(2, (heads, -1)).transpose(1, 2)
+        projections = self.projections(len(context), has_adapters=has_adapters, with_dropout=with_dropout)
+        return [
+            (keys[index], values[index], projections[index], self.norms[index]) for index in range(len(self.blocks))
+        ]

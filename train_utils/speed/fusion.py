@@ -21,8 +21,21 @@ from .stacks import AdapterStack, join
 from .stock_layers import Method, Watch, adapter_kind, can_join, has_stock_modules, is_frozen_norm, is_original
 
 
+def split_qkv(qkv: Tensor, batch: int, tokens: int, heads: int) -> list[Tensor]:
+    """Split [batch * tokens, 3 * width] into query, key and value, each [batch, heads, tokens, head width]."""
+    return [part.transpose(1, 2) for part in qkv.view(batch, tokens, 3, heads, -1).unbind(2)]
+
+
+def merge_heads(attended: Tensor, shape: torch.Size) -> Tensor:
+    """Turn [batch, heads, tokens, head width] into `shape`, which is [batch * tokens, width]."""
+    return attended.transpose(1, 2).reshape(shape)
+
+
 class Fusion(ABC):
-    """Once installed, a forward pass still takes the stock path if a block was hooked, moved or replaced."""
+    """Replaces the forward pass of a model's blocks by `function`.
+
+    Once installed, a forward pass still takes the stock path if a block was hooked, moved or replaced.
+    """
 
     title: ClassVar[str]
     methods: ClassVar[Sequence[Method]]  # The code that it replaces.
@@ -30,33 +43,40 @@ class Fusion(ABC):
     function: Callable[..., Tensor]  # Takes a block's input and its `arguments`.
 
     def __init__(self, blocks: Sequence[Any]) -> None:
-        self.blocks, self.checkpointed_blocks = blocks, set[nn.Module]()
+        self.blocks = blocks
+        self.checkpointed_blocks: set[nn.Module] = set()
         self.norms = [[Norm(norm.weight, norm.bias, norm.eps) for norm in self.norms_of(block)] for block in blocks]
         self.dtype = self.norms[0][0].weight.dtype
-        groups = list(map(self.layer_groups, blocks))
-        self.frozen = [list(map(join, own)) for own in groups]
+
+        # Both are indexed as [index of the block][slot of the group in its block].
+        groups = [self.layer_groups(block) for block in blocks]
+        self.frozen = [[join(group) for group in block_groups] for block_groups in groups]
+
+        # Groups with one shape and one kind of adapter share a stack.
         alike = defaultdict(list)
-        for index, own in enumerate(groups):
-            for slot, group in enumerate(own):
+        for index, block_groups in enumerate(groups):
+            for slot, group in enumerate(block_groups):
                 if kind := adapter_kind(group[0]):
-                    alike[len(group), self.frozen[index][slot].weight.shape, kind].append((index, slot))
+                    shape = self.frozen[index][slot].weight.shape
+                    alike[len(group), shape, kind].append((index, slot))
         self.stacks = []
         for (_, _, kind), places in alike.items():
             layers = [layer for index, slot in places for layer in groups[index][slot]]
             frozen = [self.frozen[index][slot] for index, slot in places]
             self.stacks.append((places, AdapterStack(frozen, layers, kind, on_diagonal=True)))
-        self.pending: dict[int, tuple[Any, ...]] = {}
-        self.has_stepped_aside = False
+
+        self.pending: dict[int, tuple[Any, ...]] = {}  # The arguments of the blocks that this pass has yet to run.
+        self.has_fallen_back = False
 
     @staticmethod
     @abstractmethod
     def blocks_of(model: Any) -> list[Any]:
-        """Empty unless the model is of this fusion's kind, and its blocks are wired as their library wires them."""
+        """Return the model's blocks, or none unless it is of this fusion's kind and wired as its library wires it."""
 
     @staticmethod
     @abstractmethod
     def layer_groups(block: Any) -> list[list[Any]]:
-        """The layers of each group read the same input."""
+        """Return the block's linear layers, in groups that read the same input."""
 
     @staticmethod
     @abstractmethod
@@ -65,43 +85,53 @@ class Fusion(ABC):
     @staticmethod
     @abstractmethod
     def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
-        """Small ones: the block's input, and then what `arguments` takes."""
+        """Make small inputs for the proof: the block's input, and the context that `arguments` takes."""
 
     @staticmethod
     @abstractmethod
     def call(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:
-        """As its model calls it."""
+        """Call a stock block as its model does."""
 
     @abstractmethod
     def context_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """From the model's inputs, what all blocks share. None if only the stock blocks can take them."""
+        """Pick from the model's inputs the tensor that all blocks share. None if only stock blocks can take them."""
 
     @abstractmethod
-    def arguments(self, context: Tensor, *, has_adapters: bool, drops: bool) -> list[tuple[Any, ...]]:
-        """For each block."""
+    def arguments(self, context: Tensor, *, has_adapters: bool, with_dropout: bool) -> list[tuple[Any, ...]]:
+        """Return for each block what `function` takes after the block's input."""
 
     @classmethod
     def fusable_blocks(cls, model: nn.Module) -> list[Any]:
-        """All, if they are frozen and unchanged, each layer with or without one LoRA or DoRA. Otherwise none."""
-        if not (blocks := cls.blocks_of(model)):  # As for nearly every module that is asked about.
+        """Return all of the model's blocks if every one of them can be fused, and otherwise none."""
+        blocks = cls.blocks_of(model)
+        if not blocks:  # As for nearly every module that is asked about.
             return []
-        functions = {name for _, name in cls.methods} - {"forward"}
-        is_stock = all(is_original(*method) for method in cls.methods) and all(
-            has_stock_modules(block, cls.methods, functions)
-            and all(map(is_frozen_norm, cls.norms_of(block)))
-            and all(map(can_join, cls.all_layer_groups(block)))
-            for block in blocks
+        is_patched = not all(is_original(kind, name) for kind, name in cls.methods)
+        if is_patched or not all(cls.is_fusable(block) for block in blocks):
+            return []
+        return blocks
+
+    @classmethod
+    def is_fusable(cls, block: Any) -> bool:
+        """Whether the block is frozen and unchanged, with at most one LoRA or DoRA on each layer."""
+        other_methods = {name for _, name in cls.methods} - {"forward"}
+        return (
+            has_stock_modules(block, cls.methods, other_methods)
+            and all(is_frozen_norm(norm) for norm in cls.norms_of(block))
+            and all(can_join(group) for group in cls.all_layer_groups(block))
         )
-        return blocks if is_stock else []
 
     @classmethod
     def all_layer_groups(cls, block: Any) -> list[list[Any]]:
         return cls.layer_groups(block)
 
-    def projections(self, batch: int, *, has_adapters: bool, drops: bool) -> list[list[Projection]]:
-        projections = [list(own) for own in self.frozen]
-        for places, stack in self.stacks if has_adapters else ():
-            for (index, slot), adapted in zip(places, stack(self.dtype, batch, is_training=drops), strict=True):
+    def projections(self, batch: int, *, has_adapters: bool, with_dropout: bool) -> list[list[Projection]]:
+        """Return each block's projections for one forward pass, with the adapters' current weights."""
+        projections = [list(block_projections) for block_projections in self.frozen]
+        if not has_adapters:
+            return projections
+        for places, stack in self.stacks:
+            for (index, slot), adapted in zip(places, stack(self.dtype, batch, is_training=with_dropout), strict=True):
                 projections[index][slot] = adapted
         return projections
 
@@ -109,34 +139,44 @@ class Fusion(ABC):
         for index, block in enumerate(self.blocks):
             block.forward = partial(self._block, index, forward_of(block))
         self.watch = Watch(self.blocks, self.methods, ("forward", *self.watched))
-        self.owners = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
-        self.lists = [
-            each for each in model.modules() if isinstance(each, nn.ModuleList) and set(each) & set(self.blocks)
-        ]
+        self.checkpointable = [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
+        module_lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+        self.block_lists = [module_list for module_list in module_lists if set(module_list) & set(self.blocks)]
         self.layout = self._layout()
         model.register_forward_pre_hook(self._before, with_kwargs=True)
         model.register_forward_hook(self._after, always_call=True)
 
     def _layout(self) -> tuple[list[Any], ...]:
-        return [owner.gradient_checkpointing for owner in self.owners], list(map(tuple, self.lists))
+        """Return what a script can change around the blocks: the library's checkpointing, and the blocks' order."""
+        checkpointing = [module.gradient_checkpointing for module in self.checkpointable]
+        order = [tuple(block_list) for block_list in self.block_lists]
+        return checkpointing, order
 
     def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        context, watch = self.context_of(args, kwargs), self.watch
+        """Prepare every block's arguments for this forward pass, or none, so that it falls back to the stock blocks."""
+        context = self.context_of(args, kwargs)
+        watch = self.watch
         if context is None or not watch.is_unchanged() or self._layout() != self.layout:
-            if not self.has_stepped_aside:
+            if not self.has_fallen_back:
                 say(f"One of the {self.title} was changed or given extra inputs, so the stock ones run unfused.")
-            self.has_stepped_aside = True
+            self.has_fallen_back = True
             return
         with torch.autocast(context.device.type, enabled=False):
-            arguments = self.arguments(context, has_adapters=watch.adapters_are_on(), drops=watch.drops())
+            arguments = self.arguments(
+                context, has_adapters=watch.adapters_are_on(), with_dropout=watch.dropout_is_on()
+            )
         self.pending = dict(enumerate(arguments))
 
     def _after(self, *_: Any) -> None:
         self.pending.clear()
 
     def _block(self, index: int, stock: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        function: Callable[..., Tensor] = partial(stock, **kwargs)
-        if index in self.pending:  # Taken now, so that recomputing in backward sees this pass's tensors.
-            function, args = self.function, self.pending.pop(index)
-        is_checkpointed = self.blocks[index] in self.checkpointed_blocks
-        return checkpointed(function, hidden, *args) if is_checkpointed else function(hidden, *args)
+        """Run one block, fused if this pass has prepared its arguments."""
+        if index in self.pending:
+            function = self.function
+            args = self.pending.pop(index)  # Taken now, so that recomputing in backward sees this pass's tensors.
+        else:
+            function = partial(stock, **kwargs)
+        if self.blocks[index] in self.checkpointed_blocks:
+            return checkpointed(function, hidden, *args)
+        return function(hidden, *args)

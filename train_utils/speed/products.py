@@ -12,7 +12,7 @@ HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and torch_private.has_one
 
 
 def prefers_onednn(x: Tensor) -> bool:
-    """torch gives fp32 products to MKL, which is several times slower than oneDNN for few rows on AMD processors."""
+    """Whether to use oneDNN: torch gives fp32 products to MKL, which for few rows is several times slower on AMD."""
     return x.is_cpu and x.dtype == torch.float32 and HAS_ONEDNN
 
 
@@ -22,7 +22,9 @@ _opaque_product.register_fake(lambda x, weight, _bias: x.new_empty(*x.shape[:-1]
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, without a gradient."""
+    """Compute `F.linear`, for where no gradient is needed."""
     if not prefers_onednn(x):
         return F.linear(x, weight, bias)
-    return (_opaque_product if torch.compiler.is_compiling() else torch_private.onednn_linear)(x, weight, bias)
+    if torch.compiler.is_compiling():
+        return _opaque_product(x, weight, bias)
+    return torch_private.onednn_linear(x, weight, bias)

@@ -20,10 +20,15 @@ TOLERANCE = defaultdict(lambda: 1e-2, {torch.float16: 3e-2, torch.bfloat16: 0.15
 
 
 class Proof:
-    """It uses no global random numbers and leaves no gradients, so a run is the same with and without it."""
+    """Compares a fast path with the stock one on random inputs.
+
+    It uses no global random numbers and leaves no gradients, so a run is the same with and without it.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, autocast: Callable[[], AbstractContextManager[Any]]):
-        self.device, self.dtype, self.autocast = device, dtype, autocast
+        self.device = device
+        self.dtype = dtype
+        self.autocast = autocast
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape: int) -> Tensor:
@@ -31,17 +36,18 @@ class Proof:
 
     @contextmanager
     def _as_if_trained(self, block: nn.Module) -> Iterator[None]:
-        """A new LoRA's up matrices are zero, which would hide any fault in it."""
+        """Give the LoRAs random up matrices inside the context. A new LoRA's are zero, which would hide any fault."""
         ups = {p: p.data for name, p in block.named_parameters() if ".lora_B." in name}
         try:
             for up in ups:
                 up.data = (self.random(*up.shape).detach() / (4 * math.sqrt(up.shape[1]))).to(up.dtype)
             yield
         finally:
-            for up, own in ups.items():
-                up.data = own
+            for up, original in ups.items():
+                up.data = original
 
     def _results(self, path: Path, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+        """Return the path's output, and the gradients of the inputs and weights."""
         with self.autocast():
             output = path(*inputs)
         # Not the output's own square, of which a norm's gradient would be nothing but rounding.
@@ -51,22 +57,26 @@ class Proof:
 
     def _agree(self, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int) -> bool:
         weights = [p for name, p in block.named_parameters() if "lora_" in name]
-        idle = {each: each.training for each in block.modules() if isinstance(each, nn.Dropout) and not each.p}
+        dropouts = [module for module in block.modules() if isinstance(module, nn.Dropout)]
+        idle_dropouts = {dropout: dropout.training for dropout in dropouts if not dropout.p}
+        verdicts = []
         with torch.enable_grad(), evaluation_mode(block), self._as_if_trained(block):
-            for dropout, mode in idle.items():  # Or the compiler would make another graph for training.
+            for dropout, mode in idle_dropouts.items():  # Or the compiler would make another graph for training.
                 dropout.train(mode)
-            expected, verdicts = self._results(stock, inputs, weights), []
+            stock_results = self._results(stock, inputs, weights)
             for _ in range(calls):
-                torch.compiler.cudagraph_mark_step_begin() if calls > 1 else None
-                for mine, theirs in zip(self._results(fast, inputs, weights), expected, strict=True):
-                    mine, theirs = mine.float(), theirs.float()
-                    verdicts.append((mine - theirs).norm() <= TOLERANCE[self.dtype] * theirs.norm())
+                if calls > 1:
+                    torch.compiler.cudagraph_mark_step_begin()
+                for actual, expected in zip(self._results(fast, inputs, weights), stock_results, strict=True):
+                    actual = actual.float()
+                    expected = expected.float()
+                    verdicts.append((actual - expected).norm() <= TOLERANCE[self.dtype] * expected.norm())
         return bool(torch.stack(verdicts).all())
 
     def holds(
         self, what: str, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int = 1
     ) -> bool:
-        """Otherwise it says so. A CUDA graph is replayed only from the third of its `calls` on."""
+        """Return whether the paths agree, and warn if not. A CUDA graph is replayed only from the third call on."""
         try:
             if self._agree(stock, fast, block, inputs, calls):
                 return True

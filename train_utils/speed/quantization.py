@@ -19,11 +19,12 @@ CHUNK = 1 << 21  # Elements widened at once on a CPU, so that they stay in its c
 
 
 def narrow(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """The stored weight and, for fp8, a scale for each output that spreads it over fp8's few values."""
+    """Return the weight in `dtype` and, for fp8, a scale for each output that spreads it over fp8's few values."""
     if dtype != FP8:
         return weight.to(dtype), None
     weight = weight.float()
-    scale = weight.abs().amax(dim=tuple(range(1, weight.ndim)), keepdim=True).clamp(min=1e-12) / torch.finfo(FP8).max
+    input_dims = tuple(range(1, weight.ndim))
+    scale = weight.abs().amax(dim=input_dims, keepdim=True).clamp(min=1e-12) / torch.finfo(FP8).max
     return (weight / scale).to(FP8), scale
 
 
@@ -33,14 +34,14 @@ def _scratch(dtype: torch.dtype) -> Tensor:
 
 
 def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Into one reused buffer. Thousands of short-lived ones between the activations would fragment the host's heap."""
+    """Convert into one reused buffer. Thousands of short-lived ones between activations would fragment the heap."""
     if tensor.numel() > len(_scratch(dtype)):
         return tensor.to(dtype)
     return _scratch(dtype)[: tensor.numel()].view(tensor.shape).copy_(tensor)
 
 
 def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Valid until the next call."""
+    """Undo `narrow`. On a CPU the result lies in a reused buffer, so it is valid only until the next call."""
     if weight.dtype == dtype:
         return weight
     if not weight.is_cpu or torch.compiler.is_compiling():
@@ -53,22 +54,24 @@ def widen(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 
 def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tensor, Tensor | None]]:
+    """Cut a weight into pieces that are widened one at a time: each one's rows, weight and scale."""
     if weight.dtype == torch.float32:
         return [(slice(None), weight, None)]
-    step = max(1, (CHUNK if weight.is_cpu else 16 * CHUNK) // weight.shape[1])
-    rows = [slice(start, start + step) for start in range(0, len(weight), step)]
-    return [(part, weight[part], None if scale is None else scale[part]) for part in rows]
+    elements = CHUNK if weight.is_cpu else 16 * CHUNK
+    step = max(1, elements // weight.shape[1])
+    slices = [slice(start, start + step) for start in range(0, len(weight), step)]
+    return [(rows, weight[rows], None if scale is None else scale[rows]) for rows in slices]
 
 
-def frozen_linear_backward(gradient: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
-    """From the output's gradient to the input's."""
-    if weight.dtype == gradient.dtype:
-        return product(gradient, weight.T)
-    first, *others = (
-        product(gradient[..., rows], widen(chunk, own, gradient.dtype).T)
-        for rows, chunk, own in _row_chunks(weight, scale)
-    )
-    return sum(others, first)
+def frozen_linear_backward(grad_output: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    """Return the input's gradient, grad_output @ weight."""
+    if weight.dtype == grad_output.dtype:
+        return product(grad_output, weight.T)
+    terms = [
+        product(grad_output[..., rows], widen(chunk, chunk_scale, grad_output.dtype).T)
+        for rows, chunk, chunk_scale in _row_chunks(weight, scale)
+    ]
+    return sum(terms[1:], start=terms[0])
 
 
 class _Linear(torch.autograd.Function):
@@ -82,8 +85,9 @@ class _Linear(torch.autograd.Function):
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-        return frozen_linear_backward(gradient, *ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
+        weight, scale = ctx.saved_tensors
+        return frozen_linear_backward(grad_output, weight, scale), None, None, None
 
 
 class _Conv2d(torch.autograd.Function):
@@ -92,14 +96,16 @@ class _Conv2d(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, *geometry: Any
     ) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        ctx.input_shape, ctx.geometry = x.shape, geometry
+        ctx.input_shape = x.shape
+        ctx.geometry = geometry
         return F.conv2d(x, widen(weight, scale, x.dtype), bias, *geometry)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Any, ...]:
         weight, scale = ctx.saved_tensors
-        wide = widen(weight, scale, gradient.dtype)
-        return conv2d_input(ctx.input_shape, wide, gradient, *ctx.geometry), *[None] * 5
+        wide = widen(weight, scale, grad_output.dtype)
+        grad_x = conv2d_input(ctx.input_shape, wide, grad_output, *ctx.geometry)
+        return grad_x, None, None, None, None, None
 
 
 def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -109,7 +115,7 @@ def frozen_linear(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor 
 
 
 def frozen_conv2d(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, *geometry: Any) -> Tensor:
-    """It does not keep `x`. `geometry` is the stride and the padding."""
+    """Convolve without keeping `x` for backward. `geometry` is the stride and the padding."""
     return _Conv2d.apply(x, weight, scale, bias, *geometry)
 
 
@@ -128,7 +134,7 @@ class QuantizedConv2d(nn.Conv2d):
     compute_dtype: torch.dtype
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """peft builds an adapter's convolutions from the class of the layer that it adapts. Those are plain ones."""
+        """Make a plain `nn.Conv2d`, since peft builds an adapter's convolutions from the adapted layer's class."""
         super().__init__(*args, **kwargs)
         self.__class__ = nn.Conv2d  # type: ignore[assignment]
 
@@ -138,7 +144,7 @@ class QuantizedConv2d(nn.Conv2d):
 
 
 def can_quantize(name: str, module: nn.Module) -> bool:
-    """The first and last convolutions and the embeddings are small and sensitive."""
+    """Whether a UNet layer may be quantized: not the embeddings and outer convolutions, small and sensitive."""
     return isinstance(module, nn.Linear | nn.Conv2d) and name.startswith(("down_blocks", "mid_block", "up_blocks"))
 
 

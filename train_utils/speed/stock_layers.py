@@ -21,8 +21,14 @@ Method = tuple[Any, str]
 
 # The code that any fusion replaces.
 LAYER_METHODS: list[Method] = [
-    *((kind, "forward") for kind in (lora.Linear, DoraLinearLayer, DoraLinearVariant)),
-    *((kind, "forward") for kind in (QuantizedLinear, nn.Linear, nn.LayerNorm, nn.Dropout, nn.Identity)),
+    (lora.Linear, "forward"),
+    (DoraLinearLayer, "forward"),
+    (DoraLinearVariant, "forward"),
+    (QuantizedLinear, "forward"),
+    (nn.Linear, "forward"),
+    (nn.LayerNorm, "forward"),
+    (nn.Dropout, "forward"),
+    (nn.Identity, "forward"),
 ]
 CONTAINERS = {nn.ModuleList, nn.ModuleDict, nn.ParameterDict}
 
@@ -34,6 +40,10 @@ class AdapterKind(NamedTuple):
     input_dropout: float
     inner_dropout: InnerDropout
 
+    @property
+    def has_dropout(self) -> bool:
+        return self != self.without_dropout()
+
     def without_dropout(self) -> "AdapterKind":
         return self._replace(input_dropout=0.0, inner_dropout=InnerDropout())
 
@@ -43,7 +53,7 @@ def plain_layer(layer: Any) -> Any:
 
 
 def _hooks(module: nn.Module) -> list[Any]:
-    """Without those that only record outputs, which transformers adds on first use."""
+    """Return the module's hooks, without those that only record outputs, which transformers adds on first use."""
     hooks = (hook for table in torch_private.hook_tables(module) for hook in table.values())
     return [hook for hook in hooks if getattr(hook, "__module__", "") != "transformers.utils.output_capturing"]
 
@@ -52,27 +62,41 @@ def adapter_kind(layer: Any) -> AdapterKind | None:
     if type(layer) is not lora.Linear:
         return None
     (name,) = layer.lora_A
-    chance, inner = getattr(layer.lora_dropout[name], "p", 0.0), next(iter(_hooks(layer.lora_A[name])), InnerDropout())
-    return AdapterKind(layer.r[name], layer.scaling[name], bool(layer.lora_variant), chance, inner)
+    down_hooks = _hooks(layer.lora_A[name])
+    return AdapterKind(
+        rank=layer.r[name],
+        scale=layer.scaling[name],
+        is_dora=bool(layer.lora_variant),
+        input_dropout=getattr(layer.lora_dropout[name], "p", 0.0),
+        inner_dropout=down_hooks[0] if down_hooks else InnerDropout(),
+    )
 
 
 def is_original(kind: type, name: str) -> bool:
-    """By where its code was written, so that a patch made before this module was imported counts too."""
+    """Whether a class's method is unpatched.
+
+    It goes by where the code was written, so that a patch made before this module was imported counts too.
+    """
     method = getattr(kind, name)
-    if getattr(method, "__globals__", {}).get("__name__") == "transformers.modeling_layers":  # Its own checkpointing.
+    defined_in = getattr(method, "__globals__", {}).get("__name__")
+    if defined_in == "transformers.modeling_layers":  # transformers' wrapper for gradient checkpointing.
         method = inspect.unwrap(method)
     code = getattr(method, "__code__", None)
-    written = inspect.getfile(kind), f"{kind.__name__}.{name}"
-    return code is not None and (code.co_filename, code.co_qualname) == written
+    if code is None:
+        return False
+    return code.co_filename == inspect.getfile(kind) and code.co_qualname == f"{kind.__name__}.{name}"
 
 
 def _is_stock_lora(layer: Any) -> bool:
     if list(layer.lora_A) != layer.active_adapters or len(layer.lora_A) != 1:
         return False
-    if layer.merged or any(layer.lora_bias.values()) or not (kind := adapter_kind(layer)) or kind.input_dropout == 1:
+    if layer.merged or any(layer.lora_bias.values()):
+        return False
+    kind = adapter_kind(layer)
+    if kind is None or kind.input_dropout == 1:
         return False
     # With dropout, peft's DoRA multiplies by the frozen weight a second time.
-    is_plain_dora = kind == kind.without_dropout() and getattr(layer.base_layer, "weight_scale", None) is None
+    is_plain_dora = not kind.has_dropout and getattr(layer.base_layer, "weight_scale", None) is None
     return all(type(variant) is DoraLinearVariant and is_plain_dora for variant in layer.lora_variant.values())
 
 
@@ -83,31 +107,39 @@ def _is_stock_linear(layer: Any) -> bool:
 
 
 def can_join(layers: Sequence[Any]) -> bool:
-    if not all(map(_is_stock_linear, layers)):
+    """Whether these are frozen stock layers of one shape, with one kind of adapter or none."""
+    if not all(_is_stock_linear(layer) for layer in layers):
         return False
-    plains = map(plain_layer, layers)
-    return len(set(map(adapter_kind, layers))) == 1 == len({(p.weight.shape, p.bias is None) for p in plains})
+    kinds = {adapter_kind(layer) for layer in layers}
+    shapes = {(plain.weight.shape, plain.bias is None) for plain in map(plain_layer, layers)}
+    return len(kinds) == 1 and len(shapes) == 1
 
 
 def is_frozen_norm(norm: nn.Module) -> bool:
+    """Whether this is a stock LayerNorm with a frozen weight and a frozen bias."""
     return type(norm) is nn.LayerNorm and [p.requires_grad for p in norm.parameters()] == [False, False]
 
 
 def has_stock_modules(block: nn.Module, methods: Collection[Method], functions: Collection[str] = ()) -> bool:
-    """None is of another class, hooked or patched, and the only dropout is that of adapters."""
+    """Whether no module of the block is of another class, hooked or patched, and only adapters have dropout."""
     adapters: list[Any] = [module for module in block.modules() if type(module) is lora.Linear]
     downs = {down for layer in adapters for down in layer.lora_A.values()}
     dropouts = {dropout for layer in adapters for dropout in layer.lora_dropout.values()}
     types = {kind for kind, _ in methods} | CONTAINERS
 
     def is_stock(module: nn.Module) -> bool:
-        is_patched = vars(module).keys() & set(functions) or ("forward" in vars(module) and not is_unified(module))
-        drops = isinstance(module, nn.Dropout) and module.p and module not in dropouts
-        hooks = list(map(type, _hooks(module)))
-        is_hooked = hooks and not (module in downs and hooks == [InnerDropout])
-        return type(module) in types and not (is_patched or drops or is_hooked)
+        if type(module) not in types:
+            return False
+        if any(name in vars(module) for name in functions):
+            return False
+        if "forward" in vars(module) and not is_unified(module):
+            return False
+        if isinstance(module, nn.Dropout) and module.p and module not in dropouts:
+            return False
+        hook_types = [type(hook) for hook in _hooks(module)]
+        return not hook_types or (module in downs and hook_types == [InnerDropout])
 
-    return all(map(is_stock, block.modules()))
+    return all(is_stock(module) for module in block.modules())
 
 
 class Watch:
@@ -118,27 +150,41 @@ class Watch:
 
     def __init__(self, blocks: Sequence[nn.Module], methods: Sequence[Method], attributes: Sequence[str]) -> None:
         modules: list[Any] = [module for block in blocks for module in block.modules()]
-        self.methods, self.adapters = methods, [module for module in modules if type(module) is lora.Linear]
-        in_adapters = {inner for layer in self.adapters for inner in layer.modules() if inner is not layer.base_layer}
-        self.droppers = [
-            module
-            for layer in self.adapters
-            if (kind := adapter_kind(layer)) and kind != kind.without_dropout()
-            for module in (*layer.lora_A.values(), *layer.lora_dropout.values())
-        ]
-        # transformers hooks its own classes, so those are looked at one by one.
-        self.recorded = [module for module in modules if type(module).__module__.startswith("transformers.")]
-        self.attributes, self.names = zip(
-            *((vars(module), name) for module in modules for name in attributes if hasattr(module, name)), strict=True
-        )
-        self.tables: list[Any] = list(filter(None, map(torch_private.children_of, modules)))
-        self.tables += [t for module in set(modules) - set(self.recorded) for t in torch_private.hook_tables(module)]
-        self.tables += [t for layer in self.adapters for t in (layer.merged_adapters, layer.lora_variant)]
+        self.methods = methods
+        self.adapters = [module for module in modules if type(module) is lora.Linear]
         self.scales_as_fused = self._scales()
-        self.tables_as_fused = list(map(copy.copy, self.tables))
+
+        # The modules whose training mode turns an adapter's dropout on.
+        self.dropout_modules: list[nn.Module] = []
+        for layer in self.adapters:
+            kind = adapter_kind(layer)
+            if kind and kind.has_dropout:
+                self.dropout_modules += [*layer.lora_A.values(), *layer.lora_dropout.values()]
+
+        # Two parallel lists: a module's `__dict__`, and the name of an attribute to look up in it.
+        self.attribute_dicts: list[dict[str, Any]] = []
+        self.attribute_names: list[str] = []
+        for module in modules:
+            for name in attributes:
+                if hasattr(module, name):
+                    self.attribute_dicts.append(vars(module))
+                    self.attribute_names.append(name)
+
+        # transformers hooks its own classes, so their hooks are looked at one by one and not as whole tables.
+        self.transformers_modules = [m for m in modules if type(m).__module__.startswith("transformers.")]
+
+        # Live dicts and lists, to be compared with their copies.
+        self.tables: list[Any] = [children for children in map(torch_private.children_of, modules) if children]
+        for module in set(modules) - set(self.transformers_modules):
+            self.tables += torch_private.hook_tables(module)
+        for layer in self.adapters:
+            self.tables += [layer.merged_adapters, layer.lora_variant]
+        self.tables_as_fused = [copy.copy(table) for table in self.tables]
+
         self.parameter_tables = [table.values() for table in map(torch_private.parameters_of, modules) if table]
         self.parameters = [parameter for block in blocks for parameter in block.parameters()]
-        # Switching an adapter off also freezes it, which changes nothing here.
+        # Without the adapters' weights: switching an adapter off also freezes it, which changes nothing here.
+        in_adapters = {inner for layer in self.adapters for inner in layer.modules() if inner is not layer.base_layer}
         self.frozen = [p for module in modules if module not in in_adapters for p in module.parameters(recurse=False)]
         self.as_fused = self._snapshot()
 
@@ -146,29 +192,33 @@ class Watch:
         return list(chain.from_iterable(map(dict.values, map(attrgetter("scaling"), self.adapters))))
 
     def _scales_are_alike(self) -> bool:
-        """A stack reads one scale for all its layers."""
-        return len(set(zip(self.scales_as_fused, self._scales(), strict=False))) == len(set(self.scales_as_fused))
+        """Whether adapters that had one scale when they were fused still have one, since a stack reads only one."""
+        then_and_now = set(zip(self.scales_as_fused, self._scales(), strict=False))
+        return len(then_and_now) == len(set(self.scales_as_fused))
 
     def _snapshot(self) -> list[Any]:
         return [
             [getattr(kind, name) for kind, name in self.methods],
-            list(map(dict.get, self.attributes, self.names)),
+            list(map(dict.get, self.attribute_dicts, self.attribute_names)),
             list(map(attrgetter("active_adapters"), self.adapters)),
             list(map(id, chain.from_iterable(self.parameter_tables))),
             list(map(Tensor.data_ptr, self.parameters)),
             any(map(attrgetter("requires_grad"), self.frozen)),
-            any(map(_hooks, self.recorded)),
+            any(map(_hooks, self.transformers_modules)),
         ]
 
     def is_unchanged(self) -> bool:
-        """The adapters may be off or scaled, and their dropout off, if that holds for all of them."""
-        switches = map(attrgetter("disable_adapters"), self.adapters), map(attrgetter("training"), self.droppers)
-        if any(len(set(each)) > 1 for each in switches) or any(torch_private.global_hook_tables()):
+        """Whether the fused path is still right. Adapters may be off, scaled or without dropout, if all of them are."""
+        disabled_states = set(map(attrgetter("disable_adapters"), self.adapters))
+        training_states = set(map(attrgetter("training"), self.dropout_modules))
+        if len(disabled_states) > 1 or len(training_states) > 1:
+            return False
+        if any(torch_private.global_hook_tables()):
             return False
         return self.tables == self.tables_as_fused and self._snapshot() == self.as_fused and self._scales_are_alike()
 
     def adapters_are_on(self) -> bool:
-        return not any(layer.disable_adapters for layer in self.adapters[:1])
+        return not self.adapters or not self.adapters[0].disable_adapters
 
-    def drops(self) -> bool:
-        return any(module.training for module in self.droppers[:1])
+    def dropout_is_on(self) -> bool:
+        return bool(self.dropout_modules) and self.dropout_modules[0].training
