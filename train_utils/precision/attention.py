@@ -26,16 +26,21 @@ def attend(
     **options: Any,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` in the dtype of `value`."""
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    query = query.to(value.dtype)
+    key = key.to(value.dtype)
     if attn_mask is not None and attn_mask.is_floating_point() and attn_mask.dtype != value.dtype:
         # A large negative number must not round to -inf: a fully masked row would turn into NaN.
         attn_mask = attn_mask.to(value.dtype).clamp(min=torch.finfo(value.dtype).min)
     if query.is_mps:
         # Several torch releases give silently wrong results for strided inputs.
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
-        attn_mask = None if attn_mask is None else attn_mask.contiguous()
-        is_large = query.shape[:-1].numel() * key.shape[-2] > MAX_SCORES
-        if not is_causal and (is_large or key.shape[-2] > longest_reduction(key.device)):
+        query = query.contiguous()
+        key = key.contiguous()
+        value = value.contiguous()
+        if attn_mask is not None:
+            attn_mask = attn_mask.contiguous()
+        has_many_scores = query.shape[:-1].numel() * key.shape[-2] > MAX_SCORES
+        has_many_keys = key.shape[-2] > longest_reduction(key.device)
+        if not is_causal and (has_many_scores or has_many_keys):
             return attend_in_chunks(query, key, value, attn_mask, dropout_p=dropout_p, **options)
     return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
@@ -43,30 +48,39 @@ def attend(
 def _attend_in_short_sums(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout_p: float = 0, scale: float | None = None
 ) -> Tensor:
-    """For more keys than one product may sum over, as the VAE has from 1456 px on."""
-    most = longest_reduction(key.device)
+    """Compute softmax(query @ key.T * scale) @ value, a few keys at a time.
+
+    It is for more keys than one product may sum over, as the VAE has from 1456 px on.
+    """
+    max_keys = longest_reduction(key.device)
     query = query * (scale or query.shape[-1] ** -0.5)
-    scores = torch.cat([query @ part.mT for part in key.split(most, dim=-2)], dim=-1).float()
+    scores = torch.cat([query @ part.mT for part in key.split(max_keys, dim=-2)], dim=-1).float()
     if mask is not None:
         scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
     weights = F.dropout(scores.softmax(dim=-1), dropout_p).to(value.dtype)
-    pairs = zip(weights.split(most, dim=-1), value.split(most, dim=-2), strict=True)
+    pairs = zip(weights.split(max_keys, dim=-1), value.split(max_keys, dim=-2), strict=True)
     return torch.stack([part.contiguous() @ values for part, values in pairs]).sum(0)
 
 
 def attend_in_chunks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
-    """MPS keeps the whole score matrix for backward. Queries are independent, so take a few at a time and recompute."""
-    rows = max(1, MAX_SCORES // (query.shape[:-2].numel() * key.shape[-2]))
-    is_long = key.shape[-2] > longest_reduction(key.device)
-    function, outputs = _attend_in_short_sums if is_long else F.scaled_dot_product_attention, []
+    """Attend with a few queries at a time, and recompute them in backward, for which MPS would keep all the scores."""
+    scores_per_query = query.shape[:-2].numel() * key.shape[-2]
+    rows = max(1, MAX_SCORES // scores_per_query)
+    has_many_keys = key.shape[-2] > longest_reduction(key.device)
+    function = _attend_in_short_sums if has_many_keys else F.scaled_dot_product_attention
+    outputs = []
     for start in range(0, query.shape[-2], rows):
         part = query[..., start : start + rows, :].contiguous()
-        part_mask = mask if mask is None or mask.shape[-2] == 1 else mask[..., start : start + rows, :].contiguous()
+        part_mask = mask
+        if mask is not None and mask.shape[-2] != 1:  # Otherwise one row serves every query.
+            part_mask = mask[..., start : start + rows, :].contiguous()
         outputs.append(checkpointed(function, part, key, value, part_mask, **options))
     return torch.cat(outputs, dim=-2)
 
 
 class _OneDtype(TorchFunctionMode):
+    """Sends SDPA calls to `attend` and, without autocast, casts a linear layer's input to its weight's dtype."""
+
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") == "scaled_dot_product_attention":
             func = attend

@@ -19,7 +19,13 @@ from .. import ranks
 from ..errors import TrainingError
 from ..private import torch_private
 
-LIBRARY_BYTES = 1 << 28  # What a device's libraries take when they are first used.
+MIB = 1 << 20
+LIBRARY_BYTES = 256 * MIB  # What a device's libraries take when they are first used.
+# Parameters of glibc's mallopt.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+# By controller: cgroups v2 names none, and v1 has one for memory.
+CGROUP_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 def launcher_wants_cpu() -> bool:
@@ -28,13 +34,13 @@ def launcher_wants_cpu() -> bool:
 
 def resolve_device(requested: str | torch.device | None = None) -> torch.device:
     """The requested device, else the launcher's choice, else the best one present."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    is_present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = [name for name in is_present if is_present[name]]  # The best comes first.
     if requested in (None, "auto"):
-        requested = "cpu" if launcher_wants_cpu() else next(name for name in present if present[name])
+        requested = "cpu" if launcher_wants_cpu() else present[0]
     device = torch.device(requested or "cpu")
-    if not present.get(device.type):
-        names = ", ".join(name for name in present if present[name])
-        raise TrainingError(f"device {device} is not available; this machine has: {names}")
+    if device.type not in present:
+        raise TrainingError(f"device {device} is not available; this machine has: {', '.join(present)}")
     if device.type == "mps" and ranks.from_launcher("WORLD_SIZE", 1) > 1:
         raise TrainingError("several processes cannot share the mps device; launch with --num_processes 1")
     return device
@@ -56,19 +62,21 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def check_can_compile(device: torch.device) -> None:
-    """torch itself would complain only in the first step, with a long traceback."""
+    """Stop if `--compile` cannot work here. torch would complain only in the first step, with a long traceback."""
     if device.type == "cuda":
         if not importlib.util.find_spec("triton"):
             package = "triton-windows" if platform.system() == "Windows" else "triton"
             raise TrainingError(f"--compile needs Triton: pip install {package}, or drop the flag")
         if torch.cuda.get_device_capability(device) < (7, 0):
             raise TrainingError("--compile needs Triton, which does not support cards as old as this; drop the flag")
-    elif device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
-        raise TrainingError("--compile on a CPU needs a C++ compiler on the PATH; install one, or drop the flag")
+    elif device.type == "cpu":
+        compilers = (os.environ.get("CXX", "g++"), "clang++", "cl")
+        if not any(shutil.which(compiler) for compiler in compilers):
+            raise TrainingError("--compile on a CPU needs a C++ compiler on the PATH; install one, or drop the flag")
 
 
 def refuses_bf16(device: torch.device) -> bool:
-    """Unless --allow_mps_bf16 is given."""
+    """Whether bf16 is refused on this device unless --allow_mps_bf16 is given."""
     return device.type == "mps"
 
 
@@ -95,7 +103,7 @@ def _has_windows_driver() -> bool:
 
 
 def configure_allocator(device: torch.device) -> None:
-    """Call it before the first tensor reaches the device."""
+    """Set up CUDA's allocator. Call it before the first tensor reaches the device."""
     if device.type != "cuda":
         return
     if _has_windows_driver():
@@ -109,13 +117,13 @@ def configure_allocator(device: torch.device) -> None:
 
 
 def reserve(device: torch.device, sizes: Iterable[int]) -> None:
-    """One segment for tensors of these sizes that come next. In torch's usual small ones, 7% would stay empty."""
+    """Allocate one segment for the tensors of these sizes that come next. torch's small ones would stay 7% empty."""
     if device.type == "cuda":  # Up to a MiB, tensors come from another pool.
-        torch.empty(sum(size for size in sizes if size > 1 << 20), dtype=torch.uint8, device=device)
+        torch.empty(sum(size for size in sizes if size > MIB), dtype=torch.uint8, device=device)
 
 
 def release_host_memory() -> None:
-    """glibc keeps freed blocks that lie between live ones, which after loading a model can be gigabytes."""
+    """Make glibc give back the freed blocks between live ones, which after loading a model can be gigabytes."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -126,9 +134,9 @@ def return_freed_host_memory(device: torch.device, *, at_once: bool) -> None:
     At once is slower, but a CPU run's size then follows its plan.
     """
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, smallest_returned = -1, -3, 1 << (20 if at_once else 25)
-        ctypes.CDLL(None).mallopt(mmap_threshold, smallest_returned)
-        ctypes.CDLL(None).mallopt(trim_threshold, 2 * smallest_returned)
+        smallest_returned = MIB if at_once else 32 * MIB
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, smallest_returned)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2 * smallest_returned)
         release_host_memory()
 
 
@@ -149,15 +157,23 @@ def memory_in_use(device: torch.device) -> int:
 
 def cgroup_limits(root: Path = Path("/")) -> list[int]:
     """The memory limits that Docker or Slurm have put on this process, in cgroups of either version."""
-    membership, files = root / "proc/self/cgroup", []
-    for line in membership.read_text("utf-8").splitlines() if membership.exists() else ():
+    membership = root / "proc/self/cgroup"
+    if not membership.exists():
+        return []
+    limits = []
+    for line in membership.read_text("utf-8").splitlines():
         _, controller, group = line.split(":", 2)
-        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
-            own = PurePosixPath(group.lstrip("/"))
-            files += [root / "sys/fs/cgroup" / controller / folder / name for folder in (own, *own.parents)]
-    return [
-        int(text) for file in files if os.access(file, os.R_OK) and (text := file.read_text("ascii").strip()) != "max"
-    ]
+        if controller not in CGROUP_LIMIT_FILES:
+            continue
+        group_path = PurePosixPath(group.lstrip("/"))
+        for folder in (group_path, *group_path.parents):
+            file = root / "sys/fs/cgroup" / controller / folder / CGROUP_LIMIT_FILES[controller]
+            if not os.access(file, os.R_OK):
+                continue
+            text = file.read_text("ascii").strip()
+            if text != "max":
+                limits.append(int(text))
+    return limits
 
 
 def memory_available(device: torch.device) -> int:
@@ -180,8 +196,9 @@ def allow_tf32(device: torch.device) -> bool:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """cuDNN rounds fp32 convolutions to TF32 by default, which differs from a CPU by more than fp32's rounding."""
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    """Stop cuDNN from rounding fp32 convolutions to TF32, which differs from a CPU by more than fp32's rounding."""
+    before = torch.backends.cudnn.allow_tf32
+    torch.backends.cudnn.allow_tf32 = False
     try:
         yield
     finally:

@@ -16,7 +16,10 @@ Result = TypeVar("Result")
 def first_that_fits(
     work: Callable[[Setting], Result], settings: Sequence[Setting], notice: str, device: torch.device
 ) -> tuple[Result, Setting]:
-    """`work` with each setting in turn, until one does not run out of memory. `notice` has `{}` for the next one."""
+    """Call `work` with each setting until one fits in memory, and return its result and that setting.
+
+    `notice` is the warning before each new try, with `{}` for its setting.
+    """
     for setting, following in zip(settings, settings[1:], strict=False):
         try:
             return work(setting), setting

@@ -11,7 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 
 def _replay_mps_randomness() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    """torch replays the CPU's and CUDA's generators but not this one, and would differentiate another dropout mask."""
+    """Return the contexts for the forward pass and for its recomputation, which replays MPS's generator.
+
+    torch replays only the CPU's and CUDA's, and would differentiate another dropout mask.
+    """
     at_forward = torch.mps.get_rng_state()
 
     @contextmanager

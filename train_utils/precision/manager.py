@@ -25,7 +25,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def resolve_precision(mixed_precision: str | None) -> str:
-    """`accelerate launch` passes its own flag, or its config file's value, in the environment."""
+    """Return the given precision, else the one that `accelerate launch` passes in the environment, else "no"."""
     name = (mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION") or "no").lower()
     if name not in DTYPES:
         raise TrainingError(f"mixed precision {name!r} is not supported; use no, fp16 or bf16")
@@ -38,7 +38,8 @@ def refuse_bf16_on_mps(
     """Raise `TrainingError` if the run would use bf16 on MPS. None stands for the resolved choice."""
     if resolve_precision(mixed_precision) != "bf16":
         return
-    if (resolve_device() if device in (None, "auto") else torch.device(device or "cpu")).type != "mps":
+    resolved = resolve_device() if device in (None, "auto") else torch.device(device or "cpu")
+    if resolved.type != "mps":
         return
     if not allow:
         raise TrainingError(
@@ -70,7 +71,8 @@ class AutocastManager:
         self.device = resolve_device(device)
         self.mixed_precision = resolve_precision(mixed_precision)
         self.allow_mps_bf16 = allow_mps_bf16
-        self.weight_dtype = self.compute_dtype = DTYPES[self.mixed_precision]
+        self.weight_dtype = DTYPES[self.mixed_precision]
+        self.compute_dtype = self.weight_dtype
         self.trainable_dtype = trainable_dtype
         self.frozen_dtype = frozen_dtype
         self.check_dtype(self.compute_dtype)
@@ -108,18 +110,19 @@ class AutocastManager:
         return torch.autocast(self.device.type, dtype=dtype, enabled=self.uses_autocast)
 
     def vae_dtype(self, vae_config: Mapping[str, Any]) -> torch.dtype:
-        """SDXL's stock VAE overflows in fp16. One that does not says so with `force_upcast: false`."""
+        """Return fp32, since SDXL's stock VAE overflows in fp16, unless this one's config has `force_upcast: false`."""
         return torch.float32 if vae_config.get("force_upcast", True) else self.weight_dtype
 
     def set_dtypes(self, model: nn.Module, trainable_dtype: torch.dtype = torch.float32) -> None:
         for module in model.modules():
             if hasattr(module, "running_mean") and not any(p.requires_grad for p in module.parameters()):
                 continue  # BatchNorm's weights must have the dtype of its statistics.
-            for parameter in () if getattr(module, "keeps_weight_dtype", False) else module.parameters(recurse=False):
+            if getattr(module, "keeps_weight_dtype", False):
+                continue  # It is quantized.
+            for parameter in module.parameters(recurse=False):
                 if parameter.is_floating_point():
-                    parameter.data = parameter.data.to(
-                        trainable_dtype if parameter.requires_grad else self.weight_dtype
-                    )
+                    dtype = trainable_dtype if parameter.requires_grad else self.weight_dtype
+                    parameter.data = parameter.data.to(dtype)
 
     def prepare(self, model: Model, trainable_dtype: torch.dtype | None = None, *, move: bool = True) -> Model:
         """Put `model` on the device in its dtypes, in place. Set `requires_grad` and add adapters first."""
@@ -139,11 +142,12 @@ class AutocastManager:
         return model
 
     def prepare_vae(self, vae: Model, dtype: torch.dtype | None = None) -> Model:
-        """As `prepare`. The VAE's `encode` and `decode` then keep to its dtype, even inside `autocast()`."""
+        """Put a VAE on the device. Its `encode` and `decode` then keep to its dtype, even inside `autocast()`."""
         dtype = dtype or self.vae_dtype(vae.config)  # type: ignore[arg-type]
         nn.Module.to(vae, self.device, dtype)
         for name in ("encode", "decode"):
-            setattr(vae, name, partial(_outside_autocast, partial(getattr(type(vae), name), vae), dtype))
+            method = partial(getattr(type(vae), name), vae)  # From the class, so that preparing twice wraps once.
+            setattr(vae, name, partial(_outside_autocast, method, dtype))
         if self.device.type == "mps":
             unify_attention_dtypes(vae)
             for module in vae.modules():
@@ -158,7 +162,8 @@ def _outside_autocast(method: Callable[..., Any], dtype: torch.dtype, x: Tensor,
 
 
 def _hook_once(module: nn.Module, hook: Callable[..., Any]) -> None:
-    if hook not in torch_private.forward_hook_tables(module)[0].values():
+    pre_hooks, _ = torch_private.forward_hook_tables(module)
+    if hook not in pre_hooks.values():
         module.register_forward_pre_hook(hook)
 
 

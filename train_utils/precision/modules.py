@@ -10,7 +10,7 @@ from torch import nn
 
 @contextmanager
 def evaluation_mode(*models: nn.Module) -> Iterator[None]:
-    """Each submodule gets its own mode back afterwards."""
+    """Put the models in evaluation mode inside the context. Each submodule gets its own mode back afterwards."""
     modes = [(module, module.training) for model in models for module in model.modules()]
     try:
         for model in models:
@@ -26,5 +26,5 @@ def _forward_of_class(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
-    """For wrapping. Unlike `module.forward`, it follows a later patch of the module's class."""
+    """Return the module's forward, for wrapping. Unlike `module.forward`, it follows a later patch of its class."""
     return vars(module).get("forward") or partial(_forward_of_class, module)

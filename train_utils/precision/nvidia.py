@@ -16,21 +16,27 @@ class Card(NamedTuple):
 
     @property
     def torch_index(self) -> str:
-        """CUDA 13 dropped the cards before Turing, and CUDA 12.6 lacks Blackwell."""
-        capability, driver = self.capability or 7.5, self.driver or FIRST_DRIVER[13]
+        """The pip index with torch for this card. CUDA 13 lacks the cards before Turing, and 12.6 lacks Blackwell."""
+        capability = self.capability or 7.5
+        driver = self.driver or FIRST_DRIVER[13]
         is_legacy = capability < 7.5 or (driver < FIRST_DRIVER[13] and capability < 10)
         return f"https://download.pytorch.org/whl/{'cu126' if is_legacy else 'cu130'}"
 
 
 def _ask_driver(fields: str) -> list[str]:
-    if not (program := shutil.which("nvidia-smi")):
+    """Return nvidia-smi's values of these fields for the first card, or nothing if it gives none."""
+    program = shutil.which("nvidia-smi")
+    if not program:
         return []
     command = [program, f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=20, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
-    return [value.strip() for line in result.stdout.splitlines()[:1] for value in line.split(",")]
+    lines = result.stdout.splitlines()
+    if not lines:
+        return []
+    return [value.strip() for value in lines[0].split(",")]
 
 
 def _is_on_the_bus() -> bool:
@@ -41,13 +47,17 @@ def _is_on_the_bus() -> bool:
 
 
 def _number(values: list[str], index: int) -> float | None:
-    text = ".".join(values[index].split(".")[:2]) if len(values) > index else ""
+    """Read a version such as 550.54.15 as 550.54. None if it is missing or no number."""
+    if index >= len(values):
+        return None
+    text = ".".join(values[index].split(".")[:2])
     return float(text) if text.replace(".", "").isdigit() else None
 
 
 def find_card() -> Card | None:
     # Old drivers refuse the last field.
-    if values := _ask_driver("name,driver_version,compute_cap") or _ask_driver("name,driver_version"):
+    values = _ask_driver("name,driver_version,compute_cap") or _ask_driver("name,driver_version")
+    if values:
         driver = _number(values, 1)
         return Card(values[0], int(driver) if driver else None, _number(values, 2))
     return Card("NVIDIA GPU") if _is_on_the_bus() else None

@@ -25,26 +25,29 @@ def _install_command(card: nvidia.Card) -> str:
 
 
 def _why_invisible(card: nvidia.Card) -> str:
-    hidden, cuda = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.version.cuda
+    cuda = torch.version.cuda
     install = f"Install the build for this card:\n  {_install_command(card)}"
     if cuda is None:
         driver = "" if card.driver else " No NVIDIA driver answers either, so install that too."
         return f"torch {torch.__version__} is a CPU-only build.{driver} {install}"
     if card.driver is None:
         return "no NVIDIA driver answers. Install or repair it and restart; in Docker, pass --gpus all."
-    if card.driver < (needed := nvidia.FIRST_DRIVER.get(int(cuda.split(".")[0]), 0)):
+    cuda_major = int(cuda.split(".")[0])
+    needed = nvidia.FIRST_DRIVER.get(cuda_major, 0)
+    if card.driver < needed:
         has_older_build = card.driver >= nvidia.FIRST_DRIVER[12] and card.torch_index.endswith("cu126")
         other = f" Or: {install}" if has_older_build else ""
         return (
             f"its driver is version {card.driver}, and CUDA {cuda} needs {needed} or later. Update the driver.{other}"
         )
-    if hidden is not None:
-        return f"CUDA_VISIBLE_DEVICES is set to {hidden!r}, which hides it. Unset that variable."
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_devices is not None:
+        return f"CUDA_VISIBLE_DEVICES is set to {visible_devices!r}, which hides it. Unset that variable."
     return f"CUDA {cuda} does not start. If restarting the machine does not help: {install}"
 
 
 def _has_kernels(capability: tuple[int, int]) -> bool:
-    """Binary kernels run on later cards of their generation, and PTX on any later card."""
+    """Whether torch has kernels for a card: binary ones run on later cards of their generation, PTX on any later."""
     for name in torch.cuda.get_arch_list():
         kind, _, number = name.partition("_")
         built = divmod(int(number.rstrip("af")), 10)
@@ -53,18 +56,27 @@ def _has_kernels(capability: tuple[int, int]) -> bool:
     return False
 
 
+def _check_has_kernels() -> None:
+    major, minor = torch.cuda.get_device_capability()
+    if _has_kernels((major, minor)):
+        return
+    name = torch.cuda.get_device_name()
+    capability = major + minor / 10
+    found = nvidia.find_card()
+    card = nvidia.Card(name, found.driver if found else None, capability)
+    raise TrainingError(
+        f"torch {torch.__version__} has no kernels for the {name} (compute capability {capability}). Install the "
+        f"build for this card:\n  {_install_command(card)}\n{WAY_OUT}"
+    )
+
+
 def check_gpu_is_used(requested: str) -> None:
-    """`requested` is the value of `--device`."""
+    """Stop if the machine has a GPU that torch cannot use. `requested` is the value of `--device`."""
     if requested not in ("auto", "cuda") or (requested == "auto" and launcher_wants_cpu()):
         return
     if torch.cuda.is_available():
-        if torch.version.cuda and not _has_kernels(capability := torch.cuda.get_device_capability()):
-            name, number = torch.cuda.get_device_name(), capability[0] + capability[1] / 10
-            driver = found.driver if (found := nvidia.find_card()) else None
-            raise TrainingError(
-                f"torch {torch.__version__} has no kernels for the {name} (compute capability {number}). Install the "
-                f"build for this card:\n  {_install_command(nvidia.Card(name, driver, number))}\n{WAY_OUT}"
-            )
+        if torch.version.cuda:
+            _check_has_kernels()
     elif card := nvidia.find_card():
         raise TrainingError(f"torch cannot use this machine's {card.name}: {_why_invisible(card)}\n{WAY_OUT}")
     elif requested == "auto" and (torch.xpu.is_available() or shutil.which("xpu-smi")):
