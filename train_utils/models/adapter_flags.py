@@ -56,7 +56,9 @@ def _adapted_parts(model: nn.Module) -> list[tuple[nn.Module, list[Origin]]]:
 
 def _continued_parts(model: nn.Module) -> Iterator[tuple[nn.Module, Origin]]:
     for part, origins in _adapted_parts(model):
-        yield from ((part, origin) for origin in origins if origin.stored)
+        for origin in origins:
+            if origin.stored:
+                yield part, origin
 
 
 def _stored_layers(model: nn.Module) -> list[StoredLayer]:
@@ -77,7 +79,7 @@ def _smallest_targets(layers: Iterable[StoredLayer]) -> str | None:
     """The first choice of --lora_targets that includes all these layers."""
     for choice in UNET_TARGETS:
         endings = tuple(f".{ending}" for ending in (*UNET_TARGETS[choice], *TEXT_TARGETS[choice]))
-        if all(each.name.endswith(endings) for each in layers):
+        if all(stored.name.endswith(endings) for stored in layers):
             return choice
     return None
 
@@ -104,7 +106,7 @@ def _ranks_and_alphas(layers: Iterable[StoredLayer], opts: AdapterFlags) -> dict
         values.setdefault(rank_flag or ("rank", ""), []).append(stored.layer.rank)
         if alpha_flag or not rank_flag:  # Otherwise alpha follows the rank, in proportion.
             values.setdefault(alpha_flag or ("lora_alpha", ""), []).append(stored.layer.alpha)
-    return {flag: _commonest(own) for flag, own in values.items()}
+    return {flag: _commonest(numbers) for flag, numbers in values.items()}
 
 
 def options_from_init_lora(model: nn.Module, options: object) -> dict[str, Any]:
@@ -113,13 +115,16 @@ def options_from_init_lora(model: nn.Module, options: object) -> dict[str, Any]:
     Empty without --init_lora, and also if some part of the model gets a new adapter: the options then describe that.
     """
     parts = _adapted_parts(model)
-    is_all_continued = parts and all(origins and all(each.stored for each in origins) for _, origins in parts)
-    if not is_all_continued:
+    if not parts:
         return {}
+    for _, origins in parts:
+        is_continued = origins and all(origin.stored for origin in origins)
+        if not is_continued:
+            return {}
     layers = _stored_layers(model)
     values = {
-        "adapter_type": _commonest(each.layer.kind for each in layers),
-        "use_dora": any(each.layer.is_dora for each in layers),
+        "adapter_type": _commonest(stored.layer.kind for stored in layers),
+        "use_dora": any(stored.layer.is_dora for stored in layers),
     }
     if targets := _smallest_targets(layers):
         values["lora_targets"] = targets
@@ -130,7 +135,7 @@ def options_from_init_lora(model: nn.Module, options: object) -> dict[str, Any]:
 
 
 def _layer_contradictions(model: nn.Module, opts: AdapterFlags) -> Iterator[str]:
-    """Where the patterns ask for other layers, ranks or alphas than the file has."""
+    """Describe where the patterns ask for other layers, ranks or alphas than the file has."""
     targets = compiled("target_pattern", opts.target_pattern)
     exclusions = compiled("exclude_pattern", opts.exclude_pattern)
     for part, origin in _continued_parts(model):
@@ -141,7 +146,8 @@ def _layer_contradictions(model: nn.Module, opts: AdapterFlags) -> Iterator[str]
             if is_stored and is_excluded:
                 yield f"--exclude_pattern leaves out {name}, which it adapts"
                 break
-            if targets and not is_excluded and is_stored != any(pattern.search(name) for pattern in targets):
+            is_targeted = any(pattern.search(name) for pattern in targets)
+            if targets and not is_excluded and is_stored != is_targeted:
                 verdict = "leaves out {}, which it adapts" if is_stored else "takes in {}, which it does not adapt"
                 yield f"--target_pattern {verdict.format(name)}"
                 break
@@ -167,7 +173,7 @@ def _shown(value: object) -> str:
 
 
 def _option_contradictions(model: nn.Module, opts: AdapterFlags, given: frozenset[str]) -> Iterator[str]:
-    """Where an option that the user gave has another value than the file."""
+    """Describe where an option that the user gave has another value than the file."""
     if opts.target_pattern:  # It takes the place of --lora_targets.
         given -= {"lora_targets"}
     in_file = options_from_init_lora(model, opts)
@@ -180,7 +186,7 @@ def _option_contradictions(model: nn.Module, opts: AdapterFlags, given: frozense
         if not is_same:
             yield f"--{option} {_shown(asked)}, where it has {_shown(value)}"
     factor = opts.lokr_factor
-    if in_file and factor and not all(_has_lokr_factor(each.layer, factor) for each in _stored_layers(model)):
+    if in_file and factor and not all(_has_lokr_factor(stored.layer, factor) for stored in _stored_layers(model)):
         yield f"--lokr_factor {factor}, where it has another"
 
 

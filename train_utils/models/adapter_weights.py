@@ -23,6 +23,7 @@ PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
+    """Add a peft adapter to `model`, in fp32. Weights that the script has made trainable stay so."""
     is_plain = type(config) is peft.LoraConfig and not config.use_dora and config.init_lora_weights in PLAIN_INITS
     if not is_plain and any(p.element_size() == 1 for p in model.parameters()):
         raise TrainingError("--frozen_dtype fp8 works with plain LoRA only; use --frozen_dtype fp16")
@@ -38,9 +39,10 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
         except ValueError as error:
             raise TrainingError(f"peft cannot add this {type(config).__name__}: {error}") from error
     peft_private.mark_as_adapted(model)
-    for layer in adapter_layers(model).values() if getattr(config, "use_dora", False) else ():
-        if isinstance(layer.get_base_layer(), nn.Conv2d) and adapter_name in layer.lora_magnitude_vector:
-            layer.lora_magnitude_vector[adapter_name].register_forward_pre_hook(_call_base_layer, with_kwargs=True)
+    if getattr(config, "use_dora", False):
+        for layer in adapter_layers(model).values():
+            if isinstance(layer.get_base_layer(), nn.Conv2d) and adapter_name in layer.lora_magnitude_vector:
+                layer.lora_magnitude_vector[adapter_name].register_forward_pre_hook(_call_base_layer, with_kwargs=True)
     for name, parameter in model.named_parameters():
         # peft has frozen whatever the script had made trainable. An earlier adapter stays frozen, since it is now off.
         if parameter in trainable and not _is_of_an_adapter(name, model):
@@ -50,10 +52,15 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
 
 
 def _call_base_layer(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """With dropout, peft's DoRA convolves an fp32 input with the frozen weight itself, which only autocast allows."""
-    x, base_layer = args[0], kwargs["base_layer"]
-    if kwargs["base_result"] is None and x.dtype != base_layer.weight.dtype:
-        kwargs["base_result"] = None if torch.is_autocast_enabled(x.device.type) else base_layer(x)
+    """Hand peft's DoRA the frozen convolution's result.
+
+    With dropout, it would convolve an fp32 input with the frozen weight itself, which only autocast allows.
+    """
+    x = args[0]
+    base_layer = kwargs["base_layer"]
+    would_mix_dtypes = kwargs["base_result"] is None and x.dtype != base_layer.weight.dtype
+    if would_mix_dtypes and not torch.is_autocast_enabled(x.device.type):
+        kwargs["base_result"] = base_layer(x)
 
 
 def _is_of_an_adapter(name: str, model: Any) -> bool:
@@ -70,6 +77,7 @@ def trained_adapters(model: nn.Module) -> list[str]:
 
 
 def _parts(layer: nn.Module, adapter_name: str) -> dict[str, nn.Parameter]:
+    """Return a layer's adapter weights by their short names, such as "lora_A"."""
     ending = rf"\.{re.escape(adapter_name)}(\.weight)?$"
     return {re.sub(ending, "", name): value for name, value in adapter_parameters(layer, adapter_name).items()}
 
@@ -84,19 +92,26 @@ def fits_lora_files(model: Any, adapter_name: str) -> bool:
     config = model.peft_config[adapter_name]
     if type(config) not in FILE_KINDS or getattr(config, "init_lora_weights", True) not in PLAIN_INITS:
         return False
-    layers = {layer: parts for layer in adapter_layers(model).values() if (parts := _parts(layer, adapter_name))}
     is_dora = getattr(config, "use_dora", False)
-    return sum(map(len, layers.values())) == len(adapter_parameters(model, adapter_name)) and all(
-        is_complete(parts)
-        and isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d)
-        and (is_dora or adapter_name not in getattr(layer, "lora_variant", ()))
-        for layer, parts in layers.items()
-    )
+    weights_in_layers = 0
+    for layer in adapter_layers(model).values():
+        parts = _parts(layer, adapter_name)
+        if not parts:
+            continue
+        is_other_variant = not is_dora and adapter_name in getattr(layer, "lora_variant", ())
+        if is_other_variant or not is_complete(parts) or not isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d):
+            return False
+        weights_in_layers += len(parts)
+    return weights_in_layers == len(adapter_parameters(model, adapter_name))
 
 
 def _adopt_lokr_shapes(module: Any, stored: Mapping[str, Tensor], adapter_name: str) -> None:
-    """A file does not say its `factor`. Any two Kronecker factors will do whose product has the weight's shape."""
-    weight, first = module.get_base_layer().weight, stored["lokr_w1"]
+    """Give a LoKr layer the shapes of the stored factors, if their Kronecker product has the weight's shape.
+
+    A file does not say its `factor`, so peft may have chosen other shapes.
+    """
+    weight = module.get_base_layer().weight
+    first = stored["lokr_w1"]
     second = stored["lokr_w2"] if "lokr_w2" in stored else stored["lokr_w2_a"] @ stored["lokr_w2_b"]
     if len(first) * len(second) == len(weight) and first.numel() * second.numel() == weight.numel():
         for part in ("lokr_w1", "lokr_w2", "lokr_w2_a", "lokr_w2_b"):
@@ -106,7 +121,8 @@ def _adopt_lokr_shapes(module: Any, stored: Mapping[str, Tensor], adapter_name: 
 
 
 def _config_for(layers: Mapping[str, AdapterLayer], dropout: float) -> Any:
-    kinds, settings = {layer.kind for layer in layers.values()}, peft_settings(layers)
+    kinds = {layer.kind for layer in layers.values()}
+    settings = peft_settings(layers)
     if len(kinds) > 1:
         raise TrainingError(f"an adapter that mixes {' and '.join(sorted(kinds))} in one model is not supported")
     if kinds == {"lora"}:
@@ -126,7 +142,9 @@ def load_layers(
         if layer.kind == "lokr":
             _adopt_lokr_shapes(modules[name], layer.tensors, adapter_name)
         parameters = _parts(modules[name], adapter_name)
-        if {k: p.shape for k, p in parameters.items()} != {k: t.shape for k, t in layer.tensors.items()}:
+        model_shapes = {part: parameter.shape for part, parameter in parameters.items()}
+        stored_shapes = {part: tensor.shape for part, tensor in layer.tensors.items()}
+        if model_shapes != stored_shapes:
             raise TrainingError(f"the adapter's tensors for {name} do not fit this model")
         with torch.no_grad():
             for part, parameter in parameters.items():
@@ -134,14 +152,19 @@ def load_layers(
 
 
 def collect_layers(model: nn.Module, adapter_name: str) -> dict[str, AdapterLayer]:
+    """Return an adapter's layers as a file holds them, in fp32."""
     layers = {}
     for name, module in adapter_layers(model).items():
-        if tensors := {part: value.detach().float() for part, value in _parts(module, adapter_name).items()}:
-            layer, scale = AdapterLayer(tensors, 0), module.scaling[adapter_name]
-            if not layer.is_low_rank:  # Readers ignore alpha for a full LoKr factor, so the weights take the scale.
-                tensors["lokr_w1"], scale = tensors["lokr_w1"] * scale, 1
-            layer.alpha = round(scale * layer.rank, 10)
-            layers[name] = layer.with_both_scales(module.get_base_layer().weight)
+        tensors = {part: value.detach().float() for part, value in _parts(module, adapter_name).items()}
+        if not tensors:
+            continue
+        layer = AdapterLayer(tensors, alpha=0)
+        scale = module.scaling[adapter_name]
+        if not layer.is_low_rank:  # Readers ignore alpha for a full LoKr factor, so the weights take the scale.
+            layer.tensors["lokr_w1"] = layer.tensors["lokr_w1"] * scale
+            scale = 1
+        layer.alpha = round(scale * layer.rank, 10)
+        layers[name] = layer.with_both_scales(module.get_base_layer().weight)
     return layers
 
 
@@ -163,14 +186,15 @@ def _towards_base(strength: float, layer: Any, inputs: tuple[Tensor, ...], outpu
 
 @contextmanager
 def with_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength: float = 1.0) -> Iterator[None]:
-    """Inside it, `model` computes as if they were merged. Its own weights are never changed, so nothing rounds."""
+    """Apply `layers` to `model` inside the context. Its own weights are never changed, so nothing rounds."""
     try:
         load_layers(model, layers)
-        for name, module in adapter_layers(model).items() if strength != 1 else ():
-            if layers[name].is_dora:  # A DoRA's update is not proportional to its scale.
-                module.register_forward_hook(partial(_towards_base, strength))
-            else:
-                module.scaling["default"] *= strength
+        if strength != 1:
+            for name, module in adapter_layers(model).items():
+                if layers[name].is_dora:  # A DoRA's update is not proportional to its scale.
+                    module.register_forward_hook(partial(_towards_base, strength))
+                else:
+                    module.scaling["default"] *= strength
         yield
     finally:
         for name, module in list(model.named_modules()):

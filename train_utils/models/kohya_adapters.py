@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.loha import LoHaLayer
@@ -19,7 +19,7 @@ from ..speed.dropout import InnerDropout, kept
 from .adapter_weights import adapter_layers, adapter_parameters
 
 KAIMING = partial(nn.init.kaiming_uniform_, a=math.sqrt(5))
-STARTS: dict[str, Callable[[Tensor], Any]] = {
+INITIALIZERS: dict[str, Callable[[Tensor], Any]] = {
     "lora_A": KAIMING,
     "lora_B": nn.init.zeros_,
     "hada_w1_a": partial(nn.init.normal_, std=0.1),
@@ -33,17 +33,18 @@ STARTS: dict[str, Callable[[Tensor], Any]] = {
 }
 
 
-def _layers(model: nn.Module, adapter_name: str, asker: str) -> list[Any]:
+def _layers(model: nn.Module, adapter_name: str, feature: str) -> list[Any]:
+    """Return the adapter's layers, or stop if `feature`, which is named in the message, cannot work on them."""
     layers = [layer for layer in adapter_layers(model).values() if adapter_parameters(layer, adapter_name)]
     for layer in layers:
         is_known = isinstance(layer, LoraLayer | LoHaLayer | LoKrLayer)
         if not (is_known and isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d)):
-            raise TrainingError(f"{asker} works on LoRA, LoHa and LoKr of linear and convolutional layers only")
+            raise TrainingError(f"{feature} works on LoRA, LoHa and LoKr of linear and convolutional layers only")
     return layers
 
 
 def _factors(layer: Any, adapter_name: str) -> dict[str, nn.Parameter]:
-    """The update is linear in each. DoRA's magnitude is not one of them."""
+    """Return the matrices whose product is the layer's update. DoRA's magnitude is not one of them."""
     parts = {name.partition(".")[0]: value for name, value in adapter_parameters(layer, adapter_name).items()}
     return {name: value for name, value in parts.items() if name.startswith(("lora_A", "lora_B", "hada_", "lokr_"))}
 
@@ -51,18 +52,21 @@ def _factors(layer: Any, adapter_name: str) -> dict[str, nn.Parameter]:
 def start_as_kohya(model: nn.Module, adapter_name: str) -> None:
     for layer in _layers(model, adapter_name, "--adapter_init kohya"):
         factors = _factors(layer, adapter_name)
-        for name in (name for name in factors if name in STARTS):
-            STARTS[name](factors[name])
+        for name, factor in factors.items():
+            if name in INITIALIZERS:
+                INITIALIZERS[name](factor)
         if "lokr_w2" in factors:  # A whole factor has no rank to divide by.
-            layer.alpha[adapter_name], layer.scaling[adapter_name] = layer.r[adapter_name], 1.0
+            layer.alpha[adapter_name] = layer.r[adapter_name]
+            layer.scaling[adapter_name] = 1.0
 
 
 def _update_with_dropout(opts: LayerOptions, layer: Any, adapter_name: str, **kwargs: Any) -> Tensor:
     update = type(layer).get_delta_weight(layer, adapter_name, **kwargs)
     if not layer.training:
         return update
-    rows = kept(opts.rank_dropout, update, len(update), *[1] * (update.ndim - 1))
-    return update * (rows * kept(opts.module_dropout, update))
+    row_shape = [len(update)] + [1] * (update.ndim - 1)
+    kept_rows = kept(opts.rank_dropout, update, *row_shape)
+    return update * (kept_rows * kept(opts.module_dropout, update))
 
 
 def add_dropouts(model: nn.Module, adapter_name: str, opts: LayerOptions) -> None:
@@ -81,38 +85,57 @@ def add_dropouts(model: nn.Module, adapter_name: str, opts: LayerOptions) -> Non
             )
 
 
+class _LimitedLayer(NamedTuple):
+    module: Any
+    adapter_name: str
+    factors: list[nn.Parameter]
+
+
 class NormLimit:
     """Shrinks each layer's update to a Frobenius norm of at most `limit`, by scaling its factors alike."""
 
     def __init__(self, model: nn.Module, limit: float) -> None:
         self.limit = limit
-        self.alike: dict[Any, list[tuple[Any, str, list[nn.Parameter]]]] = defaultdict(list)
-        for name in dict.fromkeys(name for layer in adapter_layers(model).values() for name in layer.active_adapters):
+        # Layers of one kind, scale and shape, whose norms are computed together.
+        self.groups: dict[Any, list[_LimitedLayer]] = defaultdict(list)
+        active = dict.fromkeys(name for layer in adapter_layers(model).values() for name in layer.active_adapters)
+        for name in active:
             for layer in _layers(model, name, "--scale_weight_norms"):
                 factors = list(_factors(layer, name).values())
                 if all(factor.requires_grad for factor in factors):
-                    kind = isinstance(layer, LoraLayer), layer.scaling[name], *(factor.shape for factor in factors)
-                    self.alike[kind].append((layer, name, factors))
+                    is_lora = isinstance(layer, LoraLayer)
+                    shapes = tuple(factor.shape for factor in factors)
+                    self.groups[is_lora, layer.scaling[name], shapes].append(_LimitedLayer(layer, name, factors))
 
     def _norms(self) -> Iterator[Tensor]:
-        for (is_lora, scale, *_), group in self.alike.items():
+        """Yield the norms of each group's updates."""
+        for (is_lora, scale, _), group in self.groups.items():
             if not is_lora:
-                updates = (type(layer).get_delta_weight(layer, name) for layer, name, _ in group)
+                # From the class, since the layer's own method may have dropout in it.
+                updates = (type(module).get_delta_weight(module, name) for module, name, _ in group)
                 yield torch.stack([update.float().norm() for update in updates])
                 continue
-            # |BA|^2 is the sum of (B'B) * (AA'), which are only rank by rank.
-            downs, ups = (torch.stack([own[side] for *_, own in group]).flatten(2).float() for side in (0, 1))
+            # |B A|^2 = sum((B.T B) * (A A.T)), and both of those are only rank by rank.
+            downs = torch.stack([layer.factors[0] for layer in group]).flatten(2).float()
+            ups = torch.stack([layer.factors[1] for layer in group]).flatten(2).float()
             yield scale * ((ups.mT @ ups) * (downs @ downs.mT)).sum(dim=(1, 2)).clamp(min=0).sqrt()
 
     @torch.no_grad()
     def apply(self) -> dict[str, float]:
-        """Returns metrics."""
-        if not self.alike:
+        """Shrink the updates that are over the limit, and return metrics to log."""
+        if not self.groups:
             return {}
         norms = torch.cat(list(self._norms())).tolist()
-        layers = (factors for group in self.alike.values() for *_, factors in group)
-        over = [(factors, norm) for factors, norm in zip(layers, norms, strict=True) if norm > self.limit]
-        if over:
-            ratios = [(self.limit / norm) ** (1 / len(factors)) for factors, norm in over for _ in factors]
-            torch_private.multiply_([factor for factors, _ in over for factor in factors], ratios)
-        return {"largest_update_norm": max(norms), "layers_shrunk": len(over)}
+        layers = [layer for group in self.groups.values() for layer in group]
+        factors = []
+        ratios = []
+        layers_shrunk = 0
+        for layer, norm in zip(layers, norms, strict=True):
+            if norm > self.limit:
+                count = len(layer.factors)
+                factors += layer.factors
+                ratios += [(self.limit / norm) ** (1 / count)] * count
+                layers_shrunk += 1
+        if layers_shrunk:
+            torch_private.multiply_(factors, ratios)
+        return {"largest_update_norm": max(norms), "layers_shrunk": layers_shrunk}

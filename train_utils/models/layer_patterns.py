@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -33,11 +33,12 @@ TEXT_TARGETS = {
 
 
 def pattern_name(name: str) -> str:
-    """What patterns see of a module or weight: from its component on, whatever transformers' version."""
+    """Return a module's or weight's name as patterns see it: from its component on, in any transformers version."""
     return name.removeprefix("text_encoders.").replace("text_model.", "")
 
 
 def adaptable_layers(model: nn.Module) -> dict[str, Any]:
+    """Return the linear and convolutional layers by name, each without its adapter and the layers inside that."""
     found = {}
     inner: set[nn.Module] = set()
     for name, module in model.named_modules():
@@ -47,58 +48,72 @@ def adaptable_layers(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _by_value(values: Mapping[str, Any], usual: Any) -> dict[str, Any]:
-    """As peft's patterns. It tries each of them on each layer, so there is only one for each value."""
-    names = defaultdict(list)
+def _as_peft_patterns(values: Mapping[str, Any], usual: Any) -> dict[str, Any]:
+    """Turn values by layer into peft's patterns: one for each value, since peft tries every one on every layer."""
+    names_by_value = defaultdict(list)
     for name, value in values.items():
-        names[value].append(re.escape(name))
-    return {"|".join(own): value for value, own in names.items() if value != usual}
+        names_by_value[value].append(re.escape(name))
+    return {"|".join(names): value for value, names in names_by_value.items() if value != usual}
+
+
+def _first_match(pairs: Iterable[tuple[re.Pattern[str], Any]], name: str, default: Any) -> Any:
+    """Return the value of the first pattern that `name` matches."""
+    return next((value for pattern, value in pairs if pattern.search(name)), default)
 
 
 def _targets(component: str, layers: Mapping[str, Any], config: Any, opts: LayerOptions) -> list[str]:
+    """Return the names of the layers that get an adapter."""
+
     def matches(option: str, name: str) -> bool:
-        return any(each.search(pattern_name(f"{component}.{name}")) for each in compiled(option, getattr(opts, option)))
+        patterns = compiled(option, getattr(opts, option))
+        return any(pattern.search(pattern_name(f"{component}.{name}")) for pattern in patterns)
 
-    def is_in_config(name: str) -> bool:
-        if isinstance(own := config.target_modules, str):
-            return re.fullmatch(own, name) is not None
-        return any(f".{name}".endswith(f".{ending}") for ending in own)
+    def is_wanted(name: str) -> bool:
+        if opts.target_pattern:
+            return matches("target_pattern", name)
+        if isinstance(config.target_modules, str):
+            return re.fullmatch(config.target_modules, name) is not None
+        return any(f".{name}".endswith(f".{ending}") for ending in config.target_modules)
 
-    wanted = (
-        name for name in layers if (matches("target_pattern", name) if opts.target_pattern else is_in_config(name))
-    )
-    return [name for name in wanted if not matches("exclude_pattern", name)]
+    return [name for name in layers if is_wanted(name) and not matches("exclude_pattern", name)]
 
 
 def config_for_layers(component: str, model: nn.Module, config: Any, opts: LayerOptions) -> Any:
     """A copy of `config` with the options' targets, ranks and alphas, or None if they leave this component out."""
-    config, layers = copy.deepcopy(config), adaptable_layers(model)
+    config = copy.deepcopy(config)
+    layers = adaptable_layers(model)
     has_ranks = opts.conv_rank or opts.conv_alpha or opts.rank_pattern or opts.alpha_pattern
     if not (has_ranks or opts.target_pattern or opts.exclude_pattern):
         return config
-    if not (targets := _targets(component, layers, config, opts)):
+    targets = _targets(component, layers, config, opts)
+    if not targets:
         return None
     config.target_modules = set(targets)
     if not has_ranks:
         return config
+
     usual_alpha = getattr(config, "lora_alpha", None) or getattr(config, "alpha", None)
     if usual_alpha is None or getattr(config, "rank_pattern", True) or getattr(config, "alpha_pattern", True):
         raise TrainingError(f"the script's {type(config).__name__} cannot take ranks or alphas by layer from flags")
     rank_pairs = numbers_by_pattern("rank_pattern", opts.rank_pattern, int)
     alpha_pairs = numbers_by_pattern("alpha_pattern", opts.alpha_pattern)
-    ranks, alphas = {}, {}
+    ranks = {}
+    alphas = {}
     for name in targets:
-        seen, is_conv = pattern_name(f"{component}.{name}"), getattr(layers[name], "kernel_size", (1, 1)) != (1, 1)
-        conv_rank, conv_alpha = (opts.conv_rank, opts.conv_alpha) if is_conv else (None, None)
-        ranks[name] = next((rank for each, rank in rank_pairs if each.search(seen)), conv_rank or config.r)
-        in_proportion = usual_alpha * ranks[name] / config.r
-        alphas[name] = next((alpha for each, alpha in alpha_pairs if each.search(seen)), conv_alpha or in_proportion)
-    config.rank_pattern, config.alpha_pattern = _by_value(ranks, config.r), _by_value(alphas, usual_alpha)
+        full_name = pattern_name(f"{component}.{name}")
+        is_conv = getattr(layers[name], "kernel_size", (1, 1)) != (1, 1)
+        conv_rank = opts.conv_rank if is_conv else None
+        conv_alpha = opts.conv_alpha if is_conv else None
+        ranks[name] = _first_match(rank_pairs, full_name, default=conv_rank or config.r)
+        proportional_alpha = usual_alpha * ranks[name] / config.r
+        alphas[name] = _first_match(alpha_pairs, full_name, default=conv_alpha or proportional_alpha)
+    config.rank_pattern = _as_peft_patterns(ranks, config.r)
+    config.alpha_pattern = _as_peft_patterns(alphas, usual_alpha)
     return config
 
 
 def check_patterns(opts: LayerOptions, skeleton: Callable[[str], nn.Module], *, is_strict: bool = False) -> None:
-    """Before any weights load: a pattern that matches no layer is mistyped.
+    """Report a pattern that matches no layer, and so is probably mistyped, before any weights load.
 
     Unless `is_strict`, only --target_pattern stops the run. That is for a run that has already begun with the pattern,
     and for a trial on the pocket model, which lacks some of SDXL's layers.
@@ -107,9 +122,10 @@ def check_patterns(opts: LayerOptions, skeleton: Callable[[str], nn.Module], *, 
         return
     names = [pattern_name(f"{part}.{name}") for part in ADAPTED_COMPONENTS for name in adaptable_layers(skeleton(part))]
     for option in PATTERN_OPTIONS:
+        has_number = option in ("rank_pattern", "alpha_pattern")
         for value in getattr(opts, option):
-            pattern = value.rpartition("=")[0] if option in PATTERN_OPTIONS[2:] else value
-            if not any(map(re.compile(pattern).search, names)):
+            pattern = value.rpartition("=")[0] if has_number else value
+            if not any(re.search(pattern, name) for name in names):
                 example = next(name for name in names if name.endswith("to_k"))
                 message = f"--{option} {pattern} matches no layer of this model, whose names are like {example}"
                 if is_strict or option == "target_pattern":

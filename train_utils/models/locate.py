@@ -41,7 +41,9 @@ class Repository:
     @property
     def local_path(self) -> Path | None:
         path = Path(self.name).expanduser()
-        return path if path.exists() else POCKET_MODEL if self.name == POCKET else None
+        if path.exists():
+            return path
+        return POCKET_MODEL if self.name == POCKET else None
 
     @property
     def single_file(self) -> Path | None:
@@ -108,7 +110,7 @@ class Repository:
             raise TrainingError(f"{self.flag} {self.name}: downloading {name} failed ({summary(error)})") from error
 
     def configs(self) -> Path:
-        """The folder, with every config and tokenizer file in it."""
+        """Fetch every config and tokenizer file, and return the folder that holds them."""
         if self._contents.folder:
             return self._contents.folder
         names = [name for name in self._contents.names if name.endswith((".json", "merges.txt"))]
@@ -118,23 +120,30 @@ class Repository:
         return folders[0]
 
     def _names_of(self, subfolder: str, variant: str | None) -> list[str]:
-        """Safetensors if there are any, else .bin files. Several if the weights are sharded."""
+        """List a subfolder's weight files: safetensors if there are any, else .bin files. Sharded ones are several."""
         inside = [path for path in map(PurePosixPath, self._contents.names) if path.parent == PurePosixPath(subfolder)]
         stem = f"*model.{variant}" if variant else "*model"
         for suffix in ("safetensors", "bin"):
             patterns = (f"{stem}.{suffix}", f"{stem}-0*.{suffix}")
-            if names := [str(path) for path in inside if any(fnmatch(path.name, pattern) for pattern in patterns)]:
+            names = [str(path) for path in inside if any(fnmatch(path.name, pattern) for pattern in patterns)]
+            if names:
                 return names
         return []
 
     def weight_names(self, subfolder: str, *, fp16_will_do: bool = False) -> list[str]:
-        """As in diffusers, a part that lacks the variant takes its plain files. Nothing is downloaded."""
+        """Choose a part's weight files, without downloading. As in diffusers, a missing variant takes plain files."""
         if self.variant and not any(f".{self.variant}" in name for name in self._contents.names):
             raise TrainingError(f"{self.flag} {self.name} has no {self.variant} weights; check --variant")
-        plain, half = self._names_of(subfolder, None), self._names_of(subfolder, "fp16")
-        saves_a_download = fp16_will_do and not all(map(self._on_disk, plain))
-        asked = self._names_of(subfolder, self.variant) if self.variant else half if saves_a_download else []
-        if not (names := asked or plain or half):
+        plain = self._names_of(subfolder, None)
+        half = self._names_of(subfolder, "fp16")
+        if self.variant:
+            preferred = self._names_of(subfolder, self.variant)
+        elif fp16_will_do and not all(self._on_disk(name) for name in plain):
+            preferred = half  # The smaller download.
+        else:
+            preferred = plain
+        names = preferred or plain or half
+        if not names:
             is_cache = self._contents.folder and not self.local_path
             place = "in the cache, and the Hub cannot be reached" if is_cache else "by the usual name; check --variant"
             raise TrainingError(f"{self.flag} {self.name} has no {subfolder or 'model'} weights {place}")

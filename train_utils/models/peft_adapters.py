@@ -38,23 +38,35 @@ PEFT_FOLDER = "peft"
 
 def _plain_name(word: str) -> str:
     name = re.sub(r"[^0-9A-Za-z_-]+", "", word) or word.encode().hex()
-    return name + "_" * (platform.system() == "Windows" and is_reserved_on_windows(name))
+    if platform.system() == "Windows" and is_reserved_on_windows(name):
+        name += "_"
+    return name
 
 
-def _possible_files(word: str) -> list[str]:
-    """The second is for a word whose plain name another has too."""
-    return [f"embeddings/{_plain_name(word)}{ending}.safetensors" for ending in ("", f"-{hash_values(word)[:6]}")]
+def _plain_file(word: str) -> str:
+    return f"embeddings/{_plain_name(word)}.safetensors"
+
+
+def _hashed_file(word: str) -> str:
+    """Name the file of a word whose plain name another word has too."""
+    return f"embeddings/{_plain_name(word)}-{hash_values(word)[:6]}.safetensors"
 
 
 def embedding_files(words: Collection[str]) -> dict[str, str]:
-    """ComfyUI and A1111 take the file's name as the word. Windows and macOS ignore its letter case."""
-    claims = Counter(_plain_name(word).lower() for word in words)
-    return {word: _possible_files(word)[claims[_plain_name(word).lower()] > 1] for word in words}
+    """Name each word's file after the word, since ComfyUI and A1111 take the file's name as the word."""
+    name_counts = Counter(_plain_name(word).lower() for word in words)  # Windows and macOS ignore letter case.
+    files = {}
+    for word in words:
+        is_shared = name_counts[_plain_name(word).lower()] > 1
+        files[word] = _hashed_file(word) if is_shared else _plain_file(word)
+    return files
 
 
 def _stored_embedding(folder: Path, word: str, words: Collection[str]) -> Path | None:
-    names = (_possible_files(word)[1], embedding_files(words)[word])
-    return next((path for name in names if (path := folder / name).exists()), None)
+    for name in (_hashed_file(word), embedding_files(words)[word]):
+        if (folder / name).exists():
+            return folder / name
+    return None
 
 
 def folder_of(location: str) -> Path:
@@ -66,7 +78,9 @@ def file_of(location: str) -> Path:
     path = Path(location).expanduser()
     if not path.is_dir():
         return path
-    return next((path / name for name in (LORA_FILE, KOHYA_FILE) if (path / name).exists()), path / LORA_FILE)
+    if not (path / LORA_FILE).exists() and (path / KOHYA_FILE).exists():
+        return path / KOHYA_FILE
+    return path / LORA_FILE
 
 
 def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
@@ -96,14 +110,16 @@ class InitialLora:
         if location:
             self.adapter = read_for({name: base.layout(name) for name in ADAPTED_COMPONENTS}, location)
             warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
-        if self.adapter.keys() - {"unet"} and not train_text_encoder:
+        adapts_text = any(component != "unet" for component in self.adapter)
+        if adapts_text and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")
 
 
 @torch.no_grad()
 def load_embeddings(encoders: TextEncoders, location: str, *, are_needed: bool = False) -> None:
-    """Those of the new words that lie beside the adapter."""
-    for word, vectors in (embeddings := encoders.new_embeddings()).items():
+    """Load the new words' embeddings from the files that lie beside the adapter."""
+    embeddings = encoders.new_embeddings()
+    for word, vectors in embeddings.items():
         if path := _stored_embedding(folder_of(location), word, embeddings):
             for name, rows in vectors.items():
                 stored = open_tensors(path).get_tensor(name)
@@ -127,13 +143,13 @@ def _continue_from(initial: InitialLora, component: str, model: nn.Module, confi
 def _add(
     component: str, model: nn.Module, config: Any, initial: InitialLora | None, name: str, options: object
 ) -> bool:
-    """False if the patterns leave this component out."""
+    """Add an adapter to one component. Return False if the patterns leave this component out."""
     opts = optional_group(LayerOptions, options)
     stored = initial.adapter.get(component, {}) if initial else {}
     if initial and stored:
         _continue_from(initial, component, model, config, name)
-    elif own := config_for_layers(component, model, config, opts):
-        inject(model, own, name)
+    elif component_config := config_for_layers(component, model, config, opts):
+        inject(model, component_config, name)
         if opts.adapter_init == "kohya":
             start_as_kohya(model, name)
     else:
@@ -166,10 +182,14 @@ def add_text_adapters(
     adapter_name: str = "default",
     options: object = None,
 ) -> None:
-    """An adapter for both encoders, unless `config` is None, and trainable embeddings for the base's new tokens."""
-    parts = encoders.named_children()
-    if config and not [part for part, encoder in parts if _add(part, encoder, config, initial, adapter_name, options)]:
-        raise TrainingError("--train_text_encoder: the patterns leave no layer of either text encoder")
+    """Add an adapter to both encoders, unless `config` is None, and trainable embeddings for the base's new tokens."""
+    if config:
+        was_added = [
+            _add(component, encoder, config, initial, adapter_name, options)
+            for component, encoder in encoders.named_children()
+        ]
+        if not any(was_added):
+            raise TrainingError("--train_text_encoder: the patterns leave no layer of either text encoder")
     if encoders.tokenizers.new_words and not encoders.new_rows():
         encoders.add_new_rows()
         if initial and initial.location:
@@ -198,7 +218,8 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 def adapters_scaled(model: nn.Module, strength: float) -> Iterator[None]:
     """Inside it, the adapters of `model` have this strength, as in ComfyUI, and there are no gradients."""
     layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
-    if not layers or any(not hasattr(layer, "scaling") or getattr(layer, "lora_variant", None) for layer in layers):
+    can_scale = all(hasattr(layer, "scaling") and not getattr(layer, "lora_variant", None) for layer in layers)
+    if not layers or not can_scale:
         raise TrainingError("adapters_scaled needs a model with a LoRA, LoHa or LoKr")
     before = {layer: dict(layer.scaling) for layer in layers}
     try:

@@ -18,6 +18,7 @@ OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "p
 
 
 def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
+    """Return a function that reads a tensor from these files by its key, also under the key's older names."""
     getters: dict[str, Callable[[str], Tensor]] = {}
     for path in files:
         if path.suffix == ".bin":
@@ -49,7 +50,8 @@ def remembered_hash(path: Path, folder: Path, hash_with: Callable[[Path], str]) 
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
     note = folder / f"{hash_values(str(path.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):
-        if (known := json.loads(note.read_bytes()))["stamp"] == stamp:
+        known = json.loads(note.read_bytes())
+        if known["stamp"] == stamp:
             return known["hash"]
     digest = hash_with(path)
     write_text(note, json.dumps({"stamp": stamp, "hash": digest}))
