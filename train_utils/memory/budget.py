@@ -33,22 +33,21 @@ STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16, "sgd":
 def state_kind(optimizer: str) -> str:
     """The entry of STATE_BYTES for an optimizer of this name. An unknown one counts as AdamW."""
     name = optimizer.rpartition(".")[2].lower()
-    return (
-        "adamw8bit"
-        if "8bit" in name
-        else "prodigy"
-        if finds_one_rate(name)
-        else name
-        if name in STATE_BYTES
-        else "adamw"
-    )
+    if "8bit" in name:
+        return "adamw8bit"
+    if finds_one_rate(name):
+        return "prodigy"
+    return name if name in STATE_BYTES else "adamw"
 
 
 def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MG])(I?)B", text.strip().upper())
     if not match:
         raise TrainingError(f"--max_memory takes a size such as 8GiB or 7500MB, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** {"M": 2, "G": 3}[match[2]])
+    number, prefix, is_binary = match.groups()
+    base = 1024 if is_binary else 1000
+    exponent = {"M": 2, "G": 3}[prefix]
+    return int(float(number) * base**exponent)
 
 
 @dataclass(frozen=True)
@@ -122,17 +121,26 @@ class Demand:
         """Checkpoints as few blocks as fit, the cheapest first. If none fits, the smallest plan."""
         counts = range(len(self.blocks) + 1)
         goal = max(HEADROOM * self.limit, self.with_more(at_least, counts[-1], passes).estimate)
-        return next(plan for count in counts if (plan := self.with_more(at_least, count, passes)).estimate <= goal)
+        plans = (self.with_more(at_least, count, passes) for count in counts)
+        return next(plan for plan in plans if plan.estimate <= goal)
 
 
 def factored_state(parameters: Iterable[Tensor]) -> int:
-    """Adafactor keeps a mean over each of the last two axes. That is little for a matrix, but not for a 3x3 kernel."""
-    return 4 * sum(sum(p.numel() // side for side in p.shape[-2:]) if p.ndim > 1 else p.numel() for p in parameters)
+    """Count Adafactor's bytes: a mean over each of the last two axes, which is much only for a 3x3 kernel."""
+    numbers = 0
+    for parameter in parameters:
+        if parameter.ndim > 1:
+            numbers += sum(parameter.numel() // side for side in parameter.shape[-2:])
+        else:
+            numbers += parameter.numel()
+    return 4 * numbers
 
 
 def vae_peak(config: Mapping[str, Any], pixels: int, item_size: int, *, decoding: bool) -> int:
-    """The decoder reaches full size at its second width, the encoder starts at its first."""
-    return int(pixels * config["block_out_channels"][int(decoding)] * item_size * (4 if decoding else 5))
+    """Estimate the VAE's peak bytes. At full size, the decoder has its second width and the encoder its first."""
+    channels = config["block_out_channels"][1 if decoding else 0]
+    copies = 4 if decoding else 5
+    return int(pixels * channels * item_size * copies)
 
 
 def _applicable(advice: Sequence[tuple[object, str]]) -> str:
@@ -140,7 +148,7 @@ def _applicable(advice: Sequence[tuple[object, str]]) -> str:
 
 
 class MemoryBudget:
-    """Create it before any weights load: what the process holds by then is taken as fixed."""
+    """Makes plans within a memory limit. Create it before any weights load: what is held by then counts as fixed."""
 
     def __init__(self, opts: TrainOptions, precision: AutocastManager) -> None:
         self.precision = precision
@@ -152,8 +160,9 @@ class MemoryBudget:
         self.frozen_gaps, self.trained_gaps = CUDA_GAPS if precision.device.type == "cuda" else (0.0, 0.0)
 
     def hold_on_host(self, count: int) -> None:
-        """Bytes that stay in RAM. Only a CUDA device has memory of its own."""
-        self.fixed += count * (self.precision.device.type != "cuda")
+        """Count bytes that stay in RAM against the limit, unless the device is CUDA, which has memory of its own."""
+        if self.precision.device.type != "cuda":
+            self.fixed += count
 
     def expect(self, optimizer: torch.optim.Optimizer, *, has_ema: bool) -> None:
         """Plan for what the script has built, whatever the flags say."""
@@ -167,17 +176,20 @@ class MemoryBudget:
             devices.return_freed_host_memory(self.precision.device, at_once=True)
 
     def prepare_for_training(self, plan: MemoryPlan) -> None:
-        """Only a run that is short of memory pays for returning each freed tensor."""
+        """Make the host return freed tensors at once if the run is short of memory. That is slower, so others don't."""
         is_short = bool(plan.checkpointed and (self.opts.max_memory or not self.opts.gradient_checkpointing))
         if is_short or self.opts.frozen_dtype:
             devices.return_freed_host_memory(self.precision.device, at_once=is_short)
 
     def _gradient_size(self) -> int:
-        return 0 if self.opts.fused_backward else 2 if self.opts.full_bf16 else 4
+        if self.opts.fused_backward:
+            return 0
+        return 2 if self.opts.full_bf16 else 4
 
     def _per_trained_number(self) -> int:
         weight = 2 if self.opts.full_bf16 else 4
-        return weight + self._gradient_size() + STATE_BYTES[self.opts.optimizer] + 4 * self.opts.use_ema
+        average = 4 if self.opts.use_ema else 0
+        return weight + self._gradient_size() + STATE_BYTES[self.opts.optimizer] + average
 
     def _refuse(self, needed: int, what: str, advice: Sequence[tuple[object, str]]) -> TrainingError:
         return TrainingError(
@@ -186,13 +198,15 @@ class MemoryBudget:
         )
 
     def _weight_advice(self, trains_much: bool, is_resuming: bool = False) -> list[tuple[object, str]]:
-        """Only flags that this run would accept. A checkpoint ties it to its optimizer."""
-        opts, device, is_fp32 = self.opts, self.precision.device, self.precision.weight_dtype == torch.float32
+        """List flags that save weight memory, and whether this run would accept each. Resuming fixes the optimizer."""
+        opts = self.opts
+        device = self.precision.device
+        is_fp32 = self.precision.weight_dtype == torch.float32
         adapter = optional_group(AdapterFlags, opts)
         is_plain = adapter.adapter_type == "lora" and not adapter.use_dora
         has_bf16 = device.type != "mps" and devices.has_bf16(device)
         steps_alone = trains_much and opts.optimizer != "prodigy"
-        leaves_fp16 = " --mixed_precision bf16" * self.precision.scaler.is_enabled()
+        leaves_fp16 = " --mixed_precision bf16" if self.precision.scaler.is_enabled() else ""
         return [
             (is_fp32 and device.type != "cpu", "--mixed_precision fp16"),
             (not trains_much and is_fp32 and not opts.frozen_dtype, "--frozen_dtype fp16"),
@@ -245,19 +259,22 @@ class MemoryBudget:
 
     def check_before_loading(self, weight_count: int, stored: torch.dtype, trainable: bool, shards: int) -> None:
         """Stop before the slow load if the weights alone cannot fit."""
-        each = self._per_trained_number() if trainable else stored.itemsize
-        needed = self.fixed + each * weight_count // shards
+        bytes_per_weight = self._per_trained_number() if trainable else stored.itemsize
+        needed = self.fixed + bytes_per_weight * weight_count // shards
         if needed > self.limit:
             raise self._refuse(needed, "The UNet alone", self._weight_advice(trainable))
 
     def demand(self, model: nn.Module, workload: Workload, shards: int = 1) -> Demand:
-        opts, precision, item_size = self.opts, self.precision, self.precision.compute_dtype.itemsize
+        opts = self.opts
+        precision = self.precision
+        item_size = precision.compute_dtype.itemsize
         trainable = [p for p in model.parameters() if p.requires_grad]
         trained = sum(p.numel() for p in trainable)
         frozen = sum(p.numel() * p.element_size() for p in model.parameters() if not p.requires_grad)
         gradient_size = self._gradient_size() if shards == 1 else 0  # Sharded gradients are counted as always there.
         weights = workload.resident + (frozen + trained * (self._per_trained_number() - gradient_size)) // shards
-        weights += factored_state(trainable) if opts.optimizer == "adafactor" else 0
+        if opts.optimizer == "adafactor":
+            weights += factored_state(trainable)
         if ranks.count() > 1 and shards == 1:
             weights += 4 * trained  # DDP's buckets hold the gradients a second time.
         if ranks.engine_name() == "deepspeed" and os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") != "3":
@@ -266,14 +283,14 @@ class MemoryBudget:
         steady = self.fixed + weights + int(gaps) // shards
 
         # These optimizers update one weight at a time, through several fp32 copies of it.
-        update_size = 5 * 4 * (opts.full_bf16 or opts.optimizer == "adafactor")
+        update_size = 5 * 4 if opts.full_bf16 or opts.optimizer == "adafactor" else 0
         arithmetic = Arithmetic(
             item_size,
             precision.uses_autocast,
             has_fp32_norms=precision.uses_autocast and precision.device.type != "cpu",
             may_fuse=not opts.no_fusion and shards == 1 and (precision.uses_autocast or item_size == 4),
             is_compiled=opts.compile,
-            update_size=update_size * opts.fused_backward,
+            update_size=update_size if opts.fused_backward else 0,
         )
         footprint = Footprint(model, workload.latent_pixels, workload.text_tokens, arithmetic)
         working = footprint.scratch // 2  # The holes that large tensors of changing sizes leave.
@@ -284,23 +301,34 @@ class MemoryBudget:
         if opts.optimizer in ("prodigy", "adamw8bit") and not (opts.fused_backward or opts.full_bf16):
             joined = sum(p.numel() for p in trainable if p.numel() < JOINED_BELOW)
             updating += 4 * joined + min(12 * joined, GIB // 2)
-        tile, between_steps = None, workload.encoding
+        tile = None
+        between_steps = workload.encoding
         if vae := workload.decodes_with:
             tile, decoding = self._vae_tile(steady + vae.weight_bytes, vae.config, vae.dtype)
             between_steps = max(between_steps, vae.weight_bytes + decoding)
         return Demand(
-            footprint, steady, working, updating, between_steps, gradient_size, workload.accumulates, self.limit, tile,
-            activation_gaps=HEAP_GAPS * (precision.device.type == "cpu"), trains_much=trained * 4 > frozen,
-        )  # fmt: skip
+            footprint=footprint,
+            steady=steady,
+            working=working,
+            updating=updating,
+            between_steps=between_steps,
+            gradient_size=gradient_size,
+            accumulates=workload.accumulates,
+            limit=self.limit,
+            vae_tile=tile,
+            activation_gaps=HEAP_GAPS if precision.device.type == "cpu" else 0.0,
+            trains_much=trained * 4 > frozen,
+        )
 
     def advice(self, demand: Demand, *, is_resuming: bool) -> str:
         """What would help a run that already checkpoints every block."""
         return _applicable(self._step_advice(demand, is_resuming))
 
     def _step_advice(self, demand: Demand, is_resuming: bool = False) -> list[tuple[object, str]]:
-        opts, is_between = self.opts, demand.steady + demand.between_steps > self.limit
+        opts = self.opts
+        vae_is_over = demand.steady + demand.between_steps > self.limit
         return [
-            ((is_between or opts.random_crop) and not opts.vae_tiling and not demand.vae_tile, "--vae_tiling"),
+            ((vae_is_over or opts.random_crop) and not opts.vae_tiling and not demand.vae_tile, "--vae_tiling"),
             (opts.train_batch_size > 1, "a lower --train_batch_size with more --gradient_accumulation_steps"),
             (True, "a lower --resolution"),
             *self._weight_advice(demand.trains_much, is_resuming),

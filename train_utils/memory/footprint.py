@@ -62,10 +62,12 @@ def _layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Footprint:
-    """`latent_pixels` and `text_tokens` are over the whole batch."""
+    """Counts what each stage of a model keeps. `latent_pixels` and `text_tokens` are over the whole batch."""
 
     def __init__(self, model: nn.Module, latent_pixels: int, text_tokens: int, arithmetic: Arithmetic) -> None:
-        self.latent_pixels, self.text_tokens, self.arithmetic = latent_pixels, text_tokens, arithmetic
+        self.latent_pixels = latent_pixels
+        self.text_tokens = text_tokens
+        self.arithmetic = arithmetic
         self.item = arithmetic.item_size
         self.norm = 4 if arithmetic.has_fp32_norms else self.item
         self.trained = _trained(model)
@@ -81,18 +83,21 @@ class Footprint:
             # A ControlNet's residuals join the UNet on its way up, so backward never visits the way down.
             self.stages += self._net(name, net, only_up=has_controlnet and not _trained(net))
         elsewhere = self.trained - sum(stage.trained for stage in self.stages)
-        self.stages.insert(0, Stage("the rest", elsewhere * self.item * arithmetic.uses_autocast, elsewhere))
+        casts_elsewhere = elsewhere * self.item if arithmetic.uses_autocast else 0
+        self.stages.insert(0, Stage("the rest", casts_elsewhere, elsewhere))
         blocks = (stage for stage in self.stages if stage.kept_if_checkpointed is not None)
         by_cost = sorted(blocks, key=lambda b: b.work / max(1, b.kept - (b.kept_if_checkpointed or 0)))
         self.cheapest_first = [block.name for block in by_cost]
 
     def _casts(self, module: nn.Module) -> int:
-        """Autocast keeps its half copy of each trained weight."""
-        is_cast = (p for p in module.parameters() if p.requires_grad and p.element_size() > self.item)
-        return self.arithmetic.uses_autocast * self.item * sum(p.numel() for p in is_cast)
+        """Count the bytes of the half copies that autocast keeps of the trained weights."""
+        if not self.arithmetic.uses_autocast:
+            return 0
+        cast = (p for p in module.parameters() if p.requires_grad and p.element_size() > self.item)
+        return self.item * sum(p.numel() for p in cast)
 
     def _keeps_input(self, layer: Any) -> bool:
-        """torch's convolution does even when it is frozen; a quantized or lean one does not."""
+        """Whether a frozen layer keeps its input. torch's convolution does; a quantized or lean one does not."""
         plain = layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer
         return isinstance(plain, nn.Conv2d) and not isinstance(plain, QuantizedConv2d) and plain not in self.lean
 
@@ -104,22 +109,34 @@ class Footprint:
         for name, layer in _layers(block):
             if kind := adapter_kind(layer):
                 rows = self.text_tokens if name in TEXT_INPUTS else pixels
-                total += rows * self.item * (kind.rank + kind.is_dora * layer.out_features)
-                total += rows * 2 * kind.rank * bool(kind.inner_dropout.network)
+                total += rows * self.item * kind.rank
+                if kind.is_dora:
+                    total += rows * self.item * layer.out_features
+                if kind.inner_dropout.network:
+                    total += rows * 2 * kind.rank
                 if kind.input_dropout:  # Its mask, and for the text also what that leaves.
-                    total += rows * layer.in_features * (1 + self.item * (name in TEXT_INPUTS))
+                    total += rows * layer.in_features
+                    if name in TEXT_INPUTS:
+                        total += rows * layer.in_features * self.item
         return total
 
     def _kept_by_layers(self, module: nn.Module, pixels: int) -> int:
         """What training a layer, or an adapter on it, adds to that which a frozen one keeps."""
-        total, shares_inputs = 0, self.item == 4
+        total = 0
+        shares_inputs = self.item == 4
         for name, layer in _layers(module):
             if not _trained(layer):
                 continue
             has_adapter = isinstance(layer, BaseTunerLayer)
             weight = (layer.get_base_layer() if has_adapter else layer).weight
-            rows = 1 if name == "time_emb_proj" else self.text_tokens if name in TEXT_INPUTS else pixels
-            inputs, outputs = rows * weight.shape[1], rows * len(weight)
+            if name == "time_emb_proj":
+                rows = 1
+            elif name in TEXT_INPUTS:
+                rows = self.text_tokens
+            else:
+                rows = pixels
+            inputs = rows * weight.shape[1]
+            outputs = rows * len(weight)
             is_kept_anyway = name.endswith("to_out.0") or self._keeps_input(layer)
             if has_adapter and not shares_inputs:  # peft casts the input to fp32, so each adapter has its own copy.
                 total += inputs * (self.item if self.arithmetic.uses_autocast else 4)
@@ -127,7 +144,9 @@ class Footprint:
                 total += inputs * self.item
             if isinstance(layer, LoraLayer) and layer.active_adapters[0] in layer.lora_A:
                 adapter = layer.active_adapters[0]
-                total += rows * layer.r[adapter] * self.item + 2 * outputs * self.item * layer.use_dora.get(adapter, 0)
+                total += rows * layer.r[adapter] * self.item
+                if layer.use_dora.get(adapter):
+                    total += 2 * outputs * self.item
                 if isinstance(layer.lora_dropout[adapter], nn.Dropout):  # A GPU's mask has one byte a number.
                     total += inputs * (1 if self.arithmetic.has_fp32_norms else 8)
             elif has_adapter:
@@ -137,7 +156,8 @@ class Footprint:
         return total
 
     def _text_layer(self, layer: Any) -> Stage:
-        size, trained = self.text_tokens * layer.embed_dim, _trained(layer)
+        size = self.text_tokens * layer.embed_dim
+        trained = _trained(layer)
         if layer in self.fused:  # Two norms' inputs, attention's four tensors, and eight around the activation.
             kept = size * 14 * self.item + self._kept_by_fused_adapters(layer, self.text_tokens)
             return Stage("text", kept + int(STACKS * self.item * trained), trained)
@@ -147,24 +167,40 @@ class Footprint:
     def _block(self, name: str, block: Any, pixels: int) -> Stage:
         if block in self.fused:
             # The inputs of three norms; attention's six tensors; GEGLU's input of eight.
-            entering, widths = block.dim, 28 if self.arithmetic.is_compiled else 17
-            kept, scratch = pixels * entering * widths * self.item, pixels * entering * 20 * self.item
+            entering = block.dim
+            widths = 28 if self.arithmetic.is_compiled else 17
+            kept = pixels * entering * widths * self.item
+            scratch = pixels * entering * 20 * self.item
         elif isinstance(block, BasicTransformerBlock):  # The same, and GEGLU's gate.
             entering = block.dim
-            kept, scratch = pixels * entering * (3 * self.norm + 18 * self.item), pixels * entering * 20 * self.item
+            kept = pixels * entering * (3 * self.norm + 18 * self.item)
+            scratch = pixels * entering * 20 * self.item
         else:
             # For each convolution: the inputs of its norm, of its activation and of itself.
-            entering, norm = block.in_channels, self._norm_size(block.norm1)
-            own = self.item * self._keeps_input(block.conv1)
-            kept = pixels * (entering + block.out_channels) * (2 * norm + own)
-            kept += pixels * entering * own * (block.conv_shortcut is not None)
+            entering = block.in_channels
+            norm = self._norm_size(block.norm1)
+            conv_input = self.item if self._keeps_input(block.conv1) else 0
+            kept = pixels * (entering + block.out_channels) * (2 * norm + conv_input)
+            if block.conv_shortcut is not None:
+                kept += pixels * entering * conv_input
             scratch = pixels * entering * 6 * norm
         if isinstance(block, BasicTransformerBlock):
             kept += 2 * self.text_tokens * entering * self.item  # The text's key and value.
-        kept += (self._kept_by_fused_adapters if block in self.fused else self._kept_by_layers)(block, pixels)
-        casts = 0 if block in self.fused else self._casts(block)
+        if block in self.fused:
+            kept += self._kept_by_fused_adapters(block, pixels)
+            casts = 0
+        else:
+            kept += self._kept_by_layers(block, pixels)
+            casts = self._casts(block)
         work = pixels * sum(p.numel() for p in block.parameters())
-        return Stage(name, kept + casts, _trained(block), scratch + casts, pixels * entering * self.item + casts, work)
+        return Stage(
+            name,
+            kept=kept + casts,
+            trained=_trained(block),
+            scratch=scratch + casts,
+            kept_if_checkpointed=pixels * entering * self.item + casts,
+            work=work,
+        )
 
     def _net(self, prefix: str, net: Any, *, only_up: bool) -> Iterator[Stage]:
         top = len(net.down_blocks) - 1
@@ -174,8 +210,10 @@ class Footprint:
         # The stacked adapters live through the step, and their gradients are unstacked at its end.
         if stacked := sum(_trained(block) for block in net.modules() if block in self.fused):
             yield Stage("stacks", int(STACKS * self.item * stacked), stacked=stacked)
-        sides = [(f"down_blocks.{i}", i) for i in range(top + 1)] + [("mid_block", top)]
-        sides = [] if only_up else sides
+        sides = []
+        if not only_up:
+            sides += [(f"down_blocks.{i}", i) for i in range(top + 1)]
+            sides.append(("mid_block", top))
         sides += [(f"up_blocks.{i}", top - i) for i in range(len(getattr(net, "up_blocks", ())))]
         for side, level in sides:
             pixels = self.latent_pixels // 4**level
@@ -188,24 +226,29 @@ class Footprint:
                         pixels * part.in_channels * self._norm_size(part.norm) + self._kept_by_layers(part, pixels),
                     )
                 elif isinstance(part, Upsample2D):
-                    own = 4 * pixels * part.channels * self.item * self._keeps_input(part.conv)
-                    yield Stage(name, own + self._kept_by_layers(part, 4 * pixels))
+                    conv_input = 4 * pixels * part.channels * self.item if self._keeps_input(part.conv) else 0
+                    yield Stage(name, conv_input + self._kept_by_layers(part, 4 * pixels))
 
     @property
     def scratch(self) -> int:
         return max(stage.scratch for stage in self.stages)
 
     def peak(self, checkpointed: Collection[str], gradient_size: int, *, passes: int = 1, accumulates: bool) -> int:
-        """Backward frees each stage's activations as it adds that stage's gradients, so walk it and take the most."""
+        """Return the most bytes held during backward, which frees each stage's activations as it adds its gradients."""
         chosen = set(checkpointed)
         held = [(stage.kept_if_checkpointed or 0) if stage.name in chosen else stage.kept for stage in self.stages]
-        has_gradients, peak = accumulates, 0
-        total = passes * sum(held) + has_gradients * self.trained * gradient_size
+        has_gradients = accumulates
+        total = passes * sum(held)
+        if has_gradients:
+            total += self.trained * gradient_size
+        peak = 0
         for _ in range(passes):
-            for stage, own in zip(reversed(self.stages), reversed(held), strict=True):
-                total += 0 if has_gradients else stage.trained * gradient_size
+            for stage, stage_held in zip(reversed(self.stages), reversed(held), strict=True):
+                total -= stage_held
+                if not has_gradients:
+                    total += stage.trained * gradient_size
                 update = self.arithmetic.update_size * min(stage.trained, self.largest_trained)
-                peak = max(peak, total - own + stage.kept + stage.scratch + update + has_gradients * 4 * stage.stacked)
-                total -= own
+                stacked_gradients = 4 * stage.stacked if has_gradients else 0
+                peak = max(peak, total + stage.kept + stage.scratch + update + stacked_gradients)
             has_gradients = True
         return peak

@@ -31,13 +31,15 @@ TRIES = 3  # Each checkpoints another third of the blocks.
 
 
 class MemoryGuard:
-    """Every rank makes every call."""
+    """Holds a run's memory plan, and checkpoints more blocks if it proves too small. Every rank makes every call."""
 
     plan: MemoryPlan
     speedups: Speedups
 
     def __init__(self, budget: MemoryBudget, module: nn.Module, workload: Workload) -> None:
-        self.budget, self.module, self.device = budget, module, budget.precision.device
+        self.budget = budget
+        self.module = module
+        self.device = budget.precision.device
         self.is_free_to_choose = budget.opts.gradient_checkpointing is None
         self.demand = budget.demand(module, workload, ranks.weight_shards())
         self.passes = 0  # The most calls of the model with gradients that one batch has made.
@@ -45,8 +47,9 @@ class MemoryGuard:
         self._pixels_seen: Counter[nn.Module] = Counter()
 
     def make_plan(self, resumed: Mapping[str, Any] | None) -> None:
-        """Or say why the run cannot fit. `resumed` is the state of the checkpoint that it continues."""
-        budget, chosen = self.budget, None
+        """Choose the plan, or say why the run cannot fit. `resumed` is the state of the checkpoint it continues."""
+        budget = self.budget
+        chosen = None
         if resumed and all(resumed["options"].get(name) == getattr(budget.opts, name) for name in PLAN_OPTIONS):
             try:
                 chosen = budget.choose(self.demand, resumed["checkpointed_blocks"])
@@ -60,8 +63,9 @@ class MemoryGuard:
         self.speedups = speedups
         self.budget.prepare_for_training(self.plan)
         speedups.set_checkpointing(self._plan_for(FIRST_STEP_PASSES).checkpointed)
-        for unet in (module for module in self.module.modules() if isinstance(module, UNet2DConditionModel)):
-            unet.register_forward_pre_hook(self._note_call, with_kwargs=True)
+        for module in self.module.modules():
+            if isinstance(module, UNet2DConditionModel):
+                module.register_forward_pre_hook(self._note_call, with_kwargs=True)
 
     def _plan_for(self, passes: int) -> MemoryPlan:
         if not self.is_free_to_choose:
@@ -73,13 +77,13 @@ class MemoryGuard:
             self._pixels_seen[unet] += _pixels(args[0] if args else kwargs["sample"])
 
     def count_passes(self, latents: torch.Tensor) -> None:
-        """After a batch's forward pass. A call on a doubled batch counts as two."""
+        """Note how often a batch's forward pass has called the model. A call on a doubled batch counts as two."""
         seen = max(self._pixels_seen.values(), default=1)
         self.passes = max(self.passes, math.ceil(seen / _pixels(latents)))
         self._pixels_seen.clear()
 
     def settle(self, passes: int) -> None:
-        """After each step, with the most passes that any rank has counted."""
+        """Fit the plan to the most passes that any rank has counted. Call it after each step."""
         if passes <= self._planned_passes:
             return
         if passes > 1:
@@ -91,7 +95,7 @@ class MemoryGuard:
         release_memory(self.device)  # The old plan's cached blocks have the wrong sizes.
 
     def checkpoint_more(self) -> bool:
-        """After running out of memory. False if every block is checkpointed already."""
+        """Checkpoint more blocks, after running out of memory. Return False if every block is checkpointed already."""
         self._pixels_seen.clear()
         order = self.demand.blocks
         now = [name for name in order if self.module.get_submodule(name) in self.speedups.checkpointed_blocks]
@@ -103,7 +107,8 @@ class MemoryGuard:
 
     def advice(self, *, is_resuming: bool) -> str:
         can_checkpoint = len(self.speedups.checkpointed_blocks) < self.plan.block_count
-        return "--gradient_checkpointing; " * can_checkpoint + self.budget.advice(self.demand, is_resuming=is_resuming)
+        advice = self.budget.advice(self.demand, is_resuming=is_resuming)
+        return f"--gradient_checkpointing; {advice}" if can_checkpoint else advice
 
 
 def _pixels(latents: torch.Tensor) -> int:
@@ -111,5 +116,5 @@ def _pixels(latents: torch.Tensor) -> int:
 
 
 def _agreed(plan: MemoryPlan) -> MemoryPlan:
-    """Sharded ranks must all checkpoint the same blocks."""
-    return max(ranks.gather(plan), key=lambda each: len(each.checkpointed))
+    """Return the plan of the rank that checkpoints most, since sharded ranks must all checkpoint the same blocks."""
+    return max(ranks.gather(plan), key=lambda rank_plan: len(rank_plan.checkpointed))
