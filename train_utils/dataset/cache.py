@@ -29,7 +29,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 class Cache:
-    """All datasets share the entries. Each has its own memos, found by the names or folders in `sources`."""
+    """The cache folder. All datasets share its entries; each has its own memos, found by the names in `sources`."""
 
     def __init__(self, opts: CacheOptions, sources: Sequence[str] = ()) -> None:
         self.folder = cache_root(opts.encoding_cache_dir, opts.cache_dir) / f"v{FORMAT_VERSION}"
@@ -43,6 +43,7 @@ class Cache:
         return memo_at(self.memos / f"{topic}-{self._dataset}.json")
 
     def stamp(self, key: str) -> object:
+        """Return a value that changes with the entry's file, or None if there is no such file."""
         try:
             return key, stamp_of(self._path(key))
         except OSError:
@@ -52,7 +53,8 @@ class Cache:
         try:
             with safe_open(self._path(key), "pt", backend="pread") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                return tensors if (file.metadata() or {}).get("checksum") == _checksum(tensors) else None
+                metadata = file.metadata() or {}
+                return tensors if metadata.get("checksum") == _checksum(tensors) else None
         except (FileNotFoundError, SafetensorError):
             return None
 
@@ -80,4 +82,5 @@ class Cache:
             visible = [rank for rank, marker in enumerate(markers) if marker.exists()]
         markers[ranks.index()].unlink()
         views = ranks.gather(visible)
-        return visible if all(views[rank] == visible for rank in visible) else [ranks.index()]
+        all_agree = all(views[rank] == visible for rank in visible)
+        return visible if all_agree else [ranks.index()]

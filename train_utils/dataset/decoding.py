@@ -52,15 +52,16 @@ def open_image(example: Example, key: str, *, apply_profile: bool = True) -> Ima
 
 
 def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Image:
-    """RGB, or RGBA if the file has transparency."""
+    """Decode to an upright 8-bit image: RGB, or RGBA if the file has transparency."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data))
         if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         image.load()
         # Not ImageOps.exif_transpose, which also rewrites the EXIF data and fails on any mistyped tag in it.
-        if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
-            image = image.transpose(turn)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        if orientation in UPRIGHT:
+            image = image.transpose(UPRIGHT[orientation])
         profile = image.info.get("icc_profile") if apply_profile else None
         image = _to_eight_bits(image)
         alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
@@ -77,13 +78,23 @@ def decode(data: bytes, label: str, *, apply_profile: bool = True) -> Image.Imag
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit depth map white."""
+    """Scale a deeper image to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit depth map white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
-    values, top = np.asarray(image, dtype=np.float32), 1.0 if image.mode == "F" else 65535.0
+    values = np.asarray(image, dtype=np.float32)
+    top = 1.0 if image.mode == "F" else 65535.0
     if not 0 <= values.min() <= values.max() <= top:
         raise ValueError(f"its values are not between 0 and {top:g}")
     return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+
+
+def _fitting_profile_modes(image: Image.Image) -> set[str]:
+    """Return the modes of the colour profiles that can apply to this image."""
+    if image.mode == "CMYK":
+        return {"CMYK"}
+    if image.mode in ("1", "L", "LA"):
+        return {"L", "RGB"}
+    return {"RGB"}
 
 
 def _to_srgb(image: Image.Image, profile_bytes: bytes | None) -> Image.Image:
@@ -92,8 +103,8 @@ def _to_srgb(image: Image.Image, profile_bytes: bytes | None) -> Image.Image:
         if profile_bytes:
             profile = ImageCms.ImageCmsProfile(io.BytesIO(profile_bytes))
             mode = {"RGB ": "RGB", "CMYK": "CMYK", "GRAY": "L"}.get(profile.profile.xcolor_space)
-            modes = {"CMYK"} if image.mode == "CMYK" else {"L", "RGB"} if image.mode in ("1", "L", "LA") else {"RGB"}
-            if mode in modes and not (profile.profile.profile_description or "").startswith("sRGB"):
+            is_srgb = (profile.profile.profile_description or "").startswith("sRGB")
+            if mode in _fitting_profile_modes(image) and not is_srgb:
                 converted = ImageCms.profileToProfile(
                     image.convert(mode), profile, ImageCms.createProfile("sRGB"), outputMode="RGB"
                 )
@@ -109,6 +120,6 @@ def on_background(image: Image.Image, colour: str = "white") -> Image.Image:
 
 
 def to_tensor(image: Image.Image) -> Tensor:
-    """[channels, height, width], from 0 to 1."""
+    """Convert to [channels, height, width], from 0 to 1."""
     values = np.asarray(image).reshape(image.height, image.width, -1).transpose(2, 0, 1)
     return torch.from_numpy(values.astype(np.float32, order="C") / 255)

@@ -17,9 +17,13 @@ from ..files import stamp_of
 MAX_CAPTION_CHARACTERS = 20_000
 MAX_IMAGE_BYTES = 4 << 30
 CAPTION_COLUMNS = ("text", "caption", "prompt")
-CAPTION_FILES, FOLDER_NAMES, INSTANCE_PROMPT = "caption files", "the folders' names", "--instance_prompt"  # Sources.
 MASK_LABEL = "masklabel"  # OneTrainer's mask for a.jpg is a-masklabel.png. Also its key among the paired images.
 SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Where captions come from, as messages name it.
+CAPTION_FILES = "caption files"
+FOLDER_NAMES = "the folders' names"
+INSTANCE_PROMPT = "--instance_prompt"
 
 Form = Literal["pixels", "latents", "vae_mode", "loss_mask"]
 Transform = Callable[[Image.Image], Image.Image]
@@ -34,7 +38,7 @@ class ImageFile(Protocol):
     def read(self) -> bytes: ...
 
     def stamp(self) -> object:
-        """Changes whenever the bytes do, and is found without reading them. None if there is no such thing."""
+        """Return a value that changes whenever the bytes do, without reading them. None if there is no such thing."""
 
 
 @dataclass(slots=True)
@@ -71,8 +75,8 @@ class PairedImage:
     forms: tuple[Form, ...] = ("pixels",)
     transform: Transform | None = None
     for_validation: tuple[str, ...] | None = None  # Paths or URLs for the validation prompts, if they need this image.
-    folder_flag: str = "a folder of them"  # For messages,
-    validation_flag: str = "--validation_image"  # like this.
+    folder_flag: str = "a folder of them"  # How messages name the flag for `folder`.
+    validation_flag: str = "--validation_image"  # How messages name the flag for `for_validation`.
     if_missing: str = ""  # More advice for a dataset that lacks these images.
     is_mask: bool = False  # Transparent then counts as black, and black ones are reported.
     make: Callable[..., Image.Image] | None = None
@@ -88,12 +92,12 @@ class PairedImage:
 
     @property
     def is_as_stored(self) -> bool:
-        """Only then can its latents be cached."""
+        """Whether the image is its file's, unchanged. Only then can its latents be cached."""
         return not (self.transform or self.make)
 
     @property
     def is_encoded(self) -> bool:
-        """Only then is its colour profile applied: in a control map or mask, the values themselves count."""
+        """Whether the VAE encodes it. Only then is its colour profile applied: in a control map, raw values count."""
         return "latents" in self.forms or "vae_mode" in self.forms
 
 
@@ -108,9 +112,10 @@ class Example:
     repeats: int = 1
     is_class: bool = False  # For prior preservation or regularization.
     subset: int = 0  # Whose options apply to it: the run's own, or those of one of --subsets, counted from 1.
-    size: tuple[int, int] = (0, 0)  # Upright width and height, once inspected,
-    has_alpha: bool = False  # whether it has transparency,
-    hashes: dict[str, str] = field(default_factory=dict)  # and the content hash of "image" and each paired image.
+    # The next three are filled in when the files are inspected.
+    size: tuple[int, int] = (0, 0)  # Upright width and height.
+    has_alpha: bool = False
+    hashes: dict[str, str] = field(default_factory=dict)  # The content hash of "image" and of each paired image.
     short_name: str = ""  # Its name before parent folders were added to tell it from another subset's.
 
     @property
@@ -138,18 +143,20 @@ class Example:
 class Found:
     examples: list[Example] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # Each names a file that is not among the examples.
-    unused: list[str] = field(default_factory=list)  # The other files, but for litter. Warnings have named them.
+    unused: list[str] = field(default_factory=list)  # The other files, but for junk files. Warnings have named them.
     has_table: bool = False
     unread_columns: list[str] = field(default_factory=list)  # Of a table from which no captions were read.
 
     def add(self, other: "Found") -> None:
-        for name in ("examples", "problems", "unused", "unread_columns"):
-            getattr(self, name).extend(getattr(other, name))
-        self.has_table |= other.has_table
+        self.examples.extend(other.examples)
+        self.problems.extend(other.problems)
+        self.unused.extend(other.unused)
+        self.unread_columns.extend(other.unread_columns)
+        self.has_table = self.has_table or other.has_table
 
 
 def composed(text: str) -> str:
-    """macOS writes accents as two code points, others as one."""
+    """Write each accented letter as one code point. macOS writes it as two."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -160,7 +167,8 @@ def _is_missing(value: Any) -> bool:
 def _clean_caption(value: Any, label: str) -> str:
     if not isinstance(value, (str, int, float)) or isinstance(value, bool):
         raise TrainingError(f"{label}: the caption is not text")
-    if len(text := str(value)) > MAX_CAPTION_CHARACTERS:
+    text = str(value)
+    if len(text) > MAX_CAPTION_CHARACTERS:
         raise TrainingError(f"{label}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
     if SURROGATE.search(text):
         raise TrainingError(f"{label}: the caption has a broken character, such as half an emoji or a non-UTF-8 accent")
@@ -170,7 +178,8 @@ def _clean_caption(value: Any, label: str) -> str:
 def clean_captions(value: Any, label: str) -> tuple[str, ...]:
     """A text, a list of texts or nothing, as captions without stray white space."""
     values = value if isinstance(value, (list, tuple)) else [value]
-    return tuple(filter(None, [_clean_caption(each, label) for each in values if not _is_missing(each)]))
+    captions = [_clean_caption(item, label) for item in values if not _is_missing(item)]
+    return tuple(caption for caption in captions if caption)
 
 
 def plain_name(column: str) -> str:
@@ -182,10 +191,12 @@ def choose_column(wanted: list[str], columns: list[str], flag: str, where: str, 
     """The first of `wanted` that is present, in any letter case."""
     by_plain_name = {plain_name(column): column for column in columns}
     for name in wanted:
-        if name in columns or plain_name(name) in by_plain_name:
-            return name if name in columns else by_plain_name[plain_name(name)]
+        if name in columns:
+            return name
+        if plain_name(name) in by_plain_name:
+            return by_plain_name[plain_name(name)]
     problem = f"{where} has no column {wanted[0]!r}; set {flag} to one of: {', '.join(columns)}"
-    raise TrainingError(problem + f"; {advice}" * bool(advice))
+    raise TrainingError(f"{problem}; {advice}" if advice else problem)
 
 
 @dataclass(frozen=True)
@@ -211,7 +222,7 @@ class Request:
 
     @property
     def other_folders(self) -> list[str]:
-        """Those that may lie in the data folder, but hold none of its images."""
+        """The folders that may lie in the data folder, but hold none of its images."""
         return [*self.excluded_folders, *(spec.folder for spec in self.paired if spec.folder)]
 
     def caption_column_in(self, columns: list[str], where: str, *, optional: bool = False) -> str | None:
@@ -224,7 +235,7 @@ class Request:
         return choose_column(wanted, columns, "--caption_column", where)
 
     def check_has_no_other_caption(self, row: Mapping[str, Any], column: str | None, label: str) -> None:
-        """For a row whose `column` is empty. Tables that were joined may name their captions differently."""
+        """Refuse a row whose `column` is empty but which has a caption under another name, as joined tables may."""
         if not column or self.caption_column is not None:
             return
         for other, value in row.items():

@@ -24,8 +24,12 @@ WANTED = "white where it applies, on black or transparency"
 
 def mask_source(example: Example, mask_key: str | None, *, uses_alpha: bool) -> str | None:
     """The key of the image that holds its mask. `mask_key` is that of a paired image with the form "loss_mask"."""
-    paired = next((key for key in (mask_key, MASK_LABEL) if key in example.paired), None)
-    return paired or ("image" if uses_alpha and example.has_alpha else None)
+    for key in (mask_key, MASK_LABEL):
+        if key in example.paired:
+            return key
+    if uses_alpha and example.has_alpha:
+        return "image"
+    return None
 
 
 def _as_stored(example: Example, key: str) -> Image.Image:
@@ -87,7 +91,7 @@ class MaskUse(NamedTuple):
 
 
 def _flaws_of(uses: Sequence[MaskUse], cache: Cache, workers: int) -> list[str]:
-    """For each use: "missing", "faint", "coloured", "dim" or "none"."""
+    """Judge each mask as "missing", "faint", "coloured", "dim" or "none"."""
 
     def look_at(example: Example, source: str) -> tuple[int, bool]:
         mask = _as_stored(example, source)
@@ -97,7 +101,7 @@ def _flaws_of(uses: Sequence[MaskUse], cache: Cache, workers: int) -> list[str]:
         example, source, weights_the_loss = use
         if source is None:
             return "missing"
-        question = "brightness and colour", example.hashes[source], source == "image"
+        question = ("brightness and colour", example.hashes[source], source == "image")
         brightness, is_coloured = memo.answer(question, lambda: look_at(example, source))
         if brightness <= FAINT:
             return "faint"
@@ -106,8 +110,8 @@ def _flaws_of(uses: Sequence[MaskUse], cache: Cache, workers: int) -> list[str]:
         return "dim" if brightness < HALF and not weights_the_loss else "none"
 
     with cache.memo("masks") as memo, ranks.together():
-        mine = list(map_ahead(flaw, ranks.my_share(uses), workers))
-    return ranks.gather_shares(mine)
+        my_flaws = list(map_ahead(flaw, ranks.my_share(uses), workers))
+    return ranks.gather_shares(my_flaws)
 
 
 def check_masks(uses: Sequence[MaskUse], cache: Cache, workers: int, tolerated: Collection[str]) -> None:

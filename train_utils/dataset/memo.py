@@ -19,46 +19,65 @@ def today() -> int:
 
 
 def read_answers(path: Path) -> dict[str, list[Any]]:
-    """By question: the day when it was last asked, and the answer. A damaged file has none."""
+    """Read a memo file: for each question, the day when it was last asked and the answer. A damaged file has none."""
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
     return {}
 
 
 class Memo:
-    """A question holds all that its answer depends on. Answers come back as JSON gives them: tuples as lists."""
+    """Remembers answers between runs. A question holds all that its answer depends on.
+
+    Answers come back as JSON gives them: tuples as lists.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._answers, self._today = read_answers(path), today()
-        self._news: dict[str, list[Any]] = {}
+        self._entries = read_answers(path)
+        self._today = today()
+        self._changed: dict[str, list[Any]] = {}
 
     def get(self, question: object) -> Any:
-        if (known := self._answers.get(name := hash_values(question))) is None:
+        name = hash_values(question)
+        entry = self._entries.get(name)
+        if entry is None:
             return None
-        if known[0] != self._today:
-            known[0], self._news[name] = self._today, known
-        return known[1]
+        last_asked = entry[0]
+        answer = entry[1]
+        if last_asked != self._today:  # An answer that is still in use must not expire.
+            self._set(name, answer)
+        return answer
 
     def put(self, question: object, answer: Any) -> None:
-        name = hash_values(question)
-        self._answers[name] = self._news[name] = [self._today, answer]
+        self._set(hash_values(question), answer)
+
+    def _set(self, name: str, answer: Any) -> None:
+        entry = [self._today, answer]
+        self._entries[name] = entry
+        self._changed[name] = entry
 
     def answer(self, question: object, work_out: Callable[[], Any]) -> Any:
-        if (answer := self.get(question)) is None:
-            self.put(question, answer := work_out())
+        """Return the remembered answer, or else work it out and remember it."""
+        answer = self.get(question)
+        if answer is None:
+            answer = work_out()
+            self.put(question, answer)
         return answer
 
     def save(self, path: Path) -> None:
-        if any(all_news := ranks.gather(self._news)):
-            for news in all_news:
-                self._answers |= news
-            kept = {name: known for name, known in self._answers.items() if known[0] > self._today - KEPT_DAYS}
-            with suppress(OSError):  # A cache that cannot be written still serves, only more slowly.
-                write_text(path, json.dumps(kept, separators=(",", ":")))
+        changed_by_rank = ranks.gather(self._changed)
+        if not any(changed_by_rank):
+            return
+        for changed in changed_by_rank:
+            self._entries |= changed
+        expiry_day = self._today - KEPT_DAYS
+        kept = {name: entry for name, entry in self._entries.items() if entry[0] > expiry_day}
+        with suppress(OSError):  # A cache that cannot be written still serves, only more slowly.
+            write_text(path, json.dumps(kept, separators=(",", ":")))
 
 
 @contextmanager
 def memo_at(path: Path) -> Iterator[Memo]:
-    """Every rank must enter it. What any of them found out is saved at the end."""
-    yield (memo := Memo(path))
+    """Open a memo, and at the end save what any rank has added to it. Every rank must enter it."""
+    memo = Memo(path)
+    yield memo
     memo.save(path)
