@@ -23,17 +23,21 @@ PARTIAL = ".partial-"
 RETRY_PAUSES = (0.05, 0.2, 0.75, 2, 4, 8, 15)  # Seconds; a scan of a large checkpoint takes a while.
 
 
+def _real_path(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
 def lies_in(path: str | Path, folder: str | Path) -> bool:
-    """Or is that folder, however either is spelt."""
-    inner, outer = (Path(os.path.realpath(os.path.expanduser(each))) for each in (path, folder))
-    return inner.is_relative_to(outer)
+    """Whether `path` is inside `folder` or is that folder, however either is spelt."""
+    return _real_path(path).is_relative_to(_real_path(folder))
 
 
 def check_path(flag: str, location: str) -> Path:
-    """It need not exist, but the system must be able to look for it."""
+    """Return `location` as a path. It need not exist, but the system must be able to look for it."""
     try:
+        path = Path(location).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError):
-            (path := Path(location).expanduser()).stat()
+            path.stat()
     except RuntimeError as error:
         raise TrainingError(f"{flag} {location}: there is no such home folder; write ./{location}") from error
     except (OSError, ValueError) as error:
@@ -45,34 +49,38 @@ def cache_root(encoding_cache_dir: str | None, cache_dir: str | None) -> Path:
     return Path(encoding_cache_dir or Path(cache_dir or HF_ASSETS_CACHE, "train_utils")).expanduser()
 
 
-def _patiently(action: Callable[[], object], tries: int | None = None) -> None:
-    """Windows refuses to move or delete what is open, and virus scanners open every new file for a moment."""
-    for pause in RETRY_PAUSES[:tries] if platform.system() == "Windows" else ():
-        with suppress(PermissionError):
-            action()
-            return
-        time.sleep(pause)
+def _with_retries(action: Callable[[], object], tries: int | None = None) -> None:
+    """Run `action`, and on Windows try again while it is refused.
+
+    Windows refuses to move or delete what is open, and virus scanners open every new file for a moment.
+    """
+    if platform.system() == "Windows":
+        for pause in RETRY_PAUSES[:tries]:
+            with suppress(PermissionError):
+                action()
+                return
+            time.sleep(pause)
     action()
 
 
 def rename(path: Path, target: Path, tries: int | None = None) -> Path:
-    """A file replaces any that has the name `target`."""
-    _patiently(lambda: path.replace(target), tries)
+    """Move `path` to `target`. A file replaces any that has that name."""
+    _with_retries(lambda: path.replace(target), tries)
     return target
 
 
 def remove(path: Path, tries: int | None = None) -> None:
-    """`tries` cuts the wait for a folder that is in use."""
+    """Delete a file or folder, if it exists. `tries` cuts the wait for a folder that is in use."""
     if path.is_dir() and not path.is_symlink():
         # Never half-deleted under its own name.
         doomed = rename(path, path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"), tries)
-        _patiently(lambda: shutil.rmtree(doomed))
+        _with_retries(lambda: shutil.rmtree(doomed))
     else:
-        _patiently(lambda: path.unlink(missing_ok=True))
+        _with_retries(lambda: path.unlink(missing_ok=True))
 
 
 def link_or_copy(path: Path, target: Path) -> None:
-    """A second name for a large file, which takes no room where the file system has hard links."""
+    """Give a large file a second name, which takes no room where the file system has hard links."""
     try:
         os.link(path, target)
     except OSError:
@@ -84,17 +92,22 @@ def is_reserved_on_windows(name: str) -> bool:
 
 
 def check_name(flag: str, path: str) -> None:
-    """For a path that the run will create, perhaps only after the slow stages."""
+    """On Windows, refuse a name that it does not allow. The run may create the path only after its slow stages."""
+    if platform.system() != "Windows":
+        return
     windows_path = PureWindowsPath(path)
-    for part in windows_path.parts[bool(windows_path.anchor) :] if platform.system() == "Windows" else ():
-        if part != ".." and (character := re.search(r'[<>:"|?*\x00-\x1f]|[ .]$', part)):
-            raise TrainingError(f"{flag} {path!r}: Windows does not allow {character[0]!r} there")
+    parts = windows_path.parts[1:] if windows_path.anchor else windows_path.parts
+    for part in parts:
+        forbidden = re.search(r'[<>:"|?*\x00-\x1f]|[ .]$', part)
+        if forbidden and part != "..":
+            raise TrainingError(f"{flag} {path!r}: Windows does not allow {forbidden[0]!r} there")
         if is_reserved_on_windows(part):
             raise TrainingError(f"{flag} {path!r}: Windows reserves the name {part}")
 
 
 def flush_to_disk(path: Path) -> None:
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    files = path.rglob("*") if path.is_dir() else [path]
+    for file in files:
         if file.is_file():
             with file.open("rb+") as handle:
                 os.fsync(handle.fileno())
@@ -158,7 +171,7 @@ def read_text(path: str | Path) -> str:
 
 
 def stamp_of(path: str | Path) -> tuple[int, int, int]:
-    """Changes with the file. The time of the last status change also shows a copy that kept its modification time."""
+    """Return a value that changes with the file. Its ctime also shows a copy that kept the modification time."""
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -176,4 +189,6 @@ def hash_file(path: Path) -> str:
 
 
 def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+    """Return the free space on the disk where `folder` is, or will be."""
+    nearest_existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return shutil.disk_usage(nearest_existing).free

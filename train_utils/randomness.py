@@ -29,14 +29,17 @@ def generator_at(*place: int | str) -> torch.Generator:
 
 @contextmanager
 def seeded_at(*place: int | str) -> Iterator[None]:
-    """For code that uses the host's global generators: Python's, NumPy's and torch's. They are put back afterwards."""
-    seed, before = seed_at(*place), (random.getstate(), np.random.get_state(), torch.get_rng_state())
+    """Seed the host's global generators (Python's, NumPy's and torch's) inside the context, and put them back after."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
+    seed = seed_at(*place)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)

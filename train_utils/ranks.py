@@ -41,7 +41,7 @@ def from_launcher(variable: str, default: int) -> int:
 
 @contextmanager
 def without_stray_variables() -> Iterator[None]:
-    """Around creating an `Accelerator`, which would wait for other processes on seeing WORLD_SIZE or LOCAL_RANK."""
+    """Hide launcher variables that no launcher has set: an `Accelerator` that saw them would wait for other ranks."""
     strays = {}
     if not has_launcher():
         strays = {name: os.environ.pop(name) for name in LAUNCHER_VARIABLES if name in os.environ}
@@ -83,8 +83,11 @@ def is_main() -> bool:
 
 def engine_name() -> str:
     """What the launcher's config asks for: ddp (also for one process), fsdp or deepspeed."""
-    asked = (name for name in ("fsdp", "deepspeed") if os.environ.get(f"ACCELERATE_USE_{name.upper()}") == "true")
-    return next(asked, "ddp")
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        return "fsdp"
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        return "deepspeed"
+    return "ddp"
 
 
 def weight_shards() -> int:
@@ -99,7 +102,7 @@ def _host_group() -> Any:
 
 
 def _close_host_group() -> None:
-    """Ends its threads. One that is still freeing the last message when Python shuts down would abort the process."""
+    """End the group's threads. One that is still freeing a message when Python shuts down would abort the process."""
     if _connected() and _host_group.cache_info().currsize:
         dist.destroy_process_group(_host_group())
     _host_group.cache_clear()
@@ -120,7 +123,12 @@ def my_share(items: Sequence[T]) -> Sequence[T]:
 def gather_shares(results: Sequence[T]) -> list[T]:
     """The results for every rank's `my_share`, in the order of the original items."""
     shares = gather(results)
-    return [shares[i % len(shares)][i // len(shares)] for i in range(sum(map(len, shares)))]
+    total = sum(len(share) for share in shares)
+    ordered = []
+    for item in range(total):
+        position, rank = divmod(item, len(shares))
+        ordered.append(shares[rank][position])
+    return ordered
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from ..randomness import random_at
 
 T = TypeVar("T")
 
-MAX_EPOCH, MAX_STEP = 20_000_000, 65_536  # Samples.
+MAX_EPOCH = 20_000_000  # Samples.
+MAX_STEP = 65_536  # Samples.
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -26,6 +27,10 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def _cut(items: list[T], size: int) -> list[list[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _missing_to_multiple(count: int, size: int) -> int:
+    return -count % size
 
 
 class Order:
@@ -40,7 +45,10 @@ class Order:
     def __init__(
         self, buckets: Sequence[Hashable], repeats: Sequence[int], per_step: int, *seed: int | str, pad_to: int = 0
     ) -> None:
-        self.buckets, self.per_step, self.seed, self.pad_to = buckets, per_step, seed, pad_to
+        self.buckets = buckets
+        self.per_step = per_step
+        self.seed = seed
+        self.pad_to = pad_to
         if sum(repeats) > MAX_EPOCH:
             raise TrainingError(
                 f"with the repeats, an epoch has {sum(repeats):,} samples, and the limit is {MAX_EPOCH:,}; lower "
@@ -54,32 +62,47 @@ class Order:
                 on_every_rank=True,
             )
         self.slots = [index for index, count in enumerate(repeats) for _ in range(count)]
-        groups = _grouped(self.slots, buckets.__getitem__) if pad_to else []
-        self.steps_per_epoch = math.ceil((len(self.slots) + sum(-len(group) % pad_to for group in groups)) / per_step)
-        self._current: tuple[int, list[list[int]]] = (-1, [])
+        samples = len(self.slots)
+        if pad_to:
+            samples += sum(_missing_to_multiple(len(group), pad_to) for group in self._by_bucket(self.slots))
+        self.steps_per_epoch = math.ceil(samples / per_step)
+        self._cached_epoch = -1
+        self._cached_steps: list[list[int]] = []
+
+    def _by_bucket(self, indices: Iterable[int]) -> list[list[int]]:
+        return _grouped(indices, self.buckets.__getitem__)
 
     def _epoch(self, number: int) -> list[list[int]]:
-        rng, size = random_at(*self.seed, "epoch", number), self.pad_to or self.per_step
-        whole, left_over = [], []
-        for group in _grouped(rng.sample(self.slots, len(self.slots)), self.buckets.__getitem__):
+        """Return the example indices of each step of this epoch."""
+        rng = random_at(*self.seed, "epoch", number)
+        size = self.pad_to or self.per_step
+
+        # Each bucket fills as many runs of `size` as it can. The rest goes into mixed runs.
+        whole = []
+        left_over = []
+        shuffled = rng.sample(self.slots, len(self.slots))
+        for group in self._by_bucket(shuffled):
             if self.pad_to:
-                group += rng.choices(group, k=-len(group) % size)
+                group += rng.choices(group, k=_missing_to_multiple(len(group), size))
             cut = len(group) - len(group) % size
             whole += group[:cut]
             left_over += group[cut:]
-        while missing := -len(left_over) % size:
+        while missing := _missing_to_multiple(len(left_over), size):
             left_over += rng.sample(self.slots, min(missing, len(self.slots)))
-        stream = whole + left_over
-        runs = _cut(stream, size)
+
+        runs = _cut(whole + left_over, size)
         stream = [index for run in rng.sample(runs, len(runs)) for index in run]
-        return _cut(list(islice(cycle(stream), self.steps_per_epoch * self.per_step)), self.per_step)
+        # With `pad_to`, the last step may be short, and is filled from the start of the stream.
+        filled = list(islice(cycle(stream), self.steps_per_epoch * self.per_step))
+        return _cut(filled, self.per_step)
 
     def __getitem__(self, step: int) -> list[int]:
-        """Steps count from 1."""
+        """Return a step's example indices. Steps count from 1."""
         epoch, offset = divmod(step - 1, self.steps_per_epoch)
-        if self._current[0] != epoch:
-            self._current = (epoch, self._epoch(epoch))
-        return self._current[1][offset]
+        if self._cached_epoch != epoch:
+            self._cached_steps = self._epoch(epoch)
+            self._cached_epoch = epoch
+        return self._cached_steps[offset]
 
 
 def cut_into_batches(samples: Sequence[T], kind_of: Callable[[T], Hashable], batch_size: int) -> list[list[T]]:

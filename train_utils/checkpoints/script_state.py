@@ -20,29 +20,35 @@ def _state_of(name: str, owner: Any) -> Any:
         return owner.state_dict()
     if isinstance(owner, Tensor | dict | list | deque):
         return owner
-    cure = "put it in a dict" if isinstance(owner, int | float | str) else "give it state_dict and load_state_dict"
-    raise TrainingError(f"Checkpoints' state {name!r} is a {type(owner).__name__}, which cannot be restored; {cure}")
+    advice = "put it in a dict" if isinstance(owner, int | float | str) else "give it state_dict and load_state_dict"
+    raise TrainingError(f"Checkpoints' state {name!r} is a {type(owner).__name__}, which cannot be restored; {advice}")
 
 
 def pack_state(owners: Mapping[str, Any], tensors: MutableMapping[str, Any], *, is_strict: bool) -> dict[str, Any]:
-    """Once training has begun, state that cannot be saved must not cost the weights."""
+    """Return the script's state as JSON, and add its tensors to `tensors`.
+
+    Unless `is_strict`, state that cannot be saved is left out with a warning, so that it does not cost the weights.
+    """
     packed: dict[str, Any] = {}
-    own: dict[str, Tensor] = {}
+    script_tensors: dict[str, Tensor] = {}
     for name, owner in owners.items():
         try:
-            its_tensors: dict[str, Tensor] = {}
-            packed[name] = pack(_state_of(name, owner), f"script/{name}", its_tensors)
-            own |= its_tensors
+            owner_tensors: dict[str, Tensor] = {}
+            packed[name] = pack(_state_of(name, owner), f"script/{name}", owner_tensors)
+            script_tensors |= owner_tensors
         except TrainingError as error:
             if is_strict:
                 raise
             warn(f"{error}. The checkpoint is saved without {name!r}")
-    tensors.update(own)
-    return {"values": packed, "on_device": [key for key, tensor in own.items() if not tensor.is_cpu]}
+    tensors.update(script_tensors)
+    return {"values": packed, "on_device": [key for key, tensor in script_tensors.items() if not tensor.is_cpu]}
 
 
 def _filled(owner: Any, saved: Any, seen: set[int]) -> Any:
-    """`owner` with the saved content, so that the script's other names for it, or for what it holds, stay true."""
+    """Put the saved content into `owner` in place, and return `owner`, or `saved` where that cannot be done.
+
+    In place, so that the script's other names for it, or for what it holds, stay true.
+    """
     if isinstance(owner, Tensor | np.ndarray | dict | list | deque):
         if id(owner) in seen:  # As in `[torch.zeros(())] * 3`, whose entries the script replaces one by one.
             return saved
@@ -56,7 +62,8 @@ def _filled(owner: Any, saved: Any, seen: set[int]) -> Any:
         owner.clear()
         owner.update(items)
     elif isinstance(owner, list | deque) and isinstance(saved, list | deque):
-        values = list(map(_filled, chain(owner, repeat(None)), saved, repeat(seen)))
+        current_items = chain(owner, repeat(None))  # The saved sequence may be the longer one.
+        values = [_filled(current, value, seen) for current, value in zip(current_items, saved, strict=False)]
         owner.clear()
         owner.extend(values)
     else:
@@ -66,13 +73,18 @@ def _filled(owner: Any, saved: Any, seen: set[int]) -> Any:
 
 @torch.no_grad()
 def restore_state(owners: Mapping[str, Any], checkpoint: Checkpoint, device: torch.device) -> None:
-    saved, on_device = checkpoint.state["script"]["values"], set(checkpoint.state["script"]["on_device"])
+    saved = checkpoint.state["script"]["values"]
+    on_device = set(checkpoint.state["script"]["on_device"])
+
+    def read_tensor(key: str) -> Tensor:
+        return checkpoint.tensor(key).to(device if key in on_device else "cpu")
+
     for name in sorted(owners.keys() ^ saved.keys()):
         lacking = "The checkpoint" if name in owners else "The script"
         warn(f"the state {name!r} is not restored. {lacking} does not have it")
     for name in owners.keys() & saved.keys():
         owner = owners[name]
-        state = unpack(saved[name], lambda key: checkpoint.tensor(key).to(device if key in on_device else "cpu"))
+        state = unpack(saved[name], read_tensor)
         if hasattr(owner, "load_state_dict"):
             owner.load_state_dict(state)
         else:

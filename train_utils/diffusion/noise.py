@@ -23,7 +23,8 @@ class Samples(Protocol):
 
 def pyramid(shape: torch.Size, levels: int, discount: float, generator: torch.Generator) -> Tensor:
     """The sum of ever coarser and fainter noise, each enlarged to `shape`, which is one sample's."""
-    total, (channels, *size) = torch.zeros(shape), shape
+    channels, *size = shape
+    total = torch.zeros(shape)
     for level in range(levels):
         ratio = 2 + 2 * torch.rand((), generator=generator).item()
         coarse = [max(1, int(side / ratio**level)) for side in size]
@@ -34,12 +35,18 @@ def pyramid(shape: torch.Size, levels: int, discount: float, generator: torch.Ge
     return total
 
 
-def _strength(most: float, is_random: bool, batch: Samples, purpose: str) -> Tensor | float:
-    return most * batch.uniform(purpose).view(-1, 1, 1, 1) if is_random else most
+def _strength(maximum: float, is_random: bool, batch: Samples, purpose: str) -> Tensor | float:
+    """Return `maximum`, or for each sample a uniform number between 0 and that."""
+    if is_random:
+        return maximum * batch.uniform(purpose).view(-1, 1, 1, 1)
+    return maximum
 
 
 def sample_noise(batch: Samples, opts: NoiseOptions) -> Tensor:
-    """Gaussian. An offset for each channel frees the image's brightness, and multires noise its large shapes too."""
+    """Draw Gaussian noise in the latents' shape, with the offset and multires noise that the flags ask for.
+
+    An offset for each channel lets the model learn an image's brightness, and multires noise its large shapes too.
+    """
     shape = batch.latents.shape[1:]
     noise = batch.normal("noise", *shape)
     if opts.noise_offset:

@@ -14,29 +14,36 @@ SEQUENCES = {"tuple": tuple, "set": set}
 
 
 def is_by_columns(value: Any) -> bool:
-    """As LAPACK leaves a matrix. Products round by the layout, which a file does not keep."""
+    """Whether this is a column-major matrix, as LAPACK makes. Products round by the layout, which files do not keep."""
     return type(value) is Tensor and value.ndim == 2 and not value.is_contiguous() and value.T.is_contiguous()
 
 
 def pack(value: Any, name: str, tensors: MutableMapping[str, Any]) -> Any:
-    """Returns the JSON, and adds the tensors to `tensors` under keys that begin with `name`."""
+    """Return `value` as JSON, and add its tensors to `tensors` under keys that begin with `name`."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Tensor | np.ndarray):
-        tensors[name] = value if isinstance(value, Tensor) else torch.tensor(value)
+    if isinstance(value, Tensor):
+        tensors[name] = value
         if is_by_columns(value):
             return {"tensor": name, "by_columns": True}
-        return {"tensor" if isinstance(value, Tensor) else "array": name}
+        return {"tensor": name}
+    if isinstance(value, np.ndarray):
+        tensors[name] = torch.tensor(value)
+        return {"array": name}
     if isinstance(value, Mapping):
         pairs = [pack(list(pair), f"{name}/{index}", tensors) for index, pair in enumerate(value.items())]
-        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+        tag = "counter" if isinstance(value, Counter) else "dict"
+        return {tag: pairs}
     if isinstance(value, list | tuple | set | deque):
         items = [pack(item, f"{name}/{index}", tensors) for index, item in enumerate(value)]
         if isinstance(value, deque):
             return {"deque": items, "maxlen": value.maxlen}
-        return next(({tag: items} for tag, kind in SEQUENCES.items() if isinstance(value, kind)), items)
+        for tag, kind in SEQUENCES.items():
+            if isinstance(value, kind):
+                return {tag: items}
+        return items
     raise TrainingError(
         f"a checkpoint cannot hold the {type(value).__name__} in {'/'.join(name.split('/')[:2])}; state must be made "
         "of tensors, arrays, numbers, text, and lists and dicts of those"
@@ -44,6 +51,7 @@ def pack(value: Any, name: str, tensors: MutableMapping[str, Any]) -> Any:
 
 
 def unpack(packed: Any, tensor: Callable[[str], Tensor]) -> Any:
+    """Undo `pack`. `tensor` reads a tensor by its key."""
     if isinstance(packed, list):
         return [unpack(item, tensor) for item in packed]
     if not isinstance(packed, dict):
@@ -51,9 +59,15 @@ def unpack(packed: Any, tensor: Callable[[str], Tensor]) -> Any:
     tag, content = next(iter(packed.items()))
     if packed.get("by_columns"):
         return tensor(content).T.contiguous().T
-    if tag in ("tensor", "array"):
-        return tensor(content) if tag == "tensor" else tensor(content).numpy()
+    if tag == "tensor":
+        return tensor(content)
+    if tag == "array":
+        return tensor(content).numpy()
     items = unpack(content, tensor)
-    if tag in ("dict", "counter"):
-        return dict(items) if tag == "dict" else Counter(dict(items))
-    return deque(items, packed["maxlen"]) if tag == "deque" else SEQUENCES[tag](items)
+    if tag == "dict":
+        return dict(items)
+    if tag == "counter":
+        return Counter(dict(items))
+    if tag == "deque":
+        return deque(items, packed["maxlen"])
+    return SEQUENCES[tag](items)

@@ -40,7 +40,8 @@ class StepResult:
 class SlowdownWatch:
     """Warns once if steps become lastingly slower than they began."""
 
-    WINDOW, FACTOR = 20, 2.0
+    WINDOW = 20  # Steps.
+    FACTOR = 2.0
 
     def __init__(self) -> None:
         self.recent: deque[float] = deque(maxlen=self.WINDOW)
@@ -73,10 +74,13 @@ def _parsed(line: str) -> dict[str, Any] | None:
 
 
 class Metrics:
-    """One row for each step, whoever adds to it and whenever. Only the first process keeps them."""
+    """Keeps one row for each step, whoever adds to it and whenever. Only the first process does."""
 
     def __init__(self, opts: LoggingOptions, folder: Path, device: torch.device, first_step: int) -> None:
-        self.opts, self.folder, self.device, self.first_step = opts, folder, device, first_step
+        self.opts = opts
+        self.folder = folder
+        self.device = device
+        self.first_step = first_step
         self.path = folder / "metrics.jsonl"
         self.rows: list[dict[str, Any]] = []
         self.trackers: list[Any] = []
@@ -87,32 +91,42 @@ class Metrics:
         self._early: list[tuple[int, Mapping[str, Any]]] | None = []  # Logged before the folder was opened.
 
     def open(self, config: Mapping[str, Any]) -> None:
-        if self.first_step and self.path.exists():  # Later steps will be done again; a full disk tears a line.
+        """Start the file and the trackers. A resumed run keeps the rows up to its checkpoint."""
+        if self.first_step and self.path.exists():
             lines = self.path.read_text(encoding="utf-8").splitlines()
-            self.rows = [row for row in map(_parsed, lines) if row and row["step"] <= self.first_step]
+            rows = [_parsed(line) for line in lines]  # A full disk may have left a line partly written.
+            self.rows = [row for row in rows if row and row["step"] <= self.first_step]
         with atomic(self.path) as scratch:
             self._write_from(0, scratch)
-        opts, name = self.opts, self.opts.tracker_project_name
+        self._start_trackers(config)
+
+        early = self._early or []
+        self._early = None
+        for step, values in early:
+            self.add(step, values)
+
+    def _start_trackers(self, config: Mapping[str, Any]) -> None:
+        opts = self.opts
+        name = opts.tracker_project_name
         if opts.report_to in ("tensorboard", "all"):
             logs = self.folder / Path(opts.logging_dir).expanduser()
-            self.trackers.append(TensorBoardTracker(name, logs, purge_step=self.first_step + bool(self.first_step)))
+            purge_step = self.first_step + 1 if self.first_step else 0  # Older events from this step on are hidden.
+            self.trackers.append(TensorBoardTracker(name, logs, purge_step=purge_step))
         if opts.report_to == "all" and not importlib.util.find_spec("wandb"):
             say("--report_to all: wandb is not installed, so only TensorBoard is used.")
         elif opts.report_to in ("wandb", "all"):
             self.trackers.append(WandBTracker(name, dir=self.folder, config=config))
         self.tell_trackers(lambda tracker: tracker.start())
-        early, self._early = self._early or [], None
-        for step, values in early:
-            self.add(step, values)
 
     def event_files(self) -> set[Path]:
-        """TensorBoard's, if they lie in the output folder."""
+        """Return TensorBoard's event files, if they lie in the output folder."""
         logs = Path(self.opts.logging_dir, self.opts.tracker_project_name).expanduser()
         if logs.is_absolute() or ".." in logs.parts:
             return set()
         return set((self.folder / logs).glob("events.out.tfevents.*"))
 
     def _write_from(self, index: int, path: Path) -> None:
+        """Rewrite the file from the row at `index` on."""
         if not path.exists():  # Also if it was moved away during the run.
             path.touch()
             index = 0
@@ -125,8 +139,9 @@ class Metrics:
             file.truncate()
 
     def _store(self, index: int) -> None:
-        """Logging never ends a run. Rows that cannot be written now are written with the next."""
-        index = index if self._unwritten is None else min(index, self._unwritten)
+        """Write the rows from `index` on. Logging never ends a run: rows that fail now are written with the next."""
+        if self._unwritten is not None:
+            index = min(index, self._unwritten)
         try:
             self._write_from(index, self.path)
             self._unwritten = None
@@ -144,7 +159,7 @@ class Metrics:
                 self.trackers.remove(tracker)
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
-        """Numbers and text go into the file. The trackers also get anything else, such as a `wandb.Image`."""
+        """Add values to a step's row. The file takes numbers and text; trackers also get, say, a `wandb.Image`."""
         values = {name: _plain(value) for name, value in values.items() if value is not None and name != "step"}
         if not values or not ranks.is_main():
             return
@@ -161,17 +176,17 @@ class Metrics:
             elif isinstance(value, torch.Tensor | np.ndarray):
                 self.rows[index][name] = value.tolist()
         self._store(index)
-        shown = {name: value for name, value in values.items() if name not in {*not_finite, "skipped"}}
+        shown = {name: value for name, value in values.items() if name not in not_finite and name != "skipped"}
         self.tell_trackers(lambda tracker: tracker.log(shown, step=step))
 
     def values_of(self, result: StepResult, seconds: float) -> dict[str, Any]:
-        """A step's row. It also notes the step's time and each image's loss."""
+        """Return the values to log for a step, and note its time and each image's loss."""
         self.slowdown.add(seconds)
         for name, loss in result.sample_losses:
             if math.isfinite(loss):
                 self.by_image[name][0] += loss
                 self.by_image[name][1] += 1
-        return {
+        values = {
             "loss": result.loss,
             "lr": result.lr,
             "grad_norm": result.grad_norm,
@@ -180,8 +195,10 @@ class Metrics:
             "loss_scale": result.loss_scale,
             "skipped": None if result.updated else True,
             **result.metrics,
-            **({f"loss_for_{name}": loss for name, loss in result.sample_losses} if self.opts.debug_loss else {}),
         }
+        if self.opts.debug_loss:
+            values |= {f"loss_for_{name}": loss for name, loss in result.sample_losses}
+        return values
 
     def close(self) -> None:
         self.tell_trackers(lambda tracker: tracker.finish())
@@ -191,11 +208,14 @@ class Metrics:
 class AcceleratorTracker(GeneralTracker):
     """Makes `accelerator.log` reach metrics.jsonl and the run's trackers. By default it logs to the current step."""
 
-    name, requires_logging_directory, tracker = "metrics", False, None
+    name = "metrics"
+    requires_logging_directory = False
+    tracker = None
 
     def __init__(self, metrics: Metrics) -> None:
         super().__init__()
-        self.metrics, self.step = metrics, metrics.first_step
+        self.metrics = metrics
+        self.step = metrics.first_step
 
     def log(self, values: Mapping[str, Any], step: int | None = None, **_: Any) -> None:
         self.metrics.add(self.step if step is None else step, values)

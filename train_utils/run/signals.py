@@ -15,31 +15,36 @@ OTHER_SIGNALS = ("SIGHUP", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
 def _signals() -> list[signal.Signals]:
+    """Return the signals to listen for. Only the main thread may set handlers."""
     if threading.current_thread() is not threading.main_thread():
         return []
     others = (getattr(signal, name) for name in OTHER_SIGNALS if hasattr(signal, name))
     # `nohup` ignores SIGHUP, and a script may have a handler of its own.
-    return [signal.SIGINT, signal.SIGTERM, *(each for each in others if signal.getsignal(each) == signal.SIG_DFL)]
+    unhandled = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+    return [signal.SIGINT, signal.SIGTERM, *unhandled]
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._received: int | None = None
-        self._agreed: tuple[int, int | None] = (-1, None)
+        self._agreed_step = -1
+        self._agreed_signal: int | None = None
 
     def received(self) -> int | None:
         """The signal that any rank has had. Every rank must call it."""
-        return next(filter(None, ranks.gather(self._received)), None)
+        return next((number for number in ranks.gather(self._received) if number), None)
 
     def signal_by(self, step: int) -> int | None:
-        """The same, but within a step every caller gets one answer."""
-        if self._agreed[0] != step:
-            self._agreed = step, self.received()
-        return self._agreed[1]
+        """The signal that any rank had when this was first asked in `step`, so that all callers get one answer."""
+        if self._agreed_step != step:
+            self._agreed_signal = self.received()
+            self._agreed_step = step
+        return self._agreed_signal
 
     def _handle(self, number: int, _frame: Any) -> None:
+        is_second_ctrl_c = number == signal.SIGINT and self._received == signal.SIGINT
         # A launcher repeats the signal that a terminal has already sent to every process.
-        if self._received == number == signal.SIGINT and ranks.count() == 1 and not ranks.has_launcher():
+        if is_second_ctrl_c and ranks.count() == 1 and not ranks.has_launcher():
             raise Aborted
         self._received = number
         if ranks.is_main():
