@@ -1,8 +1,10 @@
 """Write options.md from the scripts' options: `python -m docs.make_options`."""
 
 import importlib
+import textwrap
 from collections import defaultdict
 from pathlib import Path
+from statistics import mode
 
 from train_utils.options.specs import Spec, specs_of
 
@@ -14,12 +16,32 @@ HEADER = """# Options
 Each flag is also a key in a `--config` TOML file, without the dashes. A flag overrides the file, also
 its other way of saying the same: `--num_train_epochs` overrides a file's `max_train_steps`. A switch takes an
 optional `true` or `false`. Only diffusers' flags can be abbreviated. Unknown flags and keys are reported together, and
-an option that is given but can have no effect gets a warning with the reason.
+an option that is given but can have no effect gets a warning with the reason. Defaults are in brackets; without one,
+an option is off or unset.
 """
 
 
 def shown(spec: Spec) -> str:
-    return "" if spec.default in (None, ()) else f"`{str(spec.default).lower() if spec.kind is bool else spec.default}`"
+    if spec.default in (None, ()):
+        return "unset"
+    return f"`{str(spec.default).lower()}`" if spec.kind is bool else f"`{spec.default}`"
+
+
+def entry(by_script: dict[str, Spec], scripts_of_group: list[str]) -> str:
+    """One option's item in the list, from its declaration in each script that has it."""
+    spec = next(iter(by_script.values()))
+    defaults = {script: shown(declared) for script, declared in by_script.items()}
+    usual = mode(defaults.values())
+    sentences = [spec.rules.help]
+    if spec.choices:
+        sentences.append(f"One of: {', '.join(spec.choices)}.")
+    if others := [f"{value} in {script}" for script, value in defaults.items() if value != usual]:
+        sentences.append(f"The default is {', '.join(others)}.")
+    if len(by_script) < len(scripts_of_group):
+        sentences.append(f"Only in {', '.join(by_script)}.")
+    default = "" if usual in ("unset", "`false`") else f" ({usual})"
+    text = f"- `--{spec.name}`{default}: {' '.join(sentences)}"
+    return textwrap.fill(text, 120, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
 def page() -> str:
@@ -28,20 +50,14 @@ def page() -> str:
     for script in scripts:
         for name, spec in specs_of(importlib.import_module(script).Options).items():
             groups[spec.group][name][script] = spec
+
     lines = [HEADER]
     for title, options in groups.items():
+        lines.append(f"## {title}\n")
         users = sorted({script for by_script in options.values() for script in by_script})
-        scope = "" if users == scripts else "For " + " and ".join(f"`{script}.py`" for script in users) + ".\n\n"
-        lines.append(f"## {title}\n\n{scope}| Flag | Default | Meaning |\n|---|---|---|")
-        for name, by_script in options.items():
-            spec, defaults = next(iter(by_script.values())), {script: shown(s) for script, s in by_script.items()}
-            usual = max(defaults.values(), key=list(defaults.values()).count)
-            others = [f"{value or 'unset'} in {script}" for script, value in defaults.items() if value != usual]
-            choices = f" One of: {', '.join(spec.choices)}." if spec.choices else ""
-            only = f" Only in {', '.join(by_script)}." if len(by_script) < len(users) else ""
-            lines.append(
-                f"| `--{name}` | {'; '.join(filter(None, [usual, *others]))} | {spec.rules.help}{choices}{only} |"
-            )
+        if users != scripts:
+            lines.append(f"For {' and '.join(f'`{script}.py`' for script in users)}.\n")
+        lines += [entry(by_script, users) for by_script in options.values()]
         lines.append("")
     return "\n".join(lines)
 

@@ -336,6 +336,7 @@ def trained(updater):
 def image_by_the_card(out):
     """With validation's settings in these tests."""
     code = re.search(r"```python\n(.*?)```", Path(out, "README.md").read_text(), re.DOTALL)[1]
+    code = re.sub(r", (num_inference_steps|guidance_scale)=\d+", "", code)
     settings = "num_inference_steps=2, guidance_scale=5, generator=torch.Generator().manual_seed(0)"
     exec(code.replace(").images[0]", f", {settings}).images[0]"), scope := {"torch": torch})
     return np.array(scope["image"], int)

@@ -120,7 +120,8 @@ def test_the_api_page_lists_what_the_packages_export():
 def test_the_api_page_gives_the_real_parameters():
     """They are a promise, so renaming or reordering one must be noticed."""
     objects = {name: getattr(importlib.import_module(module), name) for module, name in PUBLIC}
-    shown = re.findall(r"^\| `([\w.]+)\((.*?)\)`", API, re.MULTILINE)
+    shown = re.findall(r"^(?:-|\|) `([\w.]+)\((.*?)\)`", API.replace(",\n  ", ", "), re.MULTILINE)
+    assert len(shown) > 70
     for path, listed in shown:
         owner, _, member = path.partition(".")
         function = getattr(objects[owner], member) if member else objects[owner]

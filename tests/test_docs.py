@@ -1,6 +1,7 @@
 """The docs, the example configs and the installed package do what they say."""
 
 import argparse
+import inspect
 import re
 import runpy
 import shlex
@@ -40,6 +41,7 @@ from .support import (
     script,
     succeed,
     train,
+    without_comments,
 )
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -205,3 +207,13 @@ def test_a_git_url_installs_the_commands_and_the_walkthrough_works_outside_the_r
     added = {"text_embeds": batch.text.pooled, "time_ids": torch.tensor([[512, 512, 0, 0, 64, 64]])}
     prediction = pipe.unet(noisy, timesteps, batch.text.states, added_cond_kwargs=added).sample
     assert metrics("out", "loss")[0] == pytest.approx(0.25 * (prediction - noise).abs().mean().item(), rel=1e-4)
+
+
+@pytest.mark.quick
+def test_the_walkthrough_shows_the_scripts_own_lines():
+    def lines(code):
+        return [line.strip() for line in without_comments(code).splitlines() if line.strip()]
+
+    *of_main, of_loss = map(lines, blocks(ROOT / "docs" / "walkthrough.md", "python"))
+    assert sum(of_main, []) == lines(inspect.getsource(script("lora").main))[1:]
+    assert of_loss == lines(inspect.getsource(script("lora").compute_loss))[2:]

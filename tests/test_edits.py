@@ -151,6 +151,17 @@ def test_a_frozen_teacher_stored_first_is_not_exported(name, data, reference):
     assert_same_bits(out, reference(name))
 
 
+def test_the_recipes_flag_adds_its_term_and_is_restored_on_resuming(data, bare):
+    seen = []
+    edits = [*recipe("A flag"), before("    errors = ", "seen.append((prediction - target).detach())")]
+    out = run_copy("lora", edits, data, "out", "--mean_weight 10 --checkpointing_steps 2", seen=seen)
+    term = seen[-3][0].mean(dim=(1, 2)).square().mean().item()
+    assert metrics(out, "loss")[0] == pytest.approx(metrics(bare, "loss")[0] + 10 * term, rel=1e-5)
+    assert_same_bits(
+        run_copy("lora", recipe("A flag"), data, "resumed", "--resume_from_checkpoint out/checkpoint-2"), out
+    )
+
+
 def test_the_recipes_optimizer_and_scheduler_are_used_and_resumed(data):
     out, updater, updates = whole_and_resumed(recipe("Another optimizer and scheduler"), data, "--learning_rate 0.5")
     assert metrics(out, "lr") == [0.5, 0.5, 0.25, 0.25, 0.125]
