@@ -23,7 +23,7 @@ class Choice:
     reason: str
 
     def sentence(self, file: str | None) -> str:
-        """With the weights called `file`."""
+        """Word the choice for the user, calling the weights `file`."""
         if self.is_recommended:
             return f"Recommended: {file} ({self.column.label}). {self.reason}"
         return (
@@ -35,27 +35,40 @@ class Choice:
 
     def write(self, folder: Path) -> None:
         column = self.column
-        record = {"step": column.step, "file": column.file, "reason": self.reason, "recommended": self.is_recommended}
-        strength = {} if column.strength is None else {"strength": column.strength}
-        write_text(folder / CHOICE_FILE, json.dumps({**record, **strength}, indent=1) + "\n")
+        record: dict[str, object] = {
+            "step": column.step,
+            "file": column.file,
+            "reason": self.reason,
+            "recommended": self.is_recommended,
+        }
+        if column.strength is not None:
+            record["strength"] = column.strength
+        write_text(folder / CHOICE_FILE, json.dumps(record, indent=1) + "\n")
 
 
 def novelty(scores: Scores, references: References) -> Tensor:
-    """1 for a new image. It falls to 0 as one is nearer to a training image, or to another seed's, than is usual."""
+    """Score each image from 1 (new) to 0 (the same as a training image, or as another seed's image).
+
+    novelty = (1 - closest) / (1 - usual), clamped to [0, 1]. `closest` is the image's highest cosine with any of those
+    images. `usual` is the cosine between a typical training image and its nearest neighbour, clamped to [0.9, 0.99].
+    """
+    closest = scores.copying.maximum(scores.repetition)
     usual = min(0.99, max(LEAST_FOR_A_COPY, references.nearness or 0))
-    return ((1 - scores.copying.maximum(scores.repetition)) / (1 - usual)).clamp(0, 1)
+    return ((1 - closest) / (1 - usual)).clamp(0, 1)
 
 
 def merit(scores: Scores, references: References) -> Tensor:
-    """For each image. Likeness counts only up to the training images' own."""
-    return (scores.likeness.clamp(max=references.likeness or 1.0) * novelty(scores, references)).flatten()
+    """Score each image by likeness * novelty. Likeness is capped at that of the training images to each other."""
+    likeness = scores.likeness.clamp(max=references.likeness or 1.0)
+    return (likeness * novelty(scores, references)).flatten()
 
 
 def beats(first: Tensor, second: Tensor) -> bool:
-    """By a one-sided t-test at 97.5%, which pairs the images of one prompt and seed."""
-    gains, freedom = first - second, len(first) - 1
-    quantile = 1.96 + 2.4 / freedom + 3.8 / freedom**2  # Student's, to within 1%.
-    return bool(gains.mean() > quantile * gains.std() / len(gains) ** 0.5)
+    """Whether `first` is higher by a one-sided t-test at 97.5%, which pairs the images of one prompt and seed."""
+    gains = first - second
+    degrees_of_freedom = len(first) - 1
+    t_quantile = 1.96 + 2.4 / degrees_of_freedom + 3.8 / degrees_of_freedom**2  # Student's, to within 1%.
+    return bool(gains.mean() > t_quantile * gains.std() / len(gains) ** 0.5)
 
 
 def _describe(scores: Scores, references: References) -> str:
@@ -67,20 +80,26 @@ def _describe(scores: Scores, references: References) -> str:
 
 
 def choose(scores: Mapping[Column, Scores], references: References) -> Choice | None:
-    """None while there are no kept weights."""
-    if not (candidates := [column for column in scores if column.file and not column.is_base]):
+    """Choose among the weights that were kept, or return None if there are none yet."""
+    candidates = [column for column in scores if column.file and not column.is_base]
+    if not candidates:
         return None
-    merits = {column: merit(own, references) for column, own in scores.items()}
-    last, top = candidates[-1], max(reversed(candidates), key=lambda column: merits[column].mean().item())
-    base, of_last = next((column for column in scores if column.is_base), None), _describe(scores[last], references)
-    if (count := len(merits[last])) < FEWEST_IMAGES:
+    merits = {column: merit(scores[column], references) for column in scores}
+    last = candidates[-1]
+    top = max(reversed(candidates), key=lambda column: merits[column].mean().item())  # The later one wins a tie.
+    base = next((column for column in scores if column.is_base), None)
+    of_last = _describe(scores[last], references)
+
+    image_count = len(merits[last])
+    if image_count < FEWEST_IMAGES:
         reason = (
-            f"The scores cannot choose from {counted(count, 'image')} for each set of weights; it takes "
+            f"The scores cannot choose from {counted(image_count, 'image')} for each set of weights; it takes "
             f"{FEWEST_IMAGES}, so ask for more images or prompts."
         )
         return Choice(last, False, reason)
     if base and not beats(merits[top], merits[base]):
-        before, after = scores[base].likeness.mean(), scores[last].likeness.mean()
+        before = scores[base].likeness.mean()
+        after = scores[last].likeness.mean()
         reason = (
             f"The images are not clearly more like yours than those of the {base.label}: likeness went from "
             f"{before:.2f} to {after:.2f}. If they do not show your subject, train for longer or at a higher rate."

@@ -21,7 +21,7 @@ class Column:
 
     @property
     def file_name(self) -> str | None:
-        """For a page that may be shared: without the path to the run or to the folder of weights."""
+        """The weights' name without the path to the run or to their folder, for a page that may be shared."""
         if self.file is None:
             return None
         path = Path(self.file)

@@ -24,18 +24,25 @@ from .scorer import Scorer
 from .scores import References, Scores
 
 PRIVATE = "private"
-THUMBNAIL, LARGE, MOST_COPIES = 256, 768, 8
+THUMBNAIL = 256  # Pixels on the longer side.
+LARGE = 768
+MOST_COPIES = 8
 VARIETY = {"variety": "all", "variety_of_seeds": "between seeds", "variety_of_prompts": "between prompts"}
 SCORES = ("likeness", "copying", *VARIETY, "drift")
 
 
 def _score_charts(scores: Mapping[Column, Scores], references: References, choice: Choice | None) -> list[Any]:
-    columns, steps = list(scores), [column.step for column in scores if column.step is not None]
+    """Chart each score against the step, or against the column's number if the columns are not rising steps."""
+    columns = list(scores)
+    steps = [column.step for column in columns if column.step is not None]
     is_by_step = len(steps) == len(columns) and steps == sorted(set(steps))
-    places = dict(zip(columns, steps if is_by_step else range(len(columns)), strict=True))
-    means = {places[column]: own.means() for column, own in scores.items()}
-    mark = places[choice.column] if choice and choice.is_recommended else None
+    xs = steps if is_by_step else range(len(columns))
+    ends = None if is_by_step else ("first column", "last")
+    x_of = dict(zip(columns, xs, strict=True))
+    means_at = {x_of[column]: scores[column].means() for column in columns}
+    mark = x_of[choice.column] if choice and choice.is_recommended else None
     alike = None if references.likeness is None else ("training images among themselves", references.likeness)
+    # By title: each score's label, and the level to compare with.
     plots = {
         "Likeness to the training images": ({"likeness": ""}, alike),
         "Copying: the nearest training image": ({"copying": ""}, ("a copy from here on", references.close)),
@@ -43,10 +50,14 @@ def _score_charts(scores: Mapping[Column, Scores], references: References, choic
         "Drift of the class prompt": ({"drift": ""}, None),
     }
     charts = []
-    for title, (names, level) in plots.items():
-        series = {label: [(x, own[key]) for x, own in means.items() if key in own] for key, label in names.items()}
-        if series := {label: points for label, points in series.items() if points}:
-            charts.append(chart(title, series, level, mark, None if is_by_step else ("first column", "last")))
+    for title, (labels, level) in plots.items():
+        series = {}
+        for key, label in labels.items():
+            points = [(x, means[key]) for x, means in means_at.items() if key in means]
+            if points:
+                series[label] = points
+        if series:
+            charts.append(chart(title, series, level, mark, ends))
     return charts
 
 
@@ -67,14 +78,29 @@ def _link_to_given_image(destination: Path, prompt: Prompt, index: int) -> str |
     return _link_to_private(destination, f"given-p{index}.jpg", thumbnail)
 
 
+def _closest_copies(rows: Sequence[Mapping[str, Any]]) -> dict[int, dict[str, Any]]:
+    """Find the cell that is the closest copy of each training image that was copied, closest first."""
+    copies = []
+    for row in rows:
+        for cells in row["seeds"].values():
+            copies += [cell for cell in cells if cell and cell["copies"] is not None]
+    closest: dict[int, dict[str, Any]] = {}
+    for cell in sorted(copies, key=lambda cell: -cell["cosine"]):
+        closest.setdefault(cell["copies"], cell)
+    return closest
+
+
 class Page:
-    """Thumbnails are in the page, so it works alone. Beside the images, it enlarges them from their files."""
+    """Writes report.html. It embeds its thumbnails, so it works alone; beside the image files, it can enlarge them."""
 
     def __init__(self, folder: Path, prompts: Sequence[Prompt], scorer: Scorer | None) -> None:
-        self.folder, self.prompts, self.scorer = folder, prompts, scorer
+        self.folder = folder
+        self.prompts = prompts
+        self.scorer = scorer
         self.template = page_template(Path(__file__).with_name("report.html.jinja"))
         self.script = Path(__file__).with_name("report.js").read_text(encoding="utf-8")
-        self._thumbnail, self._training_image = cache(self._make_thumbnail), cache(self._make_training_image)
+        self._thumbnail = cache(self._make_thumbnail)
+        self._training_image = cache(self._make_training_image)
         self.scores: dict[Column, Scores] = {}
         self.choice: Choice | None = None
 
@@ -85,6 +111,7 @@ class Page:
             self.choice = choose(self.scores, self.scorer.references)
 
     def _make_thumbnail(self, path: Path, written_at: int) -> dict[str, Any]:
+        """Embed a small copy of an image. `written_at` is only part of the cache's key."""
         with Image.open(path) as image:
             link = quote(path.relative_to(self.folder).as_posix())
             url = data_url(image, _without_enlarging(image, THUMBNAIL))
@@ -100,11 +127,15 @@ class Page:
         return {"name": f"training image {number + 1}", "url": url}
 
     def _cell(self, column: Column, index: int, number: int) -> dict[str, Any] | None:
-        if not (path := column.images[index][number]).exists():
+        """Describe image `number` of prompt `index` for the template, or return None if its file is missing."""
+        path = column.images[index][number]
+        if not path.exists():
             return None
         cell = {**self._thumbnail(path, path.stat().st_mtime_ns), "label": column.label, "note": "", "copies": None}
-        if self.scorer and (scores := self.scores.get(column)) and not self.prompts[index].is_class:
-            likeness, cosine = scores.likeness[index, number].item(), scores.copying[index, number].item()
+        scores = self.scores.get(column)
+        if self.scorer and scores and not self.prompts[index].is_class:
+            likeness = scores.likeness[index, number].item()
+            cosine = scores.copying[index, number].item()
             nearest = int(scores.nearest[index, number])
             cell["note"] = f"likeness {likeness:.2f}, nearest to training image {nearest + 1} at {cosine:.2f}"
             if cosine >= self.scorer.references.close:
@@ -112,39 +143,38 @@ class Page:
         return cell
 
     def _rows(self, columns: Sequence[Column], destination: Path) -> list[dict[str, Any]]:
-        return [
-            {
-                "prompt": prompt,
-                "given": _link_to_given_image(destination, prompt, index),
-                "seeds": {
-                    prompt.seed + number: [self._cell(column, index, number) for column in columns]
-                    for number in range(len(columns[0].images[index]))
-                },
-            }
-            for index, prompt in enumerate(self.prompts if columns else ())
-        ]
+        if not columns:
+            return []
+        rows = []
+        for index, prompt in enumerate(self.prompts):
+            given = _link_to_given_image(destination, prompt, index)
+            cells_by_seed = {}
+            for number in range(len(columns[0].images[index])):
+                cells_by_seed[prompt.seed + number] = [self._cell(column, index, number) for column in columns]
+            rows.append({"prompt": prompt, "given": given, "seeds": cells_by_seed})
+        return rows
 
     def write(self, destination: Path, columns: Sequence[Column], run: Mapping[str, Any] | None = None) -> None:
-        """Into `destination`, which is the page's folder or will move there. `run` is what only a run has to tell."""
+        """Write the page into `destination`, which is the page's folder or will move there.
+
+        `run` has the facts that only a training run has, such as its curves.
+        """
         rows = self._rows(columns, destination)
-        closest: dict[int, dict[str, Any]] = {}  # By training image.
-        copies = [c for row in rows for cells in row["seeds"].values() for c in cells if c and c["copies"] is not None]
-        for cell in sorted(copies, key=lambda cell: -cell["cosine"]):
-            closest.setdefault(cell["copies"], cell)
+        means = {column: scores.means() for column, scores in self.scores.items()}
+        score_charts = []
+        if self.scorer and self.scores:
+            score_charts = _score_charts(self.scores, self.scorer.references, self.choice)
+        closest = list(_closest_copies(rows).items())[:MOST_COPIES]
+        copies = [(cell, number, self._original(destination, number)) for number, cell in closest]
         text = self.template.render(
             title=self.folder.resolve().name,
             script=self.script,
             script_hash=base64.b64encode(hashlib.sha256(self.script.encode()).digest()).decode(),
-            columns=[(column, self.scores[column].means() if column in self.scores else {}) for column in columns],
+            columns=[(column, means.get(column, {})) for column in columns],
             rows=rows,
             choice=self.choice,
-            score_charts=self.scorer
-            and self.scores
-            and _score_charts(self.scores, self.scorer.references, self.choice),
-            copies=[
-                (cell, number, self._original(destination, number))
-                for number, cell in list(closest.items())[:MOST_COPIES]
-            ],
+            score_charts=score_charts,
+            copies=copies,
             run=run,
         )
         write_text(destination / REPORT_FILE, text)

@@ -26,13 +26,18 @@ CURVES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-NOT_CURVES = ("step", "seconds", "memory_gib", "loss_scale", "skipped")  # A script's own metrics are.
+NOT_CURVES = ("step", "seconds", "memory_gib", "loss_scale", "skipped")  # Any other metric gets a chart.
 OWN_LIKENESS = "training_likeness"
 
 
 class Report:
+    """Refreshes a run's report.html, and the private page about its dataset."""
+
     def __init__(self, page: Page, run: Run, data: TrainingData) -> None:
-        self.page, self.run, self.metrics, self.data = page, run, run.metrics, data
+        self.page = page
+        self.run = run
+        self.metrics = run.metrics
+        self.data = data
         self.examples = {example.name: example for example in (*data.held_out, *data.examples)}
         self.written_at = time.monotonic()
         self.thumbnail = cache(self._thumbnail)
@@ -55,9 +60,11 @@ class Report:
         return series
 
     def _hardest(self) -> list[dict[str, Any]]:
+        """List the six images with the highest mean loss."""
+        if not self.data.has_images:
+            return []
         by_image = self.metrics.by_image
         means = [(total / count, count, name) for name, (total, count) in by_image.items() if name in self.examples]
-        means *= self.data.has_images
         return [
             {
                 "name": name,
@@ -71,19 +78,26 @@ class Report:
 
     def _facts(self) -> dict[str, Any]:
         series = self._series()
-        lowest = min(series["held_out_loss"], key=lambda point: point[1], default=None)
+        lowest = None
+        if series["held_out_loss"]:
+            step, loss = min(series["held_out_loss"], key=lambda point: point[1])
+            lowest = {"step": step, "loss": loss}
         return {
             "total": self.data.total_steps,
-            "lowest": lowest and {"step": lowest[0], "loss": lowest[1]},
+            "lowest": lowest,
             "charts": [chart(CURVES.get(key, key), {"": points}) for key, points in series.items() if points],
             "counts": self._counts(),
         }
 
     def _counts(self) -> dict[str, int]:
         """The summary's numbers, without the names and values that it lists."""
-        facts = self.data.summary.items()
-        sizes = {name: len(value) if isinstance(value, list) else value for name, value in facts}
-        return {name: size for name, size in sizes.items() if isinstance(size, int)}
+        counts = {}
+        for name, value in self.data.summary.items():
+            if isinstance(value, list):
+                counts[name] = len(value)
+            elif isinstance(value, int):
+                counts[name] = value
+        return counts
 
     def _dataset_page(self, usage: str) -> str:
         nearest = {int(number) for scores in self.page.scores.values() for number in scores.nearest.flatten()}

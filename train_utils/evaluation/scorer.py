@@ -22,10 +22,14 @@ MOST_REFERENCES = 1000
 
 
 class Scorer:
+    """Embeds the training images and the sample images, and scores the samples against them."""
+
     def __init__(
         self, embedder: ImageEmbedder, examples: Sequence[Example], prompts: Sequence[Prompt], store: Cache
     ) -> None:
-        self.embedder, self.prompts, self.store = embedder, prompts, store
+        self.embedder = embedder
+        self.prompts = prompts
+        self.store = store
         # One for each content, and by hash, so that neither a repeated file nor the order changes a score.
         by_content = {example.hashes["image"]: example for example in examples}
         self.examples = [by_content[key] for key in sorted(by_content)[:MOST_REFERENCES]]
@@ -38,32 +42,45 @@ class Scorer:
 
     def _embed_example(self, example: Example) -> Tensor:
         key = hash_values(self.embedder.identity, example.hashes["image"])
-        if (entry := self.store.read(key)) is None:
-            self.store.write(key, entry := {"embedding": self.embedder(self.image_of(example))})
+        entry = self.store.read(key)
+        if entry is None:
+            entry = {"embedding": self.embedder(self.image_of(example))}
+            self.store.write(key, entry)
         return entry["embedding"]
 
     @cached_property
     def references(self) -> References:
         examples = progress(self.examples, "Reading the training images for the scores", delay=2, leave=False)
-        return References(torch.stack(list(map(self._embed_example, examples))))
+        return References(torch.stack([self._embed_example(example) for example in examples]))
 
     def _embed_file(self, path: Path, written_at: int) -> Tensor:
+        """Embed an image file. `written_at` is only part of the cache's key."""
         with Image.open(path) as image:
             return self.embedder(image)
 
+    def _embed_row(self, paths: Sequence[Path]) -> Tensor:
+        return torch.stack([self._embedded(path, path.stat().st_mtime_ns) for path in paths])
+
     def _embeddings(self, column: Column, *, of_class: bool) -> Tensor | None:
+        """Embed the class prompt's images, or the others, as [prompts, seeds, width]. None if any is missing."""
         rows = [row for row, prompt in zip(column.images, self.prompts, strict=True) if prompt.is_class == of_class]
-        if not (rows and all(path.exists() for row in rows for path in row)):
+        is_complete = all(path.exists() for row in rows for path in row)
+        if not rows or not is_complete:
             return None
-        return torch.stack([torch.stack([self._embedded(p, p.stat().st_mtime_ns) for p in row]) for row in rows])
+        return torch.stack([self._embed_row(row) for row in rows])
 
     def score(self, columns: Sequence[Column]) -> dict[Column, Scores]:
-        """Of those that have all their images."""
-        before = next((self._embeddings(column, of_class=True) for column in columns if column.is_base), None)
+        """Score the columns that have all their images."""
+        base = next((column for column in columns if column.is_base), None)
+        class_before = self._embeddings(base, of_class=True) if base else None
         scores = {}
         for column in columns:
-            if (images := self._embeddings(column, of_class=False)) is not None:
-                now = self._embeddings(column, of_class=True)
-                classes = None if now is None or before is None else (now, before)
-                scores[column] = Scores.of(images, self.references, classes)
+            images = self._embeddings(column, of_class=False)
+            if images is None:
+                continue
+            class_now = self._embeddings(column, of_class=True)
+            classes = None
+            if class_now is not None and class_before is not None:
+                classes = (class_now, class_before)
+            scores[column] = Scores.of(images, self.references, classes)
         return scores

@@ -19,10 +19,18 @@ PROMPTS_FILE = "validation/prompts.json"
 
 
 def _record(prompt: Prompt) -> dict[str, Any]:
-    settings = {name: getattr(prompt, name) for name in ("seed", "negative", "steps", "guidance_scale", "sampler")}
-    given = prompt.given and hash_values(prompt.given.tobytes())
-    settings["columns"] = prompt.note
-    return {"prompt": prompt.text, "given": given, "size": list(prompt.size), "is_class": prompt.is_class, **settings}
+    return {
+        "prompt": prompt.text,
+        "given": hash_values(prompt.given.tobytes()) if prompt.given else None,
+        "size": list(prompt.size),
+        "is_class": prompt.is_class,
+        "seed": prompt.seed,
+        "negative": prompt.negative,
+        "steps": prompt.steps,
+        "guidance_scale": prompt.guidance_scale,
+        "sampler": prompt.sampler,
+        "columns": prompt.note,
+    }
 
 
 def _read_records(index: Path) -> list[dict[str, Any]]:
@@ -33,47 +41,54 @@ def _read_records(index: Path) -> list[dict[str, Any]]:
 
 
 def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
-    """Those of a run's validation, without the class prompt, the given images and repeats under other columns."""
+    """Read a run's validation inputs, without the class prompt, the given images and repeats under other columns."""
     records = _read_records(output_dir / PROMPTS_FILE)
     return [
         ValidationInput(
-            own["prompt"],
-            size=tuple(own["size"]) if "size" in own else None,
-            negative_prompt=own.get("negative"),
-            seed=own.get("seed"),
-            steps=own.get("steps"),
-            guidance_scale=own.get("guidance_scale"),
-            sampler=own.get("sampler"),
+            record["prompt"],
+            size=tuple(record["size"]) if "size" in record else None,
+            negative_prompt=record.get("negative"),
+            seed=record.get("seed"),
+            steps=record.get("steps"),
+            guidance_scale=record.get("guidance_scale"),
+            sampler=record.get("sampler"),
         )
-        for own in records
-        if not own.get("is_class") and own.get("columns") == records[0].get("columns")
+        for record in records
+        if not record.get("is_class") and record.get("columns") == records[0].get("columns")
     ]
 
 
 def set_aside_other_prompts(files: RunFiles, prompts: Sequence[Prompt]) -> None:
-    """Images are named by their prompt's number, which a resumed run may have given to another prompt."""
-    now = list(map(_record, prompts))
+    """Set aside the images of prompts that have changed, and record the prompts as they are now.
+
+    Images are named by their prompt's number, which a resumed run may have given to another prompt.
+    """
+    now = [_record(prompt) for prompt in prompts]
     images = [entry.path for entry in files.files("image")]
     before = _read_records(files.folder / PROMPTS_FILE) if images else []
-    # An earlier release recorded fewer settings.
-    changed = [number for number, old in enumerate(before) if number >= len(now) or now[number] | old != now[number]]
-    outdated = [name for number in changed for name in images if f"-p{number}-" in name]
+    outdated = []
+    for number, old in enumerate(before):
+        # Only the settings that a record has are compared, since an older one may have fewer.
+        is_unchanged = number < len(now) and (now[number] | old) == now[number]
+        if not is_unchanged:
+            outdated += [name for name in images if f"-p{number}-" in name]
     files.set_aside(outdated, "The validation prompts have changed; the earlier ones' images are")
     files.write_text(PROMPTS_FILE, json.dumps(now, indent=1) + "\n")
 
 
 def columns_in(record: Record, prompts: int, images_per_prompt: int, start_label: str) -> list[Column]:
-    """One for each step that has sample images."""
+    """Make a column for each step that has sample images."""
     output_dir = record.folder
     steps = sorted({entry.step for entry in record.files("image")})
     files = {step: path.relative_to(output_dir).as_posix() for step, path in record.snapshots().items()}
+
+    def paths_of(step: int, prompt: int) -> tuple[Path, ...]:
+        return tuple(image_path(output_dir, step, prompt, number) for number in range(images_per_prompt))
+
     return [
         Column(
             label=f"step {step}" if step else start_label,
-            images=tuple(
-                tuple(image_path(output_dir, step, index, number) for number in range(images_per_prompt))
-                for index in range(prompts)
-            ),
+            images=tuple(paths_of(step, prompt) for prompt in range(prompts)),
             step=step,
             file=files.get(step),
             is_base=not step,
@@ -84,19 +99,21 @@ def columns_in(record: Record, prompts: int, images_per_prompt: int, start_label
 
 def _sheet(columns: Sequence[Sequence[Image.Image | None]], resolution: int) -> Image.Image:
     rows = [row for row in zip(*columns, strict=True) if any(row)]
-    side, gap = min(384, max(128, resolution)), 4
-    sheet = Image.new("RGB", (len(columns) * (side + gap) + gap, len(rows) * (side + gap) + gap), (200,) * 3)
+    side = min(384, max(128, resolution))
+    gap = 4
+    pitch = side + gap
+    sheet = Image.new("RGB", (len(columns) * pitch + gap, len(rows) * pitch + gap), (200, 200, 200))
     for y, cells in enumerate(rows):
         for x, cell in enumerate(cells):
             if cell:  # A prompt that was added on resuming has no image from step 0.
-                sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * (side + gap), gap + y * (side + gap)))
+                sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * pitch, gap + y * pitch))
     return sheet
 
 
 def write_before_after(
     files: RunFiles, prompts: Sequence[Prompt], after: list[list[Image.Image]], resolution: int
 ) -> None:
-    """One column for each image: step 0 above, and now below. A private copy has the given images on top."""
+    """Write a sheet with each image at step 0 above, and now below. A private copy has the given images on top."""
     recorded = {files.folder / entry.path for entry in files.files("image")}
     columns = []
     for index, (prompt, row) in enumerate(zip(prompts, after, strict=True)):
@@ -106,6 +123,7 @@ def write_before_after(
             columns.append((prompt.given, before, image))
     with files.writing("summary") as scratch:
         # The card shows this one, and a given image may be the user's photo.
-        write_png(scratch / "validation" / "before_after.png", _sheet([column[1:] for column in columns], resolution))
+        without_given = [column[1:] for column in columns]
+        write_png(scratch / "validation" / "before_after.png", _sheet(without_given, resolution))
         if any(prompt.given for prompt in prompts):
             write_png(scratch / PRIVATE / "given_before_after.png", _sheet(columns, resolution))

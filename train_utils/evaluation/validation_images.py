@@ -35,7 +35,7 @@ def write_rows(
     images: Sequence[Sequence[Image.Image]],
     describe: Callable[[int, int], str] = lambda *_: "",
 ) -> None:
-    """`describe` gets the number of the prompt and that of its image."""
+    """Save a step's images. `describe(prompt's number, image's number)` gives a PNG's `parameters` text."""
     for index, row in enumerate(images):
         for number, image in enumerate(row):
             write_png(image_path(output_dir, step, index, number), image, parameters=describe(index, number))
@@ -61,9 +61,9 @@ def log_validation(
     control image or embeddings computed earlier. `trackers` are accelerate's. With `share_work`, every process must
     make the call, and they divide the images among them.
     """
-    requests = [
-        {"prompt": p} if isinstance(p, str) else p for p in ([prompts] if isinstance(prompts, str) else prompts)
-    ]
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    requests = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
     models = [model for model in pipeline.components.values() if isinstance(model, nn.Module)]
     scheduler = pipeline.scheduler
 
