@@ -38,19 +38,25 @@ from .whole_models import rounded, weights_of, write_config
 
 
 def _title_of(config: Any) -> str:
+    if getattr(config, "use_dora", False):
+        return "DoRA"
     name = type(config).__name__.removesuffix("Config")
-    return "DoRA" if getattr(config, "use_dora", False) else "LoRA" if name == "Lora" else name
+    return "LoRA" if name == "Lora" else name
 
 
 def _active_adapters(model: nn.Module) -> list[str]:
-    return list(dict.fromkeys(name for layer in adapter_layers(model).values() for name in layer.active_adapters))
+    names = [name for layer in adapter_layers(model).values() for name in layer.active_adapters]
+    return list(dict.fromkeys(names))
 
 
 def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
-    """As `PeftModel.save_pretrained` would."""
-    wrapper = getattr(model, "peft_wrapper", None)
-    owner, state, prefix = (wrapper, None, "") if wrapper else (model, weights_of(model), "base_model.model.")
-    tensors = peft.get_peft_model_state_dict(owner, state, adapter_name, save_embedding_layers=False)
+    """Write an adapter as `PeftModel.save_pretrained` would."""
+    if wrapper := getattr(model, "peft_wrapper", None):
+        tensors = peft.get_peft_model_state_dict(wrapper, None, adapter_name, save_embedding_layers=False)
+        prefix = ""
+    else:
+        tensors = peft.get_peft_model_state_dict(model, weights_of(model), adapter_name, save_embedding_layers=False)
+        prefix = "base_model.model."
     with atomic(folder) as scratch:
         model.peft_config[adapter_name].save_pretrained(scratch)
         write_config(scratch / "adapter_config.json", read_config(scratch / "adapter_config.json"))
@@ -64,7 +70,8 @@ class LoraExport(Export):
     Any other peft adapter is written in peft's own.
     """
 
-    tag, is_small = "lora", True
+    tag = "lora"
+    is_small = True
 
     def __init__(
         self,
@@ -83,16 +90,17 @@ class LoraExport(Export):
         self.writes_kohya = optional_group(AdapterFlags, run.opts).output_kohya_format is not False
         self.adapters = [(part, name) for part, model in parts.items() for name in trained_adapters(model)]
         has_one_each = len(self.adapters) == len(dict(self.adapters))
-        titles = {_title_of(parts[part].peft_config[name]): None for part, name in self.adapters}
+        titles = dict.fromkeys(_title_of(parts[part].peft_config[name]) for part, name in self.adapters)
         self.title = " and ".join(titles) or "textual inversion"
-        fits = (
-            has_one_each and len(titles) < 2 and all(fits_lora_files(parts[part], name) for part, name in self.adapters)
-        )
-        self.peft_folders = {
-            f"{PEFT_FOLDER}/{part}" + f"-{name}" * (not has_one_each): (part, name)
-            for part, name in self.adapters
-            if not fits
-        }
+
+        # A LoRA file holds one kind of adapter, and one adapter for each part.
+        is_simple = has_one_each and len(titles) < 2
+        fits = is_simple and all(fits_lora_files(parts[part], name) for part, name in self.adapters)
+        self.peft_folders: dict[str, tuple[str, str]] = {}
+        if not fits:
+            for part, name in self.adapters:
+                folder = part if has_one_each else f"{part}-{name}"
+                self.peft_folders[f"{PEFT_FOLDER}/{folder}"] = (part, name)
         super().__init__(run, updater, base, data, parts)
         if data.has_images and not data.trigger:
             say("The result will name no trigger, since captions stay private; --trigger_word gives it one.")
@@ -104,20 +112,26 @@ class LoraExport(Export):
                     f"the script has changed the {part}'s structure at `{name}`; make the same change before loading "
                     "the result, since the model card's code does not"
                 )
-            for name in (name for name in _active_adapters(model) if (part, name) not in self.adapters):
+            frozen = [name for name in _active_adapters(model) if (part, name) not in self.adapters]
+            for name in frozen:
                 self.caveats.append(f"the {part} is trained on top of the adapter `{name}`, which must be loaded too")
 
     def _covered(self) -> Iterator[nn.Parameter]:
         for part, name in self.adapters:
             yield from adapter_parameters(self.parts[part], name).values()
-        yield from self.text_encoders.new_rows() if self.text_encoders else ()
+        if self.text_encoders:
+            yield from self.text_encoders.new_rows()
 
     def _embeddings(self) -> dict[str, dict[str, Any]]:
         return self.text_encoders.new_embeddings() if self.text_encoders else {}
 
     def _kohya_metadata(self) -> dict[str, str]:
-        """A1111 and Civitai suggest the words of `ss_tag_frequency`, which by default are only the trigger."""
-        header, trigger = self._header(), self.data.trigger
+        """Build the header of kohya's file.
+
+        A1111 and Civitai suggest the words of `ss_tag_frequency`, which by default are only the trigger.
+        """
+        header = self._header()
+        trigger = self.data.trigger
         if rate := header.get("ss_learning_rate"):
             header["ss_unet_lr"] = rate
         if self.opts.publish_tags:
@@ -131,7 +145,7 @@ class LoraExport(Export):
 
     def _layers(self, part: str, name: str) -> dict[str, AdapterLayer]:
         layers = collect_layers(self.parts[part], name)
-        return {key: replace(each, tensors=rounded(each.tensors, self.dtype, part)) for key, each in layers.items()}
+        return {key: replace(layer, tensors=rounded(layer.tensors, self.dtype, part)) for key, layer in layers.items()}
 
     @property
     def _formats(self) -> list[str]:
@@ -139,8 +153,10 @@ class LoraExport(Export):
 
     @property
     def _snapshot_formats(self) -> list[str]:
-        """diffusers reads kohya's file too, unless it holds a DoRA."""
-        return self._formats if self.title == "DoRA" else self._formats[-1:]
+        """One file where that will do: diffusers reads kohya's too, unless it holds a DoRA."""
+        if self.title == "DoRA":
+            return self._formats
+        return [KOHYA_FILE] if self.writes_kohya else [LORA_FILE]
 
     def snapshot_bytes(self) -> int:
         return len(self._snapshot_formats) * super().snapshot_bytes()
@@ -162,7 +178,8 @@ class LoraExport(Export):
             if KOHYA_FILE in formats:
                 write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
             files += formats
-        for word, file in embedding_files(embeddings := self._embeddings()).items():
+        embeddings = self._embeddings()
+        for word, file in embedding_files(embeddings).items():
             vectors = {name: rows.float().clone() for name, rows in embeddings[word].items()}
             write_tensors(folder / file, vectors, self.base.header_for_loading())
             files.append(file)
@@ -171,10 +188,9 @@ class LoraExport(Export):
     def _usage(self, usage: Usage) -> str:
         has_embeddings = self.text_encoders and self.text_encoders.new_rows()
         words = self.data.tokenizers.new_words if has_embeddings else ()
-        trained = {part: [name for own, name in self.adapters if own == part] for part in self.parts}
-        active = {
-            part: [name for name in _active_adapters(self.parts[part]) if name in names]
-            for part, names in trained.items()
-            if len(names) > 1
-        }
+        active = {}  # Only for the parts that have several trained adapters.
+        for part, model in self.parts.items():
+            trained = [name for owner, name in self.adapters if owner == part]
+            if len(trained) > 1:
+                active[part] = [name for name in _active_adapters(model) if name in trained]
         return usage.adapter(self.title, self.peft_folders, active, embedding_files(words))

@@ -19,15 +19,20 @@ MAY_BE_MARKUP = re.compile(rf"(?!{PROSE})(?:[^\w ,]|_)")
 
 
 def loading_code(card: str) -> str:
-    """The part of a card's Python that loads the result, on the CPU."""
+    """Extract the part of a card's Python that loads the result, and make it load on the CPU."""
     usage = re.split(r"^`{3,}(?:python)?\n", card, flags=re.MULTILINE)[1]
     return usage.partition(TO_DEVICE)[0].replace(DEVICE_AND_DTYPE, "dtype = torch.float32\n")
 
 
+def _character_reference(match: re.Match[str]) -> str:
+    character = match[0]
+    return f"&#{ord(character)};" if character < "\xa0" else character
+
+
 def as_markdown_text(text: str) -> str:
-    """Character references, which no Markdown or HTML renderer takes for markup."""
+    """Escape text with character references, which no Markdown or HTML renderer takes for markup."""
     text = " ".join(text.split())  # Leading spaces would make a code block.
-    return MAY_BE_MARKUP.sub(lambda match: f"&#{ord(match[0])};" if match[0] < "\xa0" else match[0], text)
+    return MAY_BE_MARKUP.sub(_character_reference, text)
 
 
 def card_text(
@@ -55,7 +60,7 @@ def card_text(
         f"An SDXL {title} of {as_markdown_text(base.name)}, trained for {steps} steps on "
         f"{counted(len(data.examples), 'image' if data.has_images else 'prompt')} at {data.resolution} px. "
         "The base model's licence applies.",
-        *map(as_markdown_text, filter(None, notes.splitlines())),
+        *(as_markdown_text(line) for line in notes.splitlines() if line),
         "\n".join(f"- {line}" for line in saved.guide),
         "This code gives folders and files by name alone, so put their paths in front if they lie elsewhere.",
         f"{fence}python\n{saved.usage}{fence}",
@@ -64,7 +69,8 @@ def card_text(
         parts.append(f"Stock diffusers cannot load a {title}, so the code above merges it into the base model first.")
     if title == "DoRA":
         parts.append("Stock diffusers cannot load a DoRA in kohya's format; use the file that the code names.")
-    parts += ["## Settings", "\n".join(f"- {each.title}: {as_code(each.value)}" for each in settings)]
+    parts.append("## Settings")
+    parts.append("\n".join(f"- {setting.title}: {as_code(setting.value)}" for setting in settings))
     if prompts := data.prompts:
         texts = (f"{prompt.text} ({prompt.note})" if prompt.note else prompt.text for prompt in prompts)
         parts += [

@@ -31,14 +31,21 @@ from .whole_models import weights_of
 
 
 def components(unet: nn.Module, text_encoders: TextEncoders | None) -> dict[str, nn.Module]:
-    return {"unet": unet, **(dict(text_encoders.named_children()) if text_encoders else {})}
+    """Name the UNet and the text encoders as a pipeline does."""
+    parts = {"unet": unet}
+    if text_encoders:
+        parts.update(text_encoders.named_children())
+    return parts
 
 
 class Export(ABC):
-    """Create it before the loop, so that a mistake is found before training. Every rank makes every call."""
+    """Writes the trained weights and the model card.
 
-    title: str  # The kind of result, for people,
-    tag: str  # and for the Hub.
+    Create it before the loop, so that a mistake is found before training. Every rank makes every call.
+    """
+
+    title: str  # The kind of result, for people.
+    tag: str  # The same, for the Hub.
     is_small = False  # Small weights get a snapshot at each validation, and go into each checkpoint.
     text_encoders: TextEncoders | None = None  # If they are trained.
 
@@ -50,27 +57,35 @@ class Export(ABC):
         self.base = base
         self.data = data
         self.parts = parts  # The modules that the script has named, by their names in a pipeline.
-        self.opts = opts = run.opts
-        self.name = opts.output_name or run.output_dir.resolve().name
-        self._named_file = f"{opts.output_name}.safetensors" if opts.output_name else None
-        self.dtype = DTYPES[opts.save_precision] if opts.save_precision else None
+        self.opts = run.opts
+        self.name = self.opts.output_name or run.output_dir.resolve().name
+        self._named_file = f"{self.opts.output_name}.safetensors" if self.opts.output_name else None
+        self.dtype = DTYPES[self.opts.save_precision] if self.opts.save_precision else None
+
         names = {parameter: name for name, parameter in updater.module.named_parameters()}
         trained = [parameter for parameter in names if parameter.requires_grad]
-        in_parts = {p: f"{part}.{name}" for part, module in parts.items() for name, p in module.named_parameters()}
-        if not any(parameter in in_parts for parameter in trained):
+        names_in_parts = {}
+        for part, module in parts.items():
+            for name, parameter in module.named_parameters():
+                names_in_parts[parameter] = f"{part}.{name}"
+        if not any(parameter in names_in_parts for parameter in trained):
             self._refuse(
                 f"the {type(self).__name__} names nothing that is trained; trained is {names[trained[0]]}, ..."
             )
+
+        # The weights for the extra file: from a name in the model to its key in the file.
+        self.extra: dict[str, str] = {}
         covered = set(self._covered())
-        # From its name in the model to its key in the file, which in a named part is the one before any adapter.
-        self.extra = {
-            names[p]: in_parts.get(p, names[p]).replace(".base_layer", "") for p in trained if p not in covered
-        }
+        for parameter in trained:
+            if parameter not in covered:
+                key = names_in_parts.get(parameter, names[parameter])
+                self.extra[names[parameter]] = key.replace(".base_layer", "")  # It is loaded before any adapter.
+
         self.caveats: list[str] = []  # Where the card's code gives another model than was trained.
         self._check_parts()
         for caveat in self.caveats:
             warn(caveat)
-        self._in_parts = {names[p] for p in in_parts if p in names}
+        self._in_parts = {names[parameter] for parameter in names_in_parts if parameter in names}
         if self.extra:
             say(f"{len(self.extra)} trained weights, such as {next(iter(self.extra))}, will be in {EXTRA_FILE}.")
 
@@ -94,7 +109,7 @@ class Export(ABC):
     def _usage(self, usage: Usage) -> str: ...
 
     def _write_snapshot(self, folder: Path) -> list[str]:
-        """As few files as will do for both ComfyUI and diffusers."""
+        """Write as few files as will do for both ComfyUI and diffusers."""
         return self._write(folder)
 
     def snapshot_bytes(self) -> int:
@@ -105,7 +120,7 @@ class Export(ABC):
         return self.run.settings.at(self.updater.steps_done)
 
     def _header(self) -> dict[str, str]:
-        """The header goes wherever the file goes, so it holds no caption, file name or path."""
+        """Build a weight file's metadata. It goes wherever the file goes, so it holds no caption, file name or path."""
         width, height = self.data.image_size
         for_loading = {"modelspec.resolution": f"{width}x{height}", **self.base.header_for_loading()}
         if self.opts.no_metadata:
@@ -114,19 +129,22 @@ class Export(ABC):
         return for_loading | names | {setting.key: setting.value for setting in self._settings()}
 
     def _write_extra(self, folder: Path) -> None:
-        """With the buffers of the script's own modules, such as BatchNorm's statistics."""
+        """Write the extra weights, with the buffers of the script's own modules, such as BatchNorm's statistics."""
         module = self.updater.module
         weights = weights_of(module)
-        owners = {name.split(".")[0] for name in self.extra if name not in self._in_parts}
-        buffers = {name: name for name, _ in module.named_buffers() if name in weights and name.split(".")[0] in owners}
-        write_tensors(folder / EXTRA_FILE, {key: weights[name] for name, key in (self.extra | buffers).items()})
+        script_modules = {name.split(".")[0] for name in self.extra if name not in self._in_parts}
+        tensors = {key: weights[name] for name, key in self.extra.items()}
+        for name, _ in module.named_buffers():
+            if name in weights and name.split(".")[0] in script_modules:
+                tensors[name] = weights[name]
+        write_tensors(folder / EXTRA_FILE, tensors)
 
     def write(self, folder: Path) -> list[str]:
-        """The weights as they are now, averaged if there is an EMA. Returns the files' names."""
+        """Write the weights as they are now, averaged if there is an EMA. Returns the files' names."""
         return self._on_first_rank(self._write_all, nullcontext(Path(folder)))
 
     def write_snapshot(self, destination: AbstractContextManager[Path], name: str) -> None:
-        """As the file `name`.safetensors where one file will do, else as the folder `name`."""
+        """Write the weights as the file `name`.safetensors where one file will do, else as the folder `name`."""
 
         def write(folder: Path) -> list[str]:
             inner = folder / name
@@ -147,7 +165,7 @@ class Export(ABC):
     def _on_first_rank(
         self, write: Callable[[Path], list[str]], destination: AbstractContextManager[Path]
     ) -> list[str]:
-        """`destination` yields the folder. All ranks take part, since the weights may be sharded."""
+        """Call `write` with the folder that `destination` yields. All ranks take part: the weights may be sharded."""
         files = []
         with self.updater.evaluating(), ranks.together():
             if ranks.is_main():
@@ -159,7 +177,7 @@ class Export(ABC):
         return self._with_extra(self._write(folder), folder)
 
     def _write_final(self, folder: Path) -> list[str]:
-        """With --output_name, the file for ComfyUI takes that name, so that two results can lie in its folder."""
+        """Write the result. The file for ComfyUI takes --output_name, so that two results can lie in its folder."""
         files = self._write_all(folder)
         usual = comfyui_file(self.title, files)
         named = self._named_file
@@ -172,7 +190,7 @@ class Export(ABC):
         return [named if name == usual else name for name in files]
 
     def save(self, notes: str = "", arguments: Mapping[str, object] | None = None) -> Saved:
-        """The weights and the model card, in the output folder.
+        """Write the weights and the model card into the output folder.
 
         The card gets each line of `notes` as plain text, and its code passes `arguments` to the pipeline.
         """
@@ -187,8 +205,8 @@ class Export(ABC):
         self.updater.check_weights()
         files = self._on_first_rank(self._write_final, run.files.writing("result", step))
 
-        parts = [part for part in ADAPTED_COMPONENTS if any(k.startswith(f"{part}.") for k in self.extra.values())]
-        usage = Usage(self.base, folder, self._example_prompt(), parts, arguments)
+        extra_parts = [part for part in ADAPTED_COMPONENTS if self._has_extra_weights(part)]
+        usage = Usage(self.base, folder, self._example_prompt(), extra_parts, arguments)
         repository = run.output.upload.repository if run.output.upload else None
         shared_usage = self._usage(replace(usage, is_shared=True, repository=repository))
         with ranks.together():
@@ -197,17 +215,23 @@ class Export(ABC):
                 self._write_card(Saved(files, shared_usage, self._guide(files, Path("THIS_FOLDER"))), notes)
         return Saved(files, self._usage(usage), self._guide(files, folder), shared_usage)
 
+    def _has_extra_weights(self, part: str) -> bool:
+        return any(key.startswith(f"{part}.") for key in self.extra.values())
+
     def _example_prompt(self) -> str:
-        """One that the user has written to be shown, and never a caption."""
-        prompt = self.data.prompts[0].text if self.data.prompts else self.data.trigger or "a photo"
+        """Choose the prompt for the card's code: one that the user has written to be shown, and never a caption."""
+        prompt = self.data.prompts[0].text if self.data.prompts else (self.data.trigger or "a photo")
         if self.base.tokenizers.keeps_backslashes:
             return prompt
         return ESCAPED_BRACKET.sub(r"\1", prompt)  # diffusers would read the backslashes as text.
 
     def _set_aside_earlier_results(self, files: list[str]) -> None:
-        """A run that was extended may have other files than before, such as under another --output_name."""
-        results = (entry.path for entry in self.run.files.files("result"))
-        stale = [path for path in results if not any(Path(path).is_relative_to(name) for name in files)]
+        """Set aside the weights from before the run was extended, if it now writes others, as under a new name."""
+        stale = []
+        for entry in self.run.files.files("result"):
+            is_current = any(Path(entry.path).is_relative_to(name) for name in files)
+            if not is_current:
+                stale.append(entry.path)
         self.run.files.set_aside(stale, f"The earlier weights that are not part of this result ({listed(stale)}) are")
 
     def _write_card(self, saved: Saved, notes: str) -> None:

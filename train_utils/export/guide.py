@@ -15,20 +15,21 @@ LYCORIS = ("LoHa", "LoKr")
 
 
 def fence_for(text: str, at_least: int = 1) -> str:
-    """More backticks than `text` has in a row, so that nothing in it ends the code."""
+    """Return more backticks than `text` has in a row, so that nothing in it ends the code."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     return "`" * max(longest + 1, at_least)
 
 
 def as_code(text: str) -> str:
-    """In Markdown, whatever backticks it has. A name is the user's text."""
+    """Format the user's text as inline code in Markdown, whatever backticks it has."""
     text = " ".join(text.split())  # An empty line would end it.
     fence = fence_for(text)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def _lora_tool(*words: str | Path) -> str:
-    return f"`{shell_command(['python', '-m', 'train_utils.lora_tool', *map(str, words)])}`"
+    command = shell_command(["python", "-m", "train_utils.lora_tool", *map(str, words)])
+    return f"`{command}`"
 
 
 def comfyui_file(title: str, files: Sequence[str]) -> str | None:
@@ -75,7 +76,7 @@ def _for_weights(title: str, files: Sequence[str], folder: Path, for_comfyui: st
 
 
 def programs_for(title: str, files: Sequence[str], folder: Path, for_comfyui: str | None) -> list[str]:
-    """Lines that read as well in a terminal as in Markdown. `title` is the kind of result."""
+    """Say which file is for which program, for a terminal or Markdown. `title` is the kind of result."""
     lines = _for_weights(title, files, folder, for_comfyui)
     if any(name.startswith("embeddings/") for name in files):
         lines.append(

@@ -24,13 +24,18 @@ from .whole_models import rounded, weights_of, write_model, write_pipeline, writ
 class _WholeExport(Export):
     def _check_parts(self) -> None:
         for part, model in self.parts.items():
-            if adapter_layers(model) or (part != "unet" and any("new_rows" in key for key in weights_of(model))):
+            has_new_tokens = part != "unet" and any("new_rows" in key for key in weights_of(model))
+            if adapter_layers(model) or has_new_tokens:
                 self._refuse(f"the {part} has an adapter or new tokens, which only a LoraExport writes")
-            elif isinstance(model, ModelMixin) and (name := first_difference(model, as_configured(model))):
-                self._refuse(
-                    f"the {part}'s {name} is not as its config describes, so from_pretrained could not load the "
-                    "export. Record a changed size with register_to_config, and keep new layers in the Denoiser"
-                )
+            elif isinstance(model, ModelMixin):
+                self._check_matches_config(part, model)
+
+    def _check_matches_config(self, part: str, model: nn.Module) -> None:
+        if name := first_difference(model, as_configured(model)):
+            self._refuse(
+                f"the {part}'s {name} is not as its config describes, so from_pretrained could not load the "
+                "export. Record a changed size with register_to_config, and keep new layers in the Denoiser"
+            )
 
     def _covered(self) -> Iterator[nn.Parameter]:
         for model in self.parts.values():
@@ -56,7 +61,8 @@ class ModelExport(_WholeExport):
         return lines
 
     def _write(self, folder: Path) -> list[str]:
-        if isinstance(model := self.parts["model"], ModelMixin):
+        model = self.parts["model"]
+        if isinstance(model, ModelMixin):
             return write_model(folder, model, self.dtype, self._header())
         write_tensors(folder / MODEL_FILE, rounded(weights_of(model), self.dtype, "the module"))
         return [MODEL_FILE]
@@ -68,7 +74,8 @@ class ModelExport(_WholeExport):
 class PipelineExport(_WholeExport):
     """The base model around `unet` and `text_encoders`, for `from_pretrained`; with `single_file`, one file too."""
 
-    title = tag = "fine-tune"
+    title = "fine-tune"
+    tag = "fine-tune"
 
     def __init__(
         self,
@@ -89,7 +96,9 @@ class PipelineExport(_WholeExport):
 
     def _write(self, folder: Path) -> list[str]:
         files = write_pipeline(folder, self.base, self.parts, self.pipeline_class, self.dtype)
-        return files + self._write_snapshot(folder) if self.single_file else files
+        if self.single_file:
+            files += self._write_snapshot(folder)
+        return files
 
     def _write_snapshot(self, folder: Path) -> list[str]:
         write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._header(), self.dtype)

@@ -13,7 +13,7 @@ FINAL_BYTES = 8  # For each trained number: two formats in fp32, or a whole pipe
 
 
 class Snapshots:
-    """What `export` holds, in `snapshots/`: one file where that will do, else a folder. Every rank makes every call."""
+    """Saves what `export` holds in `snapshots/`: as one file where that will do. Every rank makes every call."""
 
     def __init__(self, export: Export) -> None:
         self.export = export
@@ -27,14 +27,17 @@ class Snapshots:
 
     @property
     def steps(self) -> DueSteps:
-        """Not stored, since resuming may still change the length of an epoch."""
+        """The steps that get a snapshot. They are not stored, since resuming may change the length of an epoch."""
         return self.export.data.snapshot_steps(is_small=self.export.is_small)
 
     def _free_bytes(self) -> int:
         return ranks.gather(free_bytes(self.folder))[0] - self.reserve
 
     def _check_disk(self, count: int) -> None:
-        if count and count * self.size > (free := self._free_bytes()):
+        if not count:
+            return
+        free = self._free_bytes()
+        if count * self.size > free:
             problem = (
                 f"{counted(count, 'snapshot')} of {as_size(self.size)} will not fit in {self.run.output_dir}, which "
                 f"has {as_size(max(0, free))} free beside the final weights. Make them rarer, pass --save_precision "
@@ -45,7 +48,7 @@ class Snapshots:
             warn(f"{problem}; those without room are left out")
 
     def save_if_due(self, step: int) -> None:
-        """On schedule, at each validation if the weights are small or scored, and then also at the end."""
+        """Save on schedule, at each validation if the weights are small or scored, and then also at the end."""
         if step not in self.steps:
             return
         self.updater.check_is_after(step, "snapshots.save_if_due")

@@ -16,7 +16,7 @@ WRAPPERS = re.compile(r"\.(base_layer|original_module|table)(?=\.)")  # peft's, 
 
 
 def as_configured(model: Any) -> nn.Module:
-    """A diffusers model as its own config describes it, without weights."""
+    """Build a diffusers model as its config describes it, without weights."""
     with init_empty_weights(), no_init_weights(), fork_rng(devices=[]):
         return type(model).from_config(model.config)
 
@@ -30,7 +30,10 @@ def weight_count(parameters: Iterable[nn.Parameter]) -> int:
 
 
 def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
-    added = {name for adapter in getattr(model, "peft_config", ()) for name in adapter_parameters(model, adapter)}
+    """Return the weights' shapes by name, as they were before any adapter or new token was added."""
+    added: set[str] = set()
+    for adapter in getattr(model, "peft_config", ()):
+        added.update(adapter_parameters(model, adapter))
     return {
         WRAPPERS.sub("", name): _shape(parameter)
         for name, parameter in model.named_parameters(remove_duplicate=False)
@@ -39,5 +42,6 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def first_difference(model: nn.Module, as_loaded: nn.Module) -> str | None:
-    """A weight that only one of them has, or that has another shape. Adapters do not count."""
-    return min((name for name, _ in _shapes(model).items() ^ _shapes(as_loaded).items()), default=None)
+    """Name a weight that only one of them has, or that has another shape. Adapters do not count."""
+    differing = _shapes(model).items() ^ _shapes(as_loaded).items()
+    return min((name for name, _ in differing), default=None)

@@ -37,7 +37,7 @@ IMPORTS = {  # By the code that needs them.
 
 @dataclass(frozen=True)
 class Usage:
-    """With `is_shared`, the code is for others to read: it names files and folders without their paths."""
+    """Generates the code that loads a result. With `is_shared`, it names files and folders without their paths."""
 
     base: BaseModel
     folder: Path
@@ -71,7 +71,7 @@ class Usage:
         return f"diffusers.utils.load_image({self._path(value)!r})" if isinstance(value, Path) else repr(value)
 
     def _other_vae(self) -> tuple[str, str]:
-        """The line that loads the run's own VAE, if it has one, and the pipeline's argument for it."""
+        """Return the line that loads the run's separate VAE, if it has one, and the pipeline's argument for it."""
         base = self.base
         if not base.opts.pretrained_vae_model_name_or_path:
             return "", ""
@@ -103,7 +103,10 @@ class Usage:
         schedule = self.base.schedule
         kind: Any = schedule.scheduler_class or diffusers_class(schedule.config)
         defaults = {name: parameter.default for name, parameter in inspect.signature(kind).parameters.items()}
-        settings = [f"{key}={value!r}" for key, value in schedule.config.items() if value != defaults.get(key, value)]
+        settings = []
+        for key, value in schedule.config.items():
+            if key in defaults and value != defaults[key]:
+                settings.append(f"{key}={value!r}")
         call = f"{kind.__name__}({', '.join(settings)})"
         if kind.__module__.startswith("diffusers."):
             return f"pipe.scheduler = diffusers.{call}\n"
@@ -114,7 +117,8 @@ class Usage:
         base = self.base
         config = base.schedule.config
         code = ""
-        if base.schedule.scheduler_class or config["_class_name"] != base.stored_scheduler or base.schedule.flow_shift:
+        is_stored_class = config["_class_name"] == base.stored_scheduler
+        if base.schedule.scheduler_class or base.schedule.flow_shift or not is_stored_class:
             code += self._declared_scheduler()
         elif base.schedule.prediction_type != "epsilon" or base.opts.prediction_type:
             keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
@@ -138,8 +142,8 @@ class Usage:
     def _extra_weights(self) -> str:
         code = f"extra = load_file({self._file(EXTRA_FILE)!r})\n" if self.extra_parts else ""
         for part in self.extra_parts:
-            own = f"{{k.removeprefix('{part}.'): v for k, v in extra.items() if k.startswith('{part}.')}}"
-            code += f"loaded = pipe.{part}.load_state_dict({own}, strict=False)\n"
+            state_dict = f"{{k.removeprefix('{part}.'): v for k, v in extra.items() if k.startswith('{part}.')}}"
+            code += f"loaded = pipe.{part}.load_state_dict({state_dict}, strict=False)\n"
             code += "assert not loaded.unexpected_keys, loaded.unexpected_keys\n"
         return code
 
@@ -150,7 +154,11 @@ class Usage:
         active: Mapping[str, list[str]],
         embeddings: Mapping[str, str],
     ) -> str:
-        """By folder, its component and adapter; by component, which of several adapters are on; by word, its file."""
+        """Return the code that loads adapters and embeddings.
+
+        `peft_folders` maps a folder to its component and adapter, `active` a component with several adapters to those
+        that are on, and `embeddings` a word to its file.
+        """
         code = self._base_pipeline("StableDiffusionXLPipeline")
         if title in LYCORIS and not peft_folders:
             # The run's config.toml names the base model, but is not uploaded.

@@ -21,21 +21,25 @@ PATH_KEY = re.compile(r".*name_or_path|.*_file")
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
-    """Its `state_dict`, which under FSDP would shard the weights again."""
-    return {name: value.detach() for name, value in model.named_parameters()} | torch_private.persistent_buffers(model)
+    """Return the model's `state_dict` without calling that method, which under FSDP would shard the weights again."""
+    parameters = {name: value.detach() for name, value in model.named_parameters()}
+    return parameters | torch_private.persistent_buffers(model)
 
 
 def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str) -> dict[str, Tensor]:
-    """On the host, in `dtype` or else as they are. `name` is their owner's, for the error."""
-    stored = {key: t.to(dtype if dtype and t.is_floating_point() else t.dtype).cpu() for key, t in weights.items()}
-    # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
-    if dtype == torch.float16 and any(weights[k].isfinite().all() for k, t in stored.items() if not t.isfinite().all()):
-        raise TrainingError(f"the weights of {name} do not fit in fp16, so they are not written")
+    """Move weights to the CPU, in `dtype` or else as they are. `name` is their owner's, for the error."""
+    stored = {}
+    for key, weight in weights.items():
+        stored_dtype = dtype if dtype and weight.is_floating_point() else weight.dtype
+        stored[key] = weight.to(stored_dtype).cpu()
+        # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
+        if dtype == torch.float16 and not stored[key].isfinite().all() and weight.isfinite().all():
+            raise TrainingError(f"the weights of {name} do not fit in fp16, so they are not written")
     return stored
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    """Without the keys in which diffusers, transformers and peft note where on this machine a model came from."""
+    """Write a config without the keys in which the libraries note where on this machine a model came from."""
     shared = {key: value for key, value in config.items() if not PATH_KEY.fullmatch(key)}
     write_text(path, json.dumps(shared, indent=2) + "\n")
 
@@ -43,7 +47,7 @@ def write_config(path: Path, config: Mapping[str, Any]) -> None:
 def write_model(
     folder: Path, model: Any, dtype: torch.dtype | None = None, metadata: Mapping[str, str] | None = None
 ) -> list[str]:
-    """What `save_pretrained` writes, each file whole or not at all."""
+    """Write what `save_pretrained` would, each file whole or not at all."""
     is_clip = not hasattr(model, "to_json_string")
     name = "model.safetensors" if is_clip else "diffusion_pytorch_model.safetensors"
     weights = rounded(weights_of(model), dtype, type(model).__name__)
@@ -57,13 +61,16 @@ def write_model(
 
 
 def _all_components(base: BaseModel, trained: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
-    """The untrained ones are read again, one at a time: the run has released them, or holds them rounded."""
+    """Yield each component. Untrained ones are read again, one at a time: the run has released or rounded them."""
     for name in COMPONENTS:
-        yield name, trained[name] if name in trained else base.load(name, torch.float32, torch.device("cpu"))
+        if name in trained:
+            yield name, trained[name]
+        else:
+            yield name, base.load(name, torch.float32, torch.device("cpu"))
 
 
 def _diffusers_scheduler(schedule: NoiseSchedule) -> str:
-    """`from_pretrained` knows only diffusers' classes. For a script's own, it gets the nearest that it derives from."""
+    """Name the scheduler's class for `from_pretrained`. For a script's own, it is the nearest base in diffusers."""
     if schedule.scheduler_class is None:
         return schedule.config["_class_name"]
     return next(kind.__name__ for kind in schedule.scheduler_class.__mro__ if kind.__module__.startswith("diffusers"))
@@ -76,7 +83,7 @@ def write_pipeline(
     pipeline_class: str,
     dtype: torch.dtype | None = None,
 ) -> list[str]:
-    """The VAE stays in fp32, whatever `dtype` is."""
+    """Write a pipeline's folder and return the names in it. The VAE stays in fp32, whatever `dtype` is."""
     for name, model in _all_components(base, trained):
         write_model(folder / name, model, None if name == "vae" else dtype)
     tokenizers = dict(zip(("tokenizer", "tokenizer_2"), base.tokenizers.pair, strict=True))
@@ -103,11 +110,11 @@ def write_single_file(
     metadata: Mapping[str, str],
     dtype: torch.dtype | None = None,
 ) -> None:
-    """By default in fp16, as such files are shared, except for the VAE, which overflows in it."""
+    """Write one checkpoint file, by default in fp16 as such files are shared. The VAE would overflow, so it is fp32."""
     tensors = base.schedule.markers(base.vae_config)
     for name, model in _all_components(base, trained):
-        weights = rounded(weights_of(model), torch.float32 if name == "vae" else dtype or torch.float16, name)
+        component_dtype = torch.float32 if name == "vae" else (dtype or torch.float16)
+        weights = rounded(weights_of(model), component_dtype, name)
         tensors |= single_file.component_tensors(name, weights, base.configs[name])
-    write_tensors(
-        path, tensors, {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.header_for_loading(), **metadata}
-    )
+    header = {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.header_for_loading(), **metadata}
+    write_tensors(path, tensors, header)

@@ -23,18 +23,23 @@ def _refusal(path: Path, scheme: str, name: str) -> TrainingError:
 
 def check_scheme(path: Path, names: Collection[str]) -> None:
     for ending, scheme in OTHER_SCHEMES.items():
-        if name := next((name for name in names if name.endswith(ending)), None):
-            raise _refusal(path, scheme, name)
+        for name in names:
+            if name.endswith(ending):
+                raise _refusal(path, scheme, name)
 
 
 def read_weight(path: Path, name: str, names: Collection[str], get: Callable[[str], Tensor]) -> Tensor:
+    """Read a tensor, multiplied by its scale if the file has one for it."""
     tensor = get(name)
     if not tensor.is_floating_point():
         raise _refusal(path, str(tensor.dtype).removeprefix("torch."), name)
     candidates = (f"{name}_scale", f"{name.removesuffix('.weight')}.scale_weight")
-    if (scale_name := next((each for each in candidates if each in names), None)) is None:
+    scale_name = next((candidate for candidate in candidates if candidate in names), None)
+    if scale_name is None:
         return tensor
     scale = get(scale_name)
-    if scale.numel() != 1 and not scale.numel() == len(scale) == len(tensor):
+    is_per_tensor_or_row = scale.numel() == 1 or scale.numel() == len(scale) == len(tensor)
+    if not is_per_tensor_or_row:
         raise _refusal(path, "block-scaled fp8", scale_name)
-    return tensor.float() * scale.float().reshape(-1, *[1] * (tensor.ndim - 1))
+    trailing_ones = [1] * (tensor.ndim - 1)
+    return tensor.float() * scale.float().reshape(-1, *trailing_ones)

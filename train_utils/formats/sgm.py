@@ -55,28 +55,37 @@ def _rewrite(name: str, rules: tuple[tuple[str, str], ...]) -> str:
 
 
 def unet_name(module: str, config: Mapping[str, Any]) -> str:
+    """Translate the name of one of the UNet's modules. SGM numbers its blocks straight through the levels."""
     if module in UNET_ENDS:
         return UNET_ENDS[module]
     match = re.fullmatch(r"(down|mid|up)_blocks?\.(?:(\d+)\.)?(\w+)\.(\d+)\.(.+)", module)
     assert match, f"{module} is not a module of SDXL's UNet"
-    side, level, kind, index, rest = match[1], int(match[2] or 0), match[3], int(match[4]), match[5]
+    side, level_text, kind, index_text, rest = match.groups()
+    level = int(level_text or 0)
+    index = int(index_text)
     per_level = config["layers_per_block"] + 1
-    start, slot = per_level * level, int(kind == "attentions")
+    start = per_level * level
     if kind == "downsamplers":
         return f"input_blocks.{start + per_level}.0.op"
-    if kind == "upsamplers":
-        return f"output_blocks.{start + per_level - 1}.{1 + ('Attn' in config['up_block_types'][level])}.conv"
-    block = {
-        "down": f"input_blocks.{start + index + 1}.{slot}",
-        "mid": f"middle_block.{2 * index + slot}",
-        "up": f"output_blocks.{start + index}.{slot}",
-    }[side]
-    return f"{block}.{UNET_RESNET[rest] if kind == 'resnets' else rest}"
+    if kind == "upsamplers":  # It comes last in its block: after the resnet, and after the attention if there is one.
+        slot = 2 if "Attn" in config["up_block_types"][level] else 1
+        return f"output_blocks.{start + per_level - 1}.{slot}.conv"
+
+    slot = 1 if kind == "attentions" else 0
+    if kind == "resnets":
+        rest = UNET_RESNET[rest]
+    if side == "down":
+        return f"input_blocks.{start + index + 1}.{slot}.{rest}"
+    if side == "mid":
+        return f"middle_block.{2 * index + slot}.{rest}"
+    return f"output_blocks.{start + index}.{slot}.{rest}"
 
 
 def vae_name(key: str, config: Mapping[str, Any]) -> str:
+    """Translate the key of one of the VAE's tensors. SGM numbers the decoder's levels the other way round."""
     top = len(config["block_out_channels"]) - 1
-    return _rewrite(re.sub(r"up_blocks\.(\d+)", lambda match: f"up.{top - int(match[1])}", key), VAE_RULES)
+    key = re.sub(r"up_blocks\.(\d+)", lambda match: f"up.{top - int(match[1])}", key)
+    return _rewrite(key, VAE_RULES)
 
 
 def single_file_key(component: str, key: str, config: Mapping[str, Any]) -> str:

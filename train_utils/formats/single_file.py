@@ -15,7 +15,7 @@ from .sgm import single_file_key
 
 
 def open_tensors(path: Path) -> Any:
-    """Reads with pread: mapped pages would count towards the process's memory beside their converted copies."""
+    """Open a file to be read with pread: mapped pages would count as memory beside their converted copies."""
     try:
         return safe_open(path, "pt", backend="pread")
     except (SafetensorError, OSError) as error:
@@ -23,13 +23,13 @@ def open_tensors(path: Path) -> Any:
 
 
 def _third_of_in_proj(component: str, key: str) -> int | None:
-    """OpenCLIP keeps query, key and value in one matrix."""
+    """Which third of OpenCLIP's one matrix for query, key and value this key is, or None for any other key."""
     match = re.search(r"\.([qkv])_proj\.", key) if component == "text_encoder_2" else None
     return "qkv".index(match[1]) if match else None
 
 
 def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> Callable[[str], Tensor]:
-    """Looks tensors up by their diffusers key. A file with only a VAE may use either set of names."""
+    """Return a function that reads a tensor by its diffusers key. A file with only a VAE may use either naming."""
     file = open_tensors(path)
     stored = set(file.keys())
 
@@ -40,7 +40,8 @@ def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> C
         if name is None:
             raise TrainingError(f"{path} has no tensor {original}; is it an SDXL model?")
         tensor = read_weight(path, name, stored, file.get_tensor)
-        if (third := _third_of_in_proj(component, key)) is not None:
+        third = _third_of_in_proj(component, key)
+        if third is not None:
             return tensor.chunk(3)[third].clone()
         if component == "vae" and "attentions" in key and tensor.ndim == 4:
             return tensor.flatten(1)
@@ -50,11 +51,12 @@ def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> C
 
 
 def component_tensors(component: str, state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The inverse of `component_reader`."""
+    """Convert a component's `state_dict` to a single file's names and shapes: the inverse of `component_reader`."""
     tensors = {}
     for key, tensor in state.items():
-        if (third := _third_of_in_proj(component, key)) is not None:
-            if third:
+        third = _third_of_in_proj(component, key)
+        if third is not None:
+            if third > 0:  # The key and the value are written with the query.
                 continue
             tensor = torch.cat([state[key.replace(".q_proj.", f".{letter}_proj.")] for letter in "qkv"])
         elif component == "vae" and "attentions" in key and tensor.ndim == 2:
