@@ -71,13 +71,15 @@ class Checkpoints:
 
     def _fingerprint(self) -> dict[str, str]:
         inputs = self.data.fingerprint()
-        if self.opts.lr_scheduler not in ("constant", "constant_with_warmup") or self.opts.lr_warmup_ratio:
+        is_constant = self.opts.lr_scheduler in ("constant", "constant_with_warmup")
+        if not is_constant or self.opts.lr_warmup_ratio:
             inputs["the length of the learning-rate curve"] = str(self.total_steps)
         return inputs
 
     def resume(self) -> None:
         """Restore the checkpoint that `--resume_from_checkpoint` names, if any."""
-        if (resumed := self.run.resumed) is None or not self.run.must_resume:
+        resumed = self.run.resumed
+        if resumed is None or not self.run.must_resume:
             return
         if resumed.step > self.total_steps:
             raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {self.total_steps}")
@@ -98,7 +100,7 @@ class Checkpoints:
             warn(f"this run will differ from an unbroken one, because of changes in: {'; '.join(changes)}")
 
     def _changed_options(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """With their old values. An option that did not exist then had its default's effect."""
+        """Return the old values of the options that have changed. One that did not exist then counts as its default."""
         now = self.run.resolved_options
         specs = specs_of(type(now))
         before = {name: as_stored(spec.default) for name, spec in specs.items()}
@@ -106,7 +108,7 @@ class Checkpoints:
         return {name: before[name] for name, value in stored_values(now).items() if before[name] != value}
 
     def _keep_split(self, before: Mapping[str, Any]) -> None:
-        """Every image stays on its side of the held-out split, so that the losses before and after compare."""
+        """Keep every image on its side of the held-out split, so that the losses before and after compare."""
         changed = self._changed_options(before).keys()
         held_out = before.get("held_out")
         if held_out and "validation_split" not in changed:
@@ -114,9 +116,10 @@ class Checkpoints:
             self.inputs = self._fingerprint()
         if held_out:
             is_same_data = held_out["hash"] == self.data.held_out_record()["hash"]
-        else:  # An earlier release did not record them.
+        else:  # The checkpoint has no record of the held-out images, so compare the whole dataset.
             is_same_data = all(before["inputs"].get(name) == self.inputs[name] for name in IMAGES_AND_CAPTIONS)
-        if self.best and (any(map(self._bears_on_loss, changed)) or not is_same_data):
+        is_same_loss = is_same_data and not any(self._affects_held_out_loss(option) for option in changed)
+        if self.best and not is_same_loss:
             step = self.best["step"]
             warn(
                 "the held-out images or their loss have changed, so earlier held-out losses do not compare; "
@@ -125,8 +128,8 @@ class Checkpoints:
             self.best = None
             self.spared = [*self.spared, step]
 
-    def _bears_on_loss(self, option: str) -> bool:
-        """Any of a script's own options may, if it changes the weights."""
+    def _affects_held_out_loss(self, option: str) -> bool:
+        """Whether an option may change the held-out loss. Any of a script's own may, if it changes the weights."""
         if option in LIBRARY_OPTIONS:
             return option in HELD_OUT_LOSS_OPTIONS
         return specs_of(type(self.run.opts))[option].rules.exact
@@ -136,7 +139,8 @@ class Checkpoints:
         inputs = resumed.state["inputs"]
         changed = self._changed_options(resumed.state)
         options = [f"--{name} (was {old!r})" for name, old in changed.items() if specs[name].rules.exact]
-        return options + [name for name, value in self.inputs.items() if inputs.get(name, value) != value]
+        changed_inputs = [name for name, value in self.inputs.items() if name in inputs and inputs[name] != value]
+        return options + changed_inputs
 
     def _contents(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
         values, tensors = self.training.save()
@@ -177,7 +181,8 @@ class Checkpoints:
     def _save(self, step: int, *, is_timed: bool) -> None:
         run = self.run
         run.open_output()
-        if step == self._last_saved and (is_timed or not self._last_is_timed):
+        replaces_timed = self._last_is_timed and not is_timed  # A timed checkpoint would be pruned at the next save.
+        if step == self._last_saved and not replaces_timed:
             return
         started = time.monotonic()
         self._write(step, self.also_write, is_timed=is_timed)
@@ -192,11 +197,12 @@ class Checkpoints:
                 prune(run.output_dir, run.output.run_id, self.opts.checkpoints_total_limit, spared)
 
     def _save_if_it_is_time(self, step: int) -> None:
-        """Against a notebook's stop button or a lost machine, which give no time to save."""
+        """Save by the clock, against a notebook's stop button or a lost machine, which give no time to save."""
         if self._saved_at is None:
             self._saved_at = time.monotonic()
         interval = max(60 * self.opts.checkpointing_minutes, self._seconds_to_save / MOST_TIME_FOR_SAVING)
-        if not ranks.gather(time.monotonic() - self._saved_at >= interval)[0]:  # The ranks' clocks differ.
+        is_time = time.monotonic() - self._saved_at >= interval
+        if not ranks.gather(is_time)[0]:  # The ranks' clocks differ.
             return
         try:
             self._save(step, is_timed=True)
@@ -222,18 +228,21 @@ class Checkpoints:
     def save_if_due(self, step: int, held_out_loss: float | None = None) -> None:
         """Save on schedule, every few minutes, at the end, at a new lowest held-out loss, and on a signal."""
         self._check_order(step)
-        is_best = held_out_loss is not None and held_out_loss < (self.best["loss"] if self.best else math.inf)
+        lowest_loss = self.best["loss"] if self.best else math.inf
+        is_best = held_out_loss is not None and held_out_loss < lowest_loss
         if is_best:
             self.best = {"step": step, "loss": held_out_loss}
         every = self.opts.checkpointing_steps
         is_last = step == self.total_steps
         is_stopping = self.run.is_stopping(step)
+        is_due = bool(every) and (step % every == 0 or is_last or is_best)
         try:
-            if is_stopping or (every and (step % every == 0 or is_last or is_best)):
+            if is_stopping or is_due:
                 self.save(step)
             elif every and self.opts.checkpointing_minutes:
                 self._save_if_it_is_time(step)
         except (TrainingError, OSError) as error:
-            if is_stopping or not is_last or advice_for(error) != DISK_ADVICE:
+            can_do_without = is_last and not is_stopping and advice_for(error) == DISK_ADVICE
+            if not can_do_without:
                 raise
             warn("the disk has no room for the last checkpoint; trying to save the final weights, which are smaller")

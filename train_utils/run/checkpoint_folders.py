@@ -11,7 +11,7 @@ from ..files import remove
 from ..formats.checkpoint import STATE_FILE, Checkpoint, DamagedCheckpoint
 from .record import BEST_FILE, RunFiles
 
-FILE_MANAGERS_OWN = (".DS_Store", "Thumbs.db", "desktop.ini")
+JUNK_FILES = (".DS_Store", "Thumbs.db", "desktop.ini")  # File managers leave them.
 
 
 def state_of(folder: Path) -> dict[str, Any] | None:
@@ -27,11 +27,12 @@ def is_in_our_format(folder: Path) -> bool:
 
 
 def checkpoints_in(output_dir: Path) -> dict[int, Path]:
-    """By step, oldest first, with damaged ones and other programs'. One that was renamed is the user's."""
+    """Find the checkpoints by step, oldest first, with damaged ones and other programs'. Renamed ones are left out."""
     found = {}
     for folder in output_dir.glob("checkpoint-*"):
         if match := re.fullmatch(r"checkpoint-(\d+)", folder.name):
-            step, state = int(match[1]), state_of(folder)
+            step = int(match[1])
+            state = state_of(folder)
             if state is None or state["step"] == step:
                 found[step] = folder
     return dict(sorted(found.items()))
@@ -39,10 +40,12 @@ def checkpoints_in(output_dir: Path) -> dict[int, Path]:
 
 def can_be_deleted(folder: Path) -> bool:
     """Whether it holds only what a run wrote there."""
-    if (state := state_of(folder)) is None:
+    state = state_of(folder)
+    if state is None:
         return False
-    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in FILE_MANAGERS_OWN)
-    return {path.relative_to(folder).as_posix() for path in files} <= {STATE_FILE, *state["files"]}
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name not in JUNK_FILES]
+    names = {path.relative_to(folder).as_posix() for path in files}
+    return names <= {STATE_FILE, *state["files"]}
 
 
 def mark_best(files: RunFiles, best: Mapping[str, Any] | None) -> None:
@@ -56,11 +59,17 @@ def mark_best(files: RunFiles, best: Mapping[str, Any] | None) -> None:
 def prune(output_dir: Path, run_id: str, limit: int | None, spared: Sequence[int]) -> None:
     """Keep the newest `limit` of the run's checkpoints. One that the clock asked for lasts only until the next."""
     folders = checkpoints_in(output_dir)
-    states = {step: state for step, folder in folders.items() if (state := state_of(folder))}
-    own = [step for step, state in states.items() if state["run_id"] == run_id]
-    timed = [step for step in own[:-1] if states[step].get("is_timed")]
-    scheduled = [step for step in own if not states[step].get("is_timed")]
-    for step in timed + (scheduled[:-limit] if limit else []):
+    is_timed = {}  # For the steps of this run's checkpoints.
+    for step, folder in folders.items():
+        state = state_of(folder)
+        if state and state["run_id"] == run_id:
+            is_timed[step] = state.get("is_timed")
+    steps = list(is_timed)
+    surplus = [step for step in steps[:-1] if is_timed[step]]
+    if limit:
+        scheduled = [step for step in steps if not is_timed[step]]
+        surplus += scheduled[:-limit]
+    for step in surplus:
         if step not in spared and can_be_deleted(folders[step]):
             try:
                 remove(folders[step], tries=3)

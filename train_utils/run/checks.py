@@ -10,15 +10,15 @@ from .unrecorded_folders import config_in
 
 
 def check_config_edits_are_used(opts: TrainOptions, record: Record, resumed: Checkpoint) -> None:
-    """People edit a run's config.toml before resuming, but the options come from the checkpoint."""
+    """Refuse to resume past an edit to the run's config.toml, since the options come from the checkpoint."""
     if record.owns(CONFIG_FILE) or resumed.folder.resolve().parent != record.folder.resolve():
         return
-    in_use, stored, given = stored_values(opts), resumed.state["options"], given_names(opts)
+    in_use = stored_values(opts)
+    stored = resumed.state["options"]
     config = config_in(record.folder)
+    not_given = in_use.keys() - given_names(opts) - {"output_dir"}
     ignored = [
-        name
-        for name in config.keys() & in_use.keys() - given - {"output_dir"}
-        if config[name] not in (in_use[name], stored.get(name), UNSET)
+        name for name in config.keys() & not_given if config[name] not in (in_use[name], stored.get(name), UNSET)
     ]
     refuse_if(
         ignored,

@@ -14,10 +14,11 @@ CARD_FILES = (CARD_FILE, "validation/before_after.png")
 
 
 class Upload:
-    """Create it before the first step, so that a missing token or a wrong name is found before the night's work."""
+    """Uploads a run's result. Create it before the first step, so that a missing token or wrong name is found early."""
 
     def __init__(self, opts: TrainOptions, default_name: str, run_id: str) -> None:
-        self.opts, self.api = opts, HfApi(token=opts.hub_token)
+        self.opts = opts
+        self.api = HfApi(token=opts.hub_token)
         self.commit_title = f"Upload the result of run {run_id[:12]}"  # By it, a resumed run knows its own upload.
         name = opts.hub_model_id or default_name
         try:
@@ -31,25 +32,26 @@ class Upload:
             ) from error
 
     def _check_repository(self) -> None:
-        """The repository may have existed, and creating it then changes neither its visibility nor its files."""
+        """Refuse a repository that is public or in use. Creating one that exists changes nothing about it."""
         info = self.api.model_info(self.repository)
         self.is_private = bool(info.private)
         if not (self.is_private or self.opts.hub_public_repo):
             raise TrainingError(
                 f"{self.repository} exists and is public; choose another --hub_model_id, or pass --hub_public_repo"
             )
-        names = [file.rfilename for file in info.siblings or () if file.rfilename != ".gitattributes"]
-        if names and not self.opts.overwrite_hub_repo and not self._holds_own_upload():
+        files = info.siblings or ()
+        names = [file.rfilename for file in files if file.rfilename != ".gitattributes"]
+        if names and not self.opts.overwrite_hub_repo and not self._last_commit_is_ours():
             raise TrainingError(
                 f"{self.repository} already holds {listed(names, 3)}; choose another --hub_model_id, or pass "
                 "--overwrite_hub_repo to replace its card and weights"
             )
 
-    def _holds_own_upload(self) -> bool:
+    def _last_commit_is_ours(self) -> bool:
         return self.api.list_repo_commits(self.repository)[0].title == self.commit_title
 
     def send(self, files: RunFiles, weights: Sequence[str]) -> None:
-        """`weights` are files or folders. Of an export's folder, only what the run wrote there is sent."""
+        """Upload the card and `weights`, which are files or folders. Of a folder, only what the run wrote is sent."""
         results = [entry.path for entry in files.files("result")]
         patterns = [glob.escape(name) for name in CARD_FILES if files.owns(name)]
         for name in weights:

@@ -11,10 +11,11 @@ LOCK_FILE = ".training.lock"
 
 
 class OutputLock:
-    """It belongs to the process, and the system frees it when that dies, so a killed run can resume at once."""
+    """Locks an output folder. The system frees the lock when its process dies, so a killed run can resume at once."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.path = folder, folder.resolve() / LOCK_FILE
+        self.folder = folder
+        self.path = folder.resolve() / LOCK_FILE
         self._lock = FileLock(self.path, blocking=False, thread_local=False, is_singleton=True, fallback_to_soft=False)
         self._has_tried = False
 

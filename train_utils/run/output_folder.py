@@ -37,7 +37,9 @@ EVERY_RUNS_FILES = (CARD_FILE, CONFIG_FILE, METRICS_FILE, REPORT_FILE, CHOICE_FI
 
 
 def read_record(folder: Path) -> Record:
-    return Record(folder, read_entries(folder) if (folder / RECORD_FILE).is_file() else infer_entries(folder))
+    has_record = (folder / RECORD_FILE).is_file()
+    entries = read_entries(folder) if has_record else infer_entries(folder)
+    return Record(folder, entries)
 
 
 def is_run_folder(folder: Path) -> bool:
@@ -45,32 +47,37 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def run_folder_of(path: Path) -> Path | None:
-    """For that folder itself, the files in it, and its checkpoints and snapshots."""
+    """Find the run's folder, given that folder, a file in it, or one of its checkpoints or snapshots."""
     folder = (path if path.is_dir() else path.parent).resolve()
     if is_run_folder(folder):
         return folder
     if (folder / STATE_FILE).exists() and is_run_folder(folder.parent):
         return folder.parent
-    snapshots = next((each for each in (folder, *folder.parents[:2]) if each.name == SNAPSHOTS), None)
-    return snapshots.parent if snapshots and is_run_folder(snapshots.parent) else None
+    for candidate in (folder, *folder.parents[:2]):
+        if candidate.name == SNAPSHOTS:
+            return candidate.parent if is_run_folder(candidate.parent) else None
+    return None
 
 
 def holds_a_trial(folder: Path, model: str) -> bool:
     """Whether a real run finds a trial on the pocket model there. A trial is refused in a real run's folder."""
     earlier = config_in(folder).get("pretrained_model_name_or_path") if is_run_folder(folder) else None
-    if earlier is None or (earlier == POCKET) == (model == POCKET):
+    if earlier is None:
         return False
-    if model == POCKET:
+    was_trial = earlier == POCKET
+    is_trial = model == POCKET
+    if is_trial and not was_trial:
         raise TrainingError(f"{folder} holds a run on {earlier}; give the pocket model another --output_dir")
-    return True
+    return was_trial and not is_trial
 
 
 def choose_run_id(folder: Path, resumed: Checkpoint | None) -> str:
-    """Resuming into another folder starts a branch, whose later files are not the original's."""
+    """Keep a run's id when it resumes in its folder. Elsewhere it is a branch, whose files are not the original's."""
     if resumed:
-        states = filter(None, map(state_of, checkpoints_in(folder).values()))
-        here = {state["run_id"] for state in states} | {entry.run for entry in read_record(folder).all_files()}
-        if resumed.state["run_id"] in here:
+        states = [state_of(checkpoint) for checkpoint in checkpoints_in(folder).values()]
+        runs_here = {state["run_id"] for state in states if state}
+        runs_here |= {entry.run for entry in read_record(folder).all_files()}
+        if resumed.state["run_id"] in runs_here:
             return resumed.state["run_id"]
     return uuid.uuid4().hex
 
@@ -86,15 +93,15 @@ class Claim:
     replaces_trial: bool
 
     def _other_checkpoints(self) -> list[Path]:
-        def is_own(folder: Path) -> bool:
+        def is_this_runs(folder: Path) -> bool:
             if state := state_of(folder):
                 return state["run_id"] == self.run_id
             return self.resumed is not None and is_in_our_format(folder)  # A damaged one.
 
-        return [folder for folder in checkpoints_in(self.folder).values() if not is_own(folder)]
+        return [folder for folder in checkpoints_in(self.folder).values() if not is_this_runs(folder)]
 
     def _users_files(self, record: Record) -> list[str]:
-        """Those under the names that any run writes. A run that goes on in its own folder makes room as it writes."""
+        """List the user's files under names that every run writes. A run in its own folder makes room as it goes."""
         entries = record.all_files()
         if any(entry.run == self.run_id for entry in entries):
             return []
@@ -120,7 +127,7 @@ class Claim:
             )
 
     def take(self) -> RunFiles:
-        """Afterwards the record holds only this run's files, and none from past the point of resuming."""
+        """Clear the folder, so that its record holds only this run's files, and none past the point of resuming."""
         self.check()  # Another run may have saved there while this one loaded.
         for path in [*self.folder.glob(f"{PARTIAL}*"), *(self.folder / SNAPSHOTS).glob(f"{PARTIAL}*")]:
             remove(path)
@@ -128,14 +135,15 @@ class Claim:
         self._clear_other_runs(record)
         self._clear_later_steps(record)
 
-        own = [entry for entry in record.all_files() if entry.run == self.run_id]
-        write_entries(self.folder, own)
-        files = RunFiles(self.folder, self.run_id, own)
+        entries = [entry for entry in record.all_files() if entry.run == self.run_id]
+        write_entries(self.folder, entries)
+        files = RunFiles(self.folder, self.run_id, entries)
         mark_best(files, self.resumed.state["best"] if self.resumed else None)
         return files
 
     def _clear_other_runs(self, record: Record) -> None:
-        users, checkpoints = self._users_files(record), self._other_checkpoints()
+        users_files = self._users_files(record)
+        checkpoints = self._other_checkpoints()
         entries = [entry for entry in record.all_files() if entry.run != self.run_id]
         if self.overwrite:
             for folder in filter(can_be_deleted, checkpoints):
@@ -146,12 +154,17 @@ class Claim:
             self._delete([entry.path for entry in entries if record.owns(entry.path)])
 
         entries = [entry for entry in entries if (self.folder / entry.path).exists()]
-        others = [*users, *(folder.name for folder in checkpoints if folder.exists())]
+        others = users_files + [folder.name for folder in checkpoints if folder.exists()]
         if entries or others:
             aside = self._set_aside(entries, others)
-            what = "The trial on the pocket model is" if self.replaces_trial else "The earlier run is"
-            if not any(entry.path == METRICS_FILE for entry in entries):
-                what = f"What was in the way ({listed([*others, *(entry.path for entry in entries)], 4)}) is"
+            is_a_run = any(entry.path == METRICS_FILE for entry in entries)
+            if not is_a_run:
+                names = others + [entry.path for entry in entries]
+                what = f"What was in the way ({listed(names, 4)}) is"
+            elif self.replaces_trial:
+                what = "The trial on the pocket model is"
+            else:
+                what = "The earlier run is"
             say(f"{what} kept in {aside}.")
 
     def _has_logged_steps(self) -> bool:
@@ -175,7 +188,7 @@ class Claim:
             write_entries(aside, [*entries, *copied])
         for entry in copied:
             shutil.copyfile(self.folder / entry.path, aside / entry.path)
-        names = [*(entry.path for entry in entries), *others]
+        names = [entry.path for entry in entries] + others
         for name in names:
             move(self.folder / name, aside / name)
         self._remove_empty_folders(names)

@@ -22,8 +22,12 @@ from ..console import say
 from ..files import PARTIAL, remove, rename, stamp_of, write_text
 
 RECORD_FILE = "run_files.jsonl"
-CONFIG_FILE, METRICS_FILE, CARD_FILE, REPORT_FILE = "config.toml", "metrics.jsonl", "README.md", "report.html"
-CHOICE_FILE, BEST_FILE = "best.json", "best_checkpoint.json"
+CONFIG_FILE = "config.toml"
+METRICS_FILE = "metrics.jsonl"
+CARD_FILE = "README.md"
+REPORT_FILE = "report.html"
+CHOICE_FILE = "best.json"
+BEST_FILE = "best_checkpoint.json"
 SNAPSHOTS = "snapshots"
 
 # A log grows, so its content does not identify it. A summary is kept up to date. The others belong to one step.
@@ -100,8 +104,9 @@ class Record:
 
     def files(self, kind: Kind) -> list[Entry]:
         """The recorded files of that kind, without those that have been changed or removed."""
-        names = (name for name, entries in self._entries.items() if entries[-1].kind == kind)
-        return list(filter(None, map(self._matching, names)))
+        names = [name for name, entries in self._entries.items() if entries[-1].kind == kind]
+        matches = [self._matching(name) for name in names]
+        return [entry for entry in matches if entry]
 
     def all_files(self) -> list[Entry]:
         """Every recorded file that is still there, even if the user has changed it."""
@@ -109,7 +114,7 @@ class Record:
         return [self._matching(name) or self._entries[name][-1] for name in present]
 
     def snapshots(self) -> dict[int, Path]:
-        """By step, oldest first. Each is a file or a folder."""
+        """Find the snapshots by step, oldest first. Each is a file or a folder."""
         found = {}
         for entry in self.files("snapshot"):
             parts = entry.path.split("/")
@@ -141,13 +146,16 @@ class RunFiles(Record):
         self._aside = new_aside_folder(folder)
         self._is_behind = False  # The record on disk lacks entries.
 
+    def _latest(self, name: str) -> Entry | None:
+        return self._entries[name][-1] if name in self._entries else None
+
     def _add(self, entries: Sequence[Entry]) -> None:
-        new = [entry for entry in entries if self._entries.get(entry.path, [None])[-1] != entry]
+        new = [entry for entry in entries if entry != self._latest(entry.path)]
         for entry in new:
             self._entries.setdefault(entry.path, []).append(entry)
         try:
             if self._is_behind or not (self.folder / RECORD_FILE).exists():
-                write_entries(self.folder, (entry for own in self._entries.values() for entry in own))
+                write_entries(self.folder, (entry for versions in self._entries.values() for entry in versions))
             else:
                 with (self.folder / RECORD_FILE).open("a", encoding="utf-8") as file:
                     file.write(_as_lines(new))
@@ -190,7 +198,8 @@ class RunFiles(Record):
     def _take_in(self, scratch: Path, kind: Kind, step: int) -> None:
         entries = []
         for path in sorted(filter(Path.is_file, scratch.rglob("*"))):
-            name = (scratch.parent / path.relative_to(scratch)).relative_to(self.folder).as_posix()
+            destination = scratch.parent / path.relative_to(scratch)
+            name = destination.relative_to(self.folder).as_posix()
             entries.append(Entry(name, self.run_id, kind, step, fingerprint(path)))
         for entry in entries:
             self.make_room(entry.path)
@@ -199,7 +208,7 @@ class RunFiles(Record):
             self._move_in(scratch, scratch.parent)
 
     def _move_in(self, source: Path, target: Path) -> None:
-        """A new folder moves as a whole, so that it is never seen half filled."""
+        """Merge `source` into `target`. A new folder moves as a whole, so that it is never seen half filled."""
         if source.is_dir() and target.is_dir():
             for path in sorted(source.iterdir()):
                 self._move_in(path, target / path.name)

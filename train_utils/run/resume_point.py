@@ -17,7 +17,7 @@ SIDE_MODEL_FLAGS = {
 
 
 def _open_together(folder: Path) -> Checkpoint:
-    """Each rank verifies a share of the files."""
+    """Open a checkpoint, with each rank verifying a share of the files. Any rank's error is raised on all."""
     try:
         result: Checkpoint | TrainingError = Checkpoint.open(folder)
     except TrainingError as error:
@@ -31,7 +31,8 @@ def _open_together(folder: Path) -> Checkpoint:
 
 
 def _latest(opts: OutputOptions, output_dir: Path, has_trial: bool) -> Checkpoint | None:
-    folders = ranks.gather([] if has_trial else list(checkpoints_in(output_dir).values()))[0]
+    folders = [] if has_trial else list(checkpoints_in(output_dir).values())
+    folders = ranks.gather(folders)[0]
     for folder in reversed(folders):
         try:
             return _open_together(folder)
@@ -49,21 +50,32 @@ def how_to_continue(path: Path) -> str | None:
     """The flag that starts a new run from the weights there: ours, diffusers' or kohya's."""
     if path.is_file():
         return f"--init_lora {path}" if path.suffix.lower() == ".safetensors" else None
-    for file in (*sorted(path.glob("pytorch_lora_weights*.safetensors")), path / "model.safetensors"):
-        if file.is_file() and (file.name != "model.safetensors" or (path / "optimizer.bin").exists()):
+    lora_files = sorted(path.glob("pytorch_lora_weights*.safetensors"))
+    if (path / "optimizer.bin").exists():  # In kohya's saved state, the model is the LoRA.
+        lora_files.append(path / "model.safetensors")
+    for file in lora_files:
+        if file.is_file():
             return f"--init_lora {file}"
     if (path / "model_index.json").exists():
         return f"--pretrained_model_name_or_path {path}"
     for config in (*path.glob("config.json"), *path.glob("*/config.json")):
         text = config.read_bytes()
-        if flag := next((flag for kind, flag in SIDE_MODEL_FLAGS.items() if kind in text), None):
-            return f"{flag} {config.parent}"
+        for class_name, flag in SIDE_MODEL_FLAGS.items():
+            if class_name in text:
+                return f"{flag} {config.parent}"
+    return None
+
+
+def _first_way_to_continue(paths: Sequence[Path]) -> str | None:
+    for path in paths:
+        if flag := how_to_continue(path):
+            return flag
     return None
 
 
 def ways_on(paths: Sequence[Path]) -> str:
     """Advice on two ways past these checkpoints, starting with the one that deletes nothing."""
-    flag = next(filter(None, map(how_to_continue, paths)), None)
+    flag = _first_way_to_continue(paths)
     keep = f"To go on from its weights, pass {flag} and" if flag else "To start afresh, pass"
     return (
         f"{keep} another --output_dir, without --resume_from_checkpoint. Or start afresh with --overwrite_output_dir "
@@ -72,7 +84,8 @@ def ways_on(paths: Sequence[Path]) -> str:
 
 
 def _named_checkpoint(wanted: str, output_dir: Path) -> Checkpoint:
-    path = next((path for path in (Path(wanted).expanduser(), output_dir / wanted) if path.exists()), None)
+    candidates = (Path(wanted).expanduser(), output_dir / wanted)
+    path = next((candidate for candidate in candidates if candidate.exists()), None)
     if path is None:
         raise TrainingError(f"--resume_from_checkpoint {wanted}: no such folder, here or in {output_dir}")
     inside = list(checkpoints_in(path).values())[::-1]
@@ -82,14 +95,20 @@ def _named_checkpoint(wanted: str, output_dir: Path) -> Checkpoint:
             "`latest` for the newest in --output_dir"
         )
     if not is_in_our_format(path):
-        flag = next(filter(None, map(how_to_continue, [*inside, path])), None)
+        flag = _first_way_to_continue([*inside, path])
         advice = f"; to go on from its weights, pass {flag} in its place, and another --output_dir" if flag else ""
         raise TrainingError(f"--resume_from_checkpoint {wanted} is not a checkpoint of these scripts{advice}")
     return _open_together(path)
 
 
 def find_resume_point(opts: OutputOptions, output_dir: Path, *, has_trial: bool) -> Checkpoint | None:
-    """With `has_trial`, the folder's checkpoints are those of a trial on the pocket model, and `latest` skips them."""
-    if not (wanted := opts.resume_from_checkpoint):
+    """Open the checkpoint to resume from, if any.
+
+    With `has_trial`, the folder's checkpoints are those of a trial on the pocket model, and `latest` skips them.
+    """
+    wanted = opts.resume_from_checkpoint
+    if not wanted:
         return None
-    return _latest(opts, output_dir, has_trial) if wanted == "latest" else _named_checkpoint(wanted, output_dir)
+    if wanted == "latest":
+        return _latest(opts, output_dir, has_trial)
+    return _named_checkpoint(wanted, output_dir)

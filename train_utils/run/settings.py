@@ -48,7 +48,8 @@ class Settings:
 
     def taken(self) -> dict[str, Any]:
         """The options that followed from the data, so that they can be stored as if they were given."""
-        opts, values = self.opts, {}
+        opts = self.opts
+        values = {}
         if not (opts.max_train_steps or opts.num_train_epochs):
             values["max_train_steps"] = self.data.total_steps
         if opts.lr_scheduler != "constant" and opts.lr_warmup_steps is None and opts.lr_warmup_ratio is None:
@@ -58,7 +59,9 @@ class Settings:
     def at(self, step: int, *, waits_for_hash: bool = True) -> list[Setting]:
         if waits_for_hash:
             self._hashing.join()
-        opts, data, base = self.opts, self.data, self.data.base
+        opts = self.opts
+        data = self.data
+        base = data.base
         rows = [
             ("Base model", "ss_sd_model_name", base.name),
             ("Its SHA-256" if base.file else "Its UNet's SHA-256", "ss_new_sd_model_hash", self._base_hash),
@@ -90,14 +93,18 @@ def _peak_rate(group: dict[str, Any]) -> float | None:
 
 def _text_encoder_rate(model: nn.Module, optimizer: Optimizer) -> float | None:
     weights = {p for name, p in model.named_parameters() if "text_encoder" in name and not name.endswith("new_rows")}
-    groups = (group for group in optimizer.param_groups if weights.intersection(group["params"]))
-    return next(map(_peak_rate, groups), None)
+    for group in optimizer.param_groups:
+        if weights.intersection(group["params"]):
+            return _peak_rate(group)
+    return None
 
 
 def _rank_and_alpha(model: nn.Module) -> tuple[int | None, float | None]:
-    """Of the adapter that was added last to the first part that has one."""
+    """Read the rank and alpha of the adapter that was added last to the first part that has one."""
     for module in model.modules():
         if configs := vars(module).get("peft_config"):
             config = list(configs.values())[-1]
-            return getattr(config, "r", None), getattr(config, "lora_alpha", getattr(config, "alpha", None))
+            rank = getattr(config, "r", None)
+            alpha = getattr(config, "lora_alpha", getattr(config, "alpha", None))
+            return rank, alpha
     return None, None

@@ -38,7 +38,7 @@ Found = tuple[Path, Kind, int]
 
 
 def config_in(folder: Path) -> dict[str, Any]:
-    """Its config.toml if a run wrote that, else nothing."""
+    """Read the folder's config.toml if a run wrote it, else return an empty dict."""
     with suppress(OSError, ValueError, TrainingError):
         config = tomllib.loads(read_text(folder / CONFIG_FILE))
         if is_written_by_a_run(config):
@@ -48,12 +48,13 @@ def config_in(folder: Path) -> dict[str, Any]:
 
 def _last_logged_step(folder: Path) -> int:
     with suppress(OSError):
-        return max(map(int, re.findall(rb'^{"step": (\d+)', (folder / METRICS_FILE).read_bytes(), re.M)), default=0)
+        steps = re.findall(rb'^{"step": (\d+)', (folder / METRICS_FILE).read_bytes(), re.MULTILINE)
+        return max(map(int, steps), default=0)
     return 0
 
 
 def _is_snapshot(path: Path, name: str, step: int) -> bool:
-    """A copy or a renamed file disagrees with its own header."""
+    """Whether a snapshot's headers agree with its name and step. Those of a copy or a renamed file do not."""
     files = [path] if path.is_file() else sorted(path.rglob("*.safetensors"))
     try:
         headers = [open_tensors(file).metadata() or {} for file in files]
@@ -65,11 +66,13 @@ def _is_snapshot(path: Path, name: str, step: int) -> bool:
     )
 
 
-def _of_steps(folder: Path, last_step: int) -> Iterator[Found]:
+def _files_of_steps(folder: Path, last_step: int) -> Iterator[Found]:
     for path in (folder / SNAPSHOTS).glob("[!.]*"):
-        match = re.fullmatch(r"(.+)-(\d{6,})(\.safetensors)?", path.name)
-        if match and int(match[2]) <= last_step and _is_snapshot(path, match[1], int(match[2])):
-            yield path, "snapshot", int(match[2])
+        if match := re.fullmatch(r"(.+)-(\d{6,})(\.safetensors)?", path.name):
+            name = match[1]
+            step = int(match[2])
+            if step <= last_step and _is_snapshot(path, name, step):
+                yield path, "snapshot", step
     for path in folder.glob("validation/step-*.png"):
         match = re.fullmatch(r"step-(\d{6,})-p\d+-\d+", path.stem)
         if match and int(match[1]) <= last_step:
@@ -100,22 +103,26 @@ def _results(folder: Path, last_step: int) -> Iterator[Found]:
     if stated:
         yield folder / CARD_FILE, "card", step
     if names := _names_of_weights(folder):
-        yield from ((folder / name, "result", step) for name in (*names, "extra_weights.safetensors"))
+        for name in (*names, "extra_weights.safetensors"):
+            yield folder / name, "result", step
 
 
 def infer_entries(folder: Path) -> list[Entry]:
-    """There are no entries unless a run has left its config and metrics, or a checkpoint."""
+    """Work out a folder's entries. There are none unless a run has left its config and metrics, or a checkpoint."""
     config = config_in(folder)
     states = list(filter(None, map(state_of, checkpoints_in(folder).values())))
-    if not (states or (config and (folder / METRICS_FILE).is_file())):
+    has_config_and_metrics = config and (folder / METRICS_FILE).is_file()
+    if not (states or has_config_and_metrics):
         return []
     run = states[-1]["run_id"] if states else UNKNOWN
     last_step = max([_last_logged_step(folder), *(state["step"] for state in states)])
 
     logs = [folder / METRICS_FILE, *folder.glob("logs/*/events.out.tfevents.*")]
     found: list[Found] = [(path, "log", 0) for path in logs]
-    found += [(folder / name, "summary", 0) for name in (*SUMMARIES, CONFIG_FILE) if config]
-    found += [*_of_steps(folder, last_step), *_results(folder, last_step)]
+    if config:
+        found += [(folder / name, "summary", 0) for name in (*SUMMARIES, CONFIG_FILE)]
+    found += _files_of_steps(folder, last_step)
+    found += _results(folder, last_step)
 
     entries = []
     for path, kind, step in found:
