@@ -21,7 +21,7 @@ WITHOUT_EFFECT = """
 
 
 class PromptData(TrainingData):
-    """Each row has a "prompt" and any other columns. Those of text are encoded too, for `batch.prompted`.
+    """A dataset of rows, each with a "prompt" and any other columns. Text columns are encoded, for `batch.prompted`.
 
     A batch's latents are zeros of the resolution's shape.
     """
@@ -48,9 +48,12 @@ class PromptData(TrainingData):
     def _find(self, paired: Sequence[PairedImage], prefers_instance_prompt: bool) -> Found:
         found = Found()
         for number, row in enumerate(self.rows, 1):
-            name, columns = f"prompt {number}", {key: value for key, value in row.items() if key != "prompt"}
-            example = Example(name, LocalImage(name), clean_captions(row["prompt"], name) or ("",), "the script")
-            example.columns, example.size, example.hashes = columns, self.image_size, {"image": hash_values(row)}
+            name = f"prompt {number}"
+            captions = clean_captions(row["prompt"], name) or ("",)
+            example = Example(name, LocalImage(name), captions, "the script")
+            example.columns = {key: value for key, value in row.items() if key != "prompt"}
+            example.size = self.image_size
+            example.hashes = {"image": hash_values(row)}
             found.examples.append(example)
         return found
 

@@ -1,7 +1,7 @@
 """A script's dataset: found, checked, encoded, and served as an endless stream of steps."""
 
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain, count
@@ -76,13 +76,15 @@ ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]],
 
 
 class TrainingData:
-    """Creating it reads and checks the data and loads no weights. `encode` then fills the cache.
+    """A script's dataset. Creating it reads and checks the data and loads no weights; `encode` then fills the cache.
 
-    `transform` gets each cropped PIL image and returns one of that size; the VAE then runs at each step. With
-    `pixels`, `batch.pixels["image"]` holds the training images. `numeric_columns` are checked at once, as a mapping
-    also against their lowest and highest values; any other when `batch.numbers` first reads it. `validation_inputs`
-    replace those that the flags give, or as a function change them. `validation_images` stand for the training image
-    where a paired one is made from it. `other_prompts` are encoded for `batch.prompted`.
+    - `transform` gets each cropped PIL image and returns one of that size; the VAE then runs at each step.
+    - With `pixels`, `batch.pixels["image"]` holds the training images.
+    - `numeric_columns` are checked at once, as a mapping also against their lowest and highest values. Any other
+      column is checked when `batch.numbers` first reads it.
+    - `validation_inputs` replace those that the flags give, or as a function change them.
+    - `validation_images` stand for the training image where a paired one is made from it.
+    - `other_prompts` are encoded for `batch.prompted`.
     """
 
     has_images = True
@@ -127,7 +129,9 @@ class TrainingData:
         specs = [training_image, *paired] if self.has_images else []
         check_keys(specs)
         self.cache = open_cache(options)
-        mask_keys = [spec.key for spec in specs if spec.is_mask and "raw_mask_latents" not in options.tolerate]
+        mask_keys = []
+        if "raw_mask_latents" not in options.tolerate:
+            mask_keys = [spec.key for spec in specs if spec.is_mask]
         self.encodings = Encodings(options, base, self.cache, mask_keys)
         self.loader = Loader(options, self.encodings, specs, trains_text, other_prompts)
 
@@ -221,14 +225,18 @@ class TrainingData:
             return opts.max_train_steps
         if opts.num_train_epochs:
             return opts.num_train_epochs * self.steps_per_epoch
-        images = len(self.examples) * (2 if self.regularization else 1)  # Those take every other place.
+        images = len(self.examples) * self._samples_per_instance_image
         steps = opts.usual_length.steps(images, self.samples_per_step)
         say(f"No length is given, so the run takes {steps:,} steps; --max_train_steps sets another.")
         return steps
 
+    @property
+    def _samples_per_instance_image(self) -> int:
+        return 2 if self.regularization else 1  # Regularization images take every other place in the stream.
+
     def _passes(self) -> float:
         """How often the mean image is seen."""
-        return self.total_steps * self.samples_per_step / len(self.examples) / (2 if self.regularization else 1)
+        return self.total_steps * self.samples_per_step / len(self.examples) / self._samples_per_instance_image
 
     def _hold_out(self, held_out: list[Example]) -> None:
         held_out_ids = set(map(id, held_out))
@@ -240,9 +248,14 @@ class TrainingData:
         self.streams["main"] = (mixed, self._order(mixed, repeats, "main"))
 
     def _by_unique_name(self) -> dict[str, Example]:
-        """A table may have several rows for one file."""
-        numbers: dict[str, Iterator[int]] = defaultdict(count)
-        return {f"{e.stable_name}#{next(numbers[e.stable_name])}": e for e in self._subject}
+        """Index the examples by name and a running number, since a table may have several rows for one file."""
+        seen: Counter[str] = Counter()
+        by_name = {}
+        for example in self._subject:
+            name = example.stable_name
+            by_name[f"{name}#{seen[name]}"] = example
+            seen[name] += 1
+        return by_name
 
     def held_out_record(self) -> dict[str, Any]:
         names = {id(example): name for name, example in self._by_unique_name().items()}
@@ -276,10 +289,8 @@ class TrainingData:
         check_captions_are_plain(found.examples, self.loader)
         self.class_examples = found.examples
         self._found.unused += found.unused
-        self.streams["class"] = (
-            self.class_examples,
-            self._order(found.examples, [e.repeats for e in found.examples], "class"),
-        )
+        repeats = [example.repeats for example in found.examples]
+        self.streams["class"] = (self.class_examples, self._order(found.examples, repeats, "class"))
 
     @property
     def all_examples(self) -> list[Example]:
@@ -291,9 +302,13 @@ class TrainingData:
 
     @cached_property
     def used_instance_prompt(self) -> str | None:
+        """The first --instance_prompt that some caption really contains."""
         by_subset = self.opts.by_subset()
         subsets = sorted({example.subset for example in self.examples})
-        for given in dict.fromkeys(filter(None, (by_subset[index].instance_prompt for index in subsets))):
+        instance_prompts = [by_subset[index].instance_prompt for index in subsets]
+        for given in dict.fromkeys(instance_prompts):
+            if not given:
+                continue
             prompt = " ".join(clean_captions(given, "--instance_prompt"))
             if any(prompt in text for example in self.examples for text in example.captions):
                 return given
@@ -305,12 +320,15 @@ class TrainingData:
         return self.trigger_word or self.used_instance_prompt
 
     def captions(self) -> Iterator[str]:
-        """Those of the images that are trained on, with the trigger word."""
+        """Yield the captions of the images that are trained on, with the trigger word."""
         return (caption for example in self.examples for caption in self.loader.captions_of(example))
 
     @property
     def batch_size(self) -> int:
-        """A weight's gradient sums over all of a batch's tokens, and attention begins at half the latents' size."""
+        """The most samples in one forward pass, capped by the longest sum that the device can take.
+
+        A weight's gradient sums over all of a batch's tokens, and attention begins at half the latents' size.
+        """
         tokens = (self.resolution // self.base.latent_stride // 2) ** 2
         most = max(1, longest_reduction(self.base.device) // max(1, tokens))
         return min(most, self.opts.train_batch_size * len(self.streams))
@@ -336,7 +354,7 @@ class TrainingData:
         }
 
     def _check(self) -> dict[str, Any]:
-        """What can be wrong once the script has added its class images and tokens. Returns the summary."""
+        """Check what can be wrong once the script has added its class images and tokens. Returns the summary."""
         counts = self._counts()
         held_out = f" and {len(self.held_out)} held out" if self.held_out else ""
         length = describe_length(self.total_steps, self.samples_per_step, "image")
@@ -344,7 +362,8 @@ class TrainingData:
         if self.opts.subsets:
             examples, order = self.streams["main"]
             say(f"In an epoch: {count_subsets(examples, order.slots, self.opts.by_subset())}")
-        say(f"Captions: {(sources := count_caption_sources(self._subject))}")
+        sources = count_caption_sources(self._subject)
+        say(f"Captions: {sources}")
         flaws = caption_flaws(self.all_examples, self.loader, self._measure_captions())
         flaws |= image_flaws(self.all_examples, self.bucket_of)
         if self.opts.instance_prompt and not self.used_instance_prompt:
@@ -388,8 +407,10 @@ class TrainingData:
         return snapshot_steps(self.opts, self.total_steps, self.steps_per_epoch, is_small=is_small, validates=validates)
 
     def _show_dry_run(self, forecast: Mapping[str, str]) -> None:
-        facts = self.summary | closer_look(self._subject, list(map(self.bucket_of, self._subject)), self.loader)
-        cached = cache_bytes(self.base, self.loader, self.all_examples, list(map(self.bucket_of, self.all_examples)))
+        subject_buckets = [self.bucket_of(example) for example in self._subject]
+        all_buckets = [self.bucket_of(example) for example in self.all_examples]
+        facts = self.summary | closer_look(self._subject, subject_buckets, self.loader)
+        cached = cache_bytes(self.base, self.loader, self.all_examples, all_buckets)
         facts["cache"] = f"{as_size(cached)} in {self.cache.folder}"
         facts |= forecast
         if self.base.is_pocket:
@@ -444,19 +465,20 @@ class TrainingData:
             raise TrainingError("call data.encode() before prepare")
         loader = self.loader
         buckets = {self.bucket_of(example) for example in self.all_examples}
-        is_cut = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
-        has_kinds = len(buckets) > 1 or loader.lengths.splits_batches
-        can_mix = has_kinds and self.batch_size > 1 and not self.opts.fused_backward
+        has_several_batches = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
+        # A batch is also split where its samples differ in bucket or in caption length.
+        samples_differ = len(buckets) > 1 or loader.lengths.splits_batches
+        may_split_batch = samples_differ and self.batch_size > 1 and not self.opts.fused_backward
         runs_text = not (loader.caches_text or self.trains_text)
         return Workload(
             latent_pixels=self.batch_size * max(map(math.prod, buckets)) // self.base.latent_stride**2,
             text_tokens=self.batch_size * loader.lengths.most_in_a_batch(self.batch_size) * 77,
-            accumulates=is_cut or can_mix,
+            accumulates=has_several_batches or may_split_batch,
             **self.encodings.memory(runs_vae=loader.runs_vae, runs_text=runs_text, decodes=bool(self.prompts)),
         )
 
     def fingerprint(self) -> dict[str, str]:
-        """Lets a resumed run say what changed."""
+        """Hash the data's parts by name, so that a resumed run can say what changed."""
         examples = self.all_examples
         return {
             "the set of images": hash_values([(e.stem, e.repeats) for e in examples]),
@@ -480,11 +502,12 @@ class TrainingData:
     def _my_batches(self, step: int) -> list[tuple[list[Sample], float]]:
         """This rank's batches, each with the share that one of its samples has in the step's loss."""
         batches = cut_into_batches(self.samples(step), self.loader.batch_kind, self.batch_size)
-        mine = [(samples, 1 / self.samples_per_step) for samples in ranks.my_share(batches)]
+        my_batches = [(samples, 1 / self.samples_per_step) for samples in ranks.my_share(batches)]
         # Mixed buckets can leave a rank one batch short, and sharded models need every rank in every pass.
-        if len(mine) < math.ceil(len(batches) / ranks.count()):
-            mine.append((batches[0][:1], 0.0))
-        return mine
+        if len(my_batches) < math.ceil(len(batches) / ranks.count()):
+            filler = batches[0][:1]
+            my_batches.append((filler, 0.0))
+        return my_batches
 
     def _load(self, batches: list[tuple[list[Sample], float]]) -> LoadedStep:
         return [(list(map(self.loader.load, samples)), share) for samples, share in batches]
@@ -505,13 +528,14 @@ class TrainingData:
 
     def held_out_batches(self) -> Iterator[Batch]:
         """This rank's share of the held-out split, with the same randomness every time."""
-        samples = [
-            Sample(example, self.bucket_of(example), (self.opts.seed, "held out", index, repeat), augmented=False)
-            for index, example in enumerate(self.held_out)
-            for repeat in range(math.ceil(HELD_OUT_SAMPLES / len(self.held_out)))
-        ]
-        for batch in ranks.my_share(cut_into_batches(samples, self.loader.batch_kind, self.opts.train_batch_size)):
-            yield self._collate(list(map(self.loader.load, batch)))
+        samples = []
+        for index, example in enumerate(self.held_out):
+            for repeat in range(math.ceil(HELD_OUT_SAMPLES / len(self.held_out))):
+                place = (self.opts.seed, "held out", index, repeat)
+                samples.append(Sample(example, self.bucket_of(example), place, augmented=False))
+        batches = cut_into_batches(samples, self.loader.batch_kind, self.opts.train_batch_size)
+        for batch in ranks.my_share(batches):
+            yield self._collate([self.loader.load(sample) for sample in batch])
 
     def probe_batches(self, count: int) -> list[Batch]:
         """Batches of one training image each, for the checks before training. Every rank and run gets the same."""

@@ -21,16 +21,19 @@ CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 FILLER_WORDS = {"a", "an", "the", "of", "in", "photo", "picture", "image"}  # As in "a photo of sks dog".
 
 
-def _telling_words(prompt: str) -> list[str]:
-    """Those that name the subject, without the punctuation between them."""
+def _subject_words(prompt: str) -> list[str]:
+    """Pick the words that name the subject, without the punctuation between them."""
     words = [word.strip(".") for word in composed(prompt).replace(",", " ").split()]
     return [word for word in words if word and word.lower() not in FILLER_WORDS]
 
 
 def check_trigger_is_trained(subject: Sequence[Example], loader: Loader, opts: TrainOptions) -> None:
-    """An image's own caption replaces --instance_prompt, and people expect that prompt to call up their subject."""
+    """Refuse captions that lack --instance_prompt's words.
+
+    An image's caption replaces that prompt, and people still expect the prompt to call up their subject.
+    """
     by_subset = opts.by_subset()
-    wanted = [_telling_words(own.instance_prompt or "") for own in by_subset]
+    wanted = [_subject_words(subset.instance_prompt or "") for subset in by_subset]
     lacking = defaultdict(list)  # The names of the images, by the prompt that their captions lack.
     for example in subject:
         words = wanted[example.subset]
@@ -56,7 +59,10 @@ def check_captions_are_plain(examples: Sequence[Example], loader: Loader) -> Non
     with_choices: list[str] = []
     for example in examples:
         if any(PLACEHOLDER in caption for caption in loader.captions_of(example)):
-            (unfilled_in_class if example.is_class else unfilled).append(example.label)
+            if example.is_class:
+                unfilled_in_class.append(example.label)
+            else:
+                unfilled.append(example.label)
         if any(map(NOT_PLAIN_TEXT.search, example.captions)):
             with_markup.append(example.label)
         if not loader.options_for(example).caption_wildcards and any(map(CHOICE.search, example.captions)):

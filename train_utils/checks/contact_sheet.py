@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import textwrap
 from collections.abc import Sequence
 from functools import cache
@@ -14,7 +15,10 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ..dataset.examples import MASK_LABEL
 from ..loading.loader import Loader, Sample
 
-TILE, LABEL, COLUMNS, GAP = 224, 76, 6, 8
+TILE = 224  # An image's side in pixels.
+LABEL = 76  # The height of the text below it.
+COLUMNS = 6
+GAP = 8
 FONT = ImageFont.load_default(12)  # It has no accents and no other scripts, so the page is the one to read.
 
 
@@ -29,7 +33,8 @@ def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
     """The crop as trained, with any paired images and the loss's mask beside it."""
     width, height = sample.bucket
     images = loader.images_of(sample)
-    if (mask := loader.loss_mask(sample.example, loader.crop_for(sample))) is not None:
+    mask = loader.loss_mask(sample.example, loader.crop_for(sample))
+    if mask is not None:
         images[loader.mask_key or MASK_LABEL] = mask
     strip = Image.new("RGB", (width * len(images), height))
     for index, image in enumerate(images.values()):
@@ -38,12 +43,13 @@ def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
 
 
 def tile_for(loader: Loader, sample: Sample) -> Tile:
-    bucket, caption = "{}x{}".format(*sample.bucket), loader.caption_for(sample) or "(empty caption)"
-    return Tile(sample_thumbnail(loader, sample, TILE), sample.example.name, bucket, caption)
+    width, height = sample.bucket
+    caption = loader.caption_for(sample) or "(empty caption)"
+    return Tile(sample_thumbnail(loader, sample, TILE), sample.example.name, f"{width}x{height}", caption)
 
 
 def as_jpeg(image: Image.Image, side: int) -> bytes:
-    """The image, scaled so that its longer side is `side`."""
+    """Encode the image, scaled so that its longer side is `side`."""
     buffer = io.BytesIO()
     ImageOps.contain(image.convert("RGB"), (side, side)).save(buffer, "JPEG", quality=88)
     return buffer.getvalue()
@@ -55,7 +61,7 @@ def data_url(image: Image.Image, side: int) -> str:
 
 @cache
 def page_template(path: Path) -> jinja2.Template:
-    """Whatever is filled in stays text."""
+    """Load a Jinja template that escapes whatever is filled in."""
     source = path.read_text(encoding="utf-8")
     return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
 
@@ -70,17 +76,25 @@ def _fits(line: str) -> bool:
 
 
 def _label(tile: Tile) -> list[str]:
+    """Fit the name and the caption to a tile's width: the longest end of the name, and the widest wrapping."""
     titles = (f"{tile.name[-length:]}  {tile.bucket}" for length in range(32, 0, -1))
+    title = next(title for title in titles if _fits(title))
     wrappings = (textwrap.wrap(tile.caption, width, max_lines=4, placeholder="...") for width in range(44, 3, -1))
-    return [next(filter(_fits, titles)), *next(lines for lines in wrappings if all(map(_fits, lines)))]
+    caption_lines = next(lines for lines in wrappings if all(map(_fits, lines)))
+    return [title, *caption_lines]
 
 
 def as_image(tiles: Sequence[Tile]) -> Image.Image:
-    columns, across, down = min(COLUMNS, len(tiles)), TILE + GAP, TILE + LABEL + GAP
-    sheet = Image.new("RGB", (columns * across + GAP, -(-len(tiles) // columns) * down + GAP), (225, 225, 225))
+    columns = min(COLUMNS, len(tiles))
+    rows = math.ceil(len(tiles) / columns)
+    cell_width = TILE + GAP
+    cell_height = TILE + LABEL + GAP
+    sheet = Image.new("RGB", (columns * cell_width + GAP, rows * cell_height + GAP), (225, 225, 225))
     pen = ImageDraw.Draw(sheet)
     for index, tile in enumerate(tiles):
-        left, top = GAP + index % columns * across, GAP + index // columns * down
+        row, column = divmod(index, columns)
+        left = GAP + column * cell_width
+        top = GAP + row * cell_height
         sheet.paste(tile.image, (left, top + TILE - tile.image.height))
         pen.multiline_text((left, top + TILE + 3), "\n".join(_label(tile)), "black", FONT, spacing=2)
     return sheet

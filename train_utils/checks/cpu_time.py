@@ -17,8 +17,9 @@ SHARE_OF_RATE = 0.65  # What a whole step reaches of a plain product's rate.
 
 
 def product_rate(dtype: torch.dtype) -> float:
-    """FLOP/s through a frozen layer of SDXL's width, forward and backward."""
-    x, weight = torch.ones(256, 1280, dtype=dtype, requires_grad=True), torch.ones(1280, 1280, dtype=dtype)
+    """Measure the FLOP/s through a frozen layer of SDXL's width, forward and backward."""
+    x = torch.ones(256, 1280, dtype=dtype, requires_grad=True)
+    weight = torch.ones(1280, 1280, dtype=dtype)
     times: list[float] = []
     while len(times) < 2 or (len(times) < 20 and sum(times) < 0.5):
         started = time.perf_counter()
@@ -29,21 +30,22 @@ def product_rate(dtype: torch.dtype) -> float:
 
 
 def forward_flops(unet: Any, side: int) -> int:
-    """For one latent of this side. `unet` is a skeleton."""
+    """Count the FLOPs of a forward pass on one latent of this side. `unet` is on the meta device."""
     config = unet.config
     pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
     with torch.device("meta"), torch.no_grad(), FlopCounterMode(display=False) as counter:
         added = {"text_embeds": torch.empty(1, pooled), "time_ids": torch.empty(1, 6)}
-        latents, text = torch.empty(1, config.in_channels, side, side), torch.empty(1, 77, config.cross_attention_dim)
+        latents = torch.empty(1, config.in_channels, side, side)
+        text = torch.empty(1, 77, config.cross_attention_dim)
         unet(latents, torch.empty(1), text, added_cond_kwargs=added)
     return counter.get_total_flops()
 
 
 def _duration(seconds: float) -> str:
-    size, unit = next(
-        (s, u) for s, u in ((86400, "days"), (3600, "hours"), (60, "minutes"), (0, "seconds")) if seconds >= 2 * s
-    )
-    return f"{seconds / (size or 1):.0f} {unit}"
+    for unit, unit_seconds in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
 
 
 def state_cpu_time(base: BaseModel, resolution: int, steps: int, images_per_step: int, inference_steps: int) -> None:
@@ -51,14 +53,18 @@ def state_cpu_time(base: BaseModel, resolution: int, steps: int, images_per_step
         return
     dtype = base.precision.compute_dtype
     rate = product_rate(dtype)
-    forward = forward_flops(base.skeleton("unet"), resolution // base.latent_stride) / (SHARE_OF_RATE * rate)
-    step = FORWARDS_IN_A_STEP * forward * images_per_step
+    flops = forward_flops(base.skeleton("unet"), resolution // base.latent_stride)
+    forward_seconds = flops / (SHARE_OF_RATE * rate)
+    step_seconds = FORWARDS_IN_A_STEP * forward_seconds * images_per_step
     say(
-        f"This model is training on the CPU. Expect roughly {_duration(step)} a step and {_duration(steps * step)} for "
-        f"{steps} steps, or half as much again if all weights are trained, and "
-        f"{_duration(2 * inference_steps * forward)} for each validation or class image."
+        f"This model is training on the CPU. Expect roughly {_duration(step_seconds)} a step and "
+        f"{_duration(steps * step_seconds)} for {steps} steps, or half as much again if all weights are trained, and "
+        f"{_duration(2 * inference_steps * forward_seconds)} for each validation or class image."
     )
-    if dtype != torch.float32 and (slowdown := product_rate(torch.float32) / rate) > 1.5:
+    if dtype == torch.float32:
+        return
+    slowdown = product_rate(torch.float32) / rate
+    if slowdown > 1.5:
         warn(
             f"{dtype_name(dtype)} products take {slowdown:.0f} times as long as fp32 ones on this CPU. Use "
             f"--mixed_precision no, with --frozen_dtype {dtype_name(dtype)} if memory is short"

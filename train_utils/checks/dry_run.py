@@ -19,15 +19,24 @@ from . import contact_sheet
 from .disk_space import OutputBytes, most_checkpoints
 from .summary import describe
 
-MAX_TILES, MAX_TAGS, MAX_NAMES_ON_THE_PAGE = 48, 15, 5000
+MAX_TILES = 48
+MAX_TAGS = 15
+MAX_NAMES_ON_THE_PAGE = 5000
 
 
 def closer_look(examples: Sequence[Example], buckets: Sequence[Size], loader: Loader) -> dict[str, Any]:
-    """What takes too long, or matters too little, for every start. `examples` are the subject's."""
-    encodings, in_bucket = loader.encodings, Counter(buckets)
-    alone = [f"{e.label} ({w}x{h})" for e, (w, h) in zip(examples, buckets, strict=True) if in_bucket[w, h] == 1]
-    tags = Counter(tag for e in examples for tag in dict.fromkeys(tags_of(", ".join(loader.captions_of(e)))))
-    scope = f" among the first {MAX_COMPARED:,}" * (len(examples) > MAX_COMPARED)
+    """Gather the facts about the subject's `examples` that take too long, or matter too little, for every start."""
+    encodings = loader.encodings
+    images_in_bucket = Counter(buckets)
+    alone = []
+    tags: Counter[str] = Counter()
+    for example, (width, height) in zip(examples, buckets, strict=True):
+        if images_in_bucket[width, height] == 1:
+            alone.append(f"{example.label} ({width}x{height})")
+        all_captions = ", ".join(loader.captions_of(example))
+        for tag in dict.fromkeys(tags_of(all_captions)):  # A tag counts once for each image.
+            tags[tag] += 1
+    scope = f" among the first {MAX_COMPARED:,}" if len(examples) > MAX_COMPARED else ""
     return {
         f"near-duplicates{scope}": near_duplicates(examples, encodings.cache, encodings.opts.dataloader_num_workers),
         "alone in a bucket": alone,
@@ -64,7 +73,7 @@ def show_dry_run(summary: Mapping[str, Any], epoch: Iterable[Sample], loader: Lo
         first_samples.setdefault(id(sample.example), sample)
         if len(first_samples) >= min(MAX_TILES, summary["images"] + summary["class images"]):
             break
-    samples = sorted(first_samples.values(), key=lambda each: (each.example.is_class, each.example.name))
+    samples = sorted(first_samples.values(), key=lambda sample: (sample.example.is_class, sample.example.name))
     for sample in samples[:8]:
         say(f"  {sample.example.name}: {loader.caption_for(sample)}")
     path = output_dir / "dry_run.html"

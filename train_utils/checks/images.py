@@ -12,9 +12,13 @@ from ..loading.buckets import Size
 from ..loading.loader import Loader
 
 
+def _is_paired_with_itself(example: Example) -> bool:
+    return any(key != "image" and digest == example.hashes["image"] for key, digest in example.hashes.items())
+
+
 def check_pairs_differ(examples: Sequence[Example], loader: Loader) -> None:
-    """One folder given twice pairs every image with itself. That is meant only if a transform then changes one."""
-    names = [e.label for e in examples if list(e.hashes.values()).count(e.hashes["image"]) > 1]
+    """Refuse images that are all paired with themselves, as by one folder given twice, unless there is a transform."""
+    names = [example.label for example in examples if _is_paired_with_itself(example)]
     if not names:
         return
     verb = "is" if len(names) == 1 else "are"
@@ -26,7 +30,7 @@ def check_pairs_differ(examples: Sequence[Example], loader: Loader) -> None:
 
 
 def check_masks_survive_crops(uses: Sequence[MaskUse], loader: Loader, bucket_of: Callable[[Example], Size]) -> None:
-    """An image has the same crop all through a run, so a mask that lies outside it is never seen."""
+    """Refuse masks that lie outside their image's crop, which is the same all through a run."""
     encodings = loader.encodings
 
     def is_cut_off(use: MaskUse) -> bool:
@@ -34,12 +38,16 @@ def check_masks_survive_crops(uses: Sequence[MaskUse], loader: Loader, bucket_of
         crop = loader.fixed_crop(example, bucket_of(example))
         if source is None or crop.resized == crop.bucket or loader.options_for(example).random_crop:
             return False
-        question = example.hashes[source], source == "image", crop
-        return memo.answer(question, lambda: brightest(crop.apply(open_mask(example, source), "box")) <= FAINT)
+
+        def is_black() -> bool:
+            return brightest(crop.apply(open_mask(example, source), "box")) <= FAINT
+
+        question = (example.hashes[source], source == "image", crop)
+        return memo.answer(question, is_black)
 
     with encodings.cache.memo("cropped-masks") as memo, ranks.together():
-        mine = list(map_ahead(is_cut_off, ranks.my_share(uses), encodings.opts.dataloader_num_workers))
-    verdicts = ranks.gather_shares(mine)
+        my_verdicts = list(map_ahead(is_cut_off, ranks.my_share(uses), encodings.opts.dataloader_num_workers))
+    verdicts = ranks.gather_shares(my_verdicts)
     if names := [use.example.name for use, is_lost in zip(uses, verdicts, strict=True) if is_lost]:
         problem = (
             f"nothing would be learnt from {counted(len(names), 'image')}, whose masks are black within the crop: "

@@ -18,30 +18,40 @@ from .pretrained import read_config
 from .weight_files import remembered_hash
 
 # As DINOv2's own image processor, which would need torchvision.
-RESIZED, CROPPED = 256, 224
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+RESIZED = 256
+CROPPED = 224
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 WORKING_BYTES = 100 << 20  # For one image at a time.
 
 
 def pixels_of(image: Image.Image) -> Tensor:
     resized = ImageOps.cover(image.convert("RGB"), (RESIZED, RESIZED), Image.Resampling.BICUBIC)
-    left, top = ((side - CROPPED) // 2 for side in resized.size)
-    pixels = torch.from_numpy(np.array(resized.crop((left, top, left + CROPPED, top + CROPPED)))) / 255
-    return ((pixels - torch.tensor(MEAN)) / torch.tensor(DEVIATION)).permute(2, 0, 1)
+    left = (resized.width - CROPPED) // 2
+    top = (resized.height - CROPPED) // 2
+    cropped = resized.crop((left, top, left + CROPPED, top + CROPPED))
+    pixels = torch.from_numpy(np.array(cropped)) / 255
+    return ((pixels - torch.tensor(MEAN)) / torch.tensor(STD)).permute(2, 0, 1)
 
 
 class ImageEmbedder:
-    """Creating it downloads the model. It runs on the host in fp32, so it takes no VRAM and scores alike everywhere."""
+    """Embeds images with DINOv2, which creating it downloads.
+
+    It runs on the CPU in fp32, so it takes no VRAM and scores alike everywhere.
+    """
 
     def __init__(self, options: TrainOptions) -> None:
-        opts = options
-        repository = Repository(opts.score_model, "--score_model", cache_dir=opts.cache_dir, token=opts.hub_token)
-        self.name, self.folder = opts.score_model, repository.configs()
-        has_config = (config := self.folder / "config.json").is_file()
-        if not (has_config and str(read_config(config).get("model_type")).startswith("dinov2")):
+        self.name = options.score_model
+        repository = Repository(self.name, "--score_model", cache_dir=options.cache_dir, token=options.hub_token)
+        self.folder = repository.configs()
+        config = self.folder / "config.json"
+        is_dinov2 = config.is_file() and str(read_config(config).get("model_type")).startswith("dinov2")
+        if not is_dinov2:
             raise TrainingError(f"--score_model {self.name} is not a DINOv2 model in transformers' layout")
-        files, notes = repository.weight_files(""), cache_root(opts.encoding_cache_dir, opts.cache_dir) / "file-hashes"
-        self.identity = hash_values([remembered_hash(path, notes, hash_file) for path in files], RESIZED, CROPPED)
+        files = repository.weight_files("")
+        hash_folder = cache_root(options.encoding_cache_dir, options.cache_dir) / "file-hashes"
+        file_hashes = [remembered_hash(path, hash_folder, hash_file) for path in files]
+        self.identity = hash_values(file_hashes, RESIZED, CROPPED)
         self.bytes = sum(path.stat().st_size for path in files) + WORKING_BYTES
 
     @cached_property

@@ -12,12 +12,14 @@ from ..precision.devices import send
 
 def use_tiles(vae: Any, side: int) -> None:
     stride = 2 ** (len(vae.config.block_out_channels) - 1)
-    vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = True, side, side // stride
+    vae.use_tiling = True
+    vae.tile_sample_min_size = side
+    vae.tile_latent_min_size = side // stride
 
 
 @contextmanager
 def in_tiles(vae: Any, side: int | None) -> Iterator[None]:
-    """Tiles of `side` pixels meanwhile, or with None whatever the VAE is set to."""
+    """Run the VAE in tiles of `side` pixels inside the context. With None, it stays as it is set."""
     if side is None:
         yield
         return
@@ -29,20 +31,19 @@ def in_tiles(vae: Any, side: int | None) -> Iterator[None]:
         vae.use_tiling, vae.tile_sample_min_size, vae.tile_latent_min_size = before
 
 
-def _statistics(config: Mapping[str, Any], device: torch.device) -> tuple[Tensor | float, Tensor | float]:
+def _mean_and_std(config: Mapping[str, Any], device: torch.device) -> tuple[Tensor | float, Tensor | float]:
     if config.get("latents_mean") is None or config.get("latents_std") is None:
         return 0.0, 1.0
-    mean, deviation = (
-        send(torch.tensor(config[key]).view(-1, 1, 1), device) for key in ("latents_mean", "latents_std")
-    )
-    return mean, deviation
+    mean = torch.tensor(config["latents_mean"]).view(-1, 1, 1)
+    std = torch.tensor(config["latents_std"]).view(-1, 1, 1)
+    return send(mean, device), send(std, device)
 
 
 def scale_latents(latents: Tensor, vae_config: Mapping[str, Any]) -> Tensor:
-    mean, deviation = _statistics(vae_config, latents.device)
-    return (latents - mean) * vae_config["scaling_factor"] / deviation
+    mean, std = _mean_and_std(vae_config, latents.device)
+    return (latents - mean) * vae_config["scaling_factor"] / std
 
 
 def unscale_latents(latents: Tensor, vae_config: Mapping[str, Any]) -> Tensor:
-    mean, deviation = _statistics(vae_config, latents.device)
-    return latents * deviation / vae_config["scaling_factor"] + mean
+    mean, std = _mean_and_std(vae_config, latents.device)
+    return latents * std / vae_config["scaling_factor"] + mean

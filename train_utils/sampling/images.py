@@ -20,7 +20,7 @@ Request = TypeVar("Request")
 
 
 def decode_latents(vae: Any, latents: Tensor, tile: int | None = None) -> Image.Image:
-    """Not left to the pipeline, which changes the dtype of the caller's VAE. Out of memory, it takes smaller tiles."""
+    """Decode one image, in smaller tiles if memory runs out. A pipeline would change the dtype of the caller's VAE."""
     if vae.dtype == torch.float16 and vae.config.get("force_upcast", True):
         vae = copy.deepcopy(vae).float()
 
@@ -29,13 +29,17 @@ def decode_latents(vae: Any, latents: Tensor, tile: int | None = None) -> Image.
             unscaled = unscale_latents(latents.float(), vae.config).to(vae.device, vae.dtype)
             return vae.decode(unscaled).sample[0].float().cpu()
 
-    largest = tile or max(latents.shape[-2:]) * 2 ** (len(vae.config.block_out_channels) - 1)
-    first = min(VAE_TILE, largest // 64 * 32)
-    smaller = [side for side in (first, first // 64 * 32) if side]  # Multiples of 32 overlap in whole latents.
+    stride = 2 ** (len(vae.config.block_out_channels) - 1)
+    largest = tile or max(latents.shape[-2:]) * stride
+    # Halve the side twice, to multiples of 32, whose tiles overlap in whole latents.
+    half = min(VAE_TILE, largest // 64 * 32)
+    quarter = half // 64 * 32
+    smaller = [side for side in (half, quarter) if side]
     pixels, _ = first_that_fits(decode, [tile, *smaller], "decoding in tiles of {} px", vae.device)
     if not pixels.isfinite().all():
         raise TrainingError("a validation image is not finite: the model has diverged, or overflows in this precision")
-    return Image.fromarray(((pixels.clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 0).numpy())
+    levels = ((pixels.clamp(-1, 1) + 1) * 127.5).round().byte()
+    return Image.fromarray(levels.permute(1, 2, 0).numpy())
 
 
 @torch.no_grad()
@@ -48,12 +52,13 @@ def sample_rows(
     *,
     share_work: bool = False,
 ) -> list[list[Image.Image]]:
-    """`count` images for each request, from the latents that `sample` gives. The VAE is needed only at the end."""
+    """Make `count` images for each request, from the latents that `sample` gives. The VAE is loaded only at the end."""
     jobs = [(request, number) for request in requests for number in range(count)]
-    mine = ranks.my_share(jobs) if share_work else jobs
+    my_jobs = ranks.my_share(jobs) if share_work else jobs
     with ranks.together(Exception) if share_work else nullcontext():
-        latents = [sample(*job) for job in progress(mine, "Sampling", unit="image", leave=False, delay=1)]
+        latents = [sample(*job) for job in progress(my_jobs, "Sampling", unit="image", leave=False, delay=1)]
         vae = load_vae() if latents else None
-        images = [decode_latents(vae, each, vae_tile) for each in latents]
-    images = ranks.gather_shares(images) if share_work else images
+        images = [decode_latents(vae, latent, vae_tile) for latent in latents]
+    if share_work:
+        images = ranks.gather_shares(images)
     return [images[index * count : (index + 1) * count] for index in range(len(requests))]

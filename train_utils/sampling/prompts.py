@@ -80,15 +80,17 @@ def _default_size(opts: TrainOptions) -> Size | None:
 
 
 def _size_in(settings: Settings, opts: TrainOptions, multiple: int) -> Size | None:
-    """Rounded down, as kohya does. The pocket model gets the shape of a size that was written for SDXL."""
-    if not settings.keys() & {"width", "height"}:
+    """Read a prompt's size, rounded down as kohya does. On the pocket model, a size for SDXL keeps only its shape."""
+    if "width" not in settings and "height" not in settings:
         return None
-    default = _default_size(opts) or opts.image_size
-    width, height = (settings.get(side, own) for side, own in zip(("width", "height"), default, strict=True))
+    default_width, default_height = _default_size(opts) or opts.image_size
+    width = settings.get("width", default_width)
+    height = settings.get("height", default_height)
     if opts.pretrained_model_name_or_path == POCKET and min(width, height) > 4 * POCKET_RESOLUTION:
         factor = opts.resolution / math.sqrt(width * height)
         say(f"On the pocket model, {width}x{height} shrinks to about {opts.resolution} px.")
-        width, height = (round(side * factor / multiple) * multiple for side in (width, height))
+        width = round(width * factor / multiple) * multiple
+        height = round(height * factor / multiple) * multiple
     return max(1, width // multiple) * multiple, max(1, height // multiple) * multiple
 
 
@@ -97,32 +99,35 @@ def inputs_from_flags(
 ) -> list[ValidationInput]:
     prompts = [
         ValidationInput(
-            own["prompt"],
-            size=_size_in(own, opts, multiple),
-            negative_prompt=own.get("negative_prompt"),
-            seed=own.get("seed"),
-            steps=own.get("sample_steps"),
-            guidance_scale=own.get("scale"),
-            sampler=own.get("sample_sampler"),
+            settings["prompt"],
+            size=_size_in(settings, opts, multiple),
+            negative_prompt=settings.get("negative_prompt"),
+            seed=settings.get("seed"),
+            steps=settings.get("sample_steps"),
+            guidance_scale=settings.get("scale"),
+            sampler=settings.get("sample_sampler"),
         )
         for value in opts.validation_prompt
-        for own in read_prompts(value, flag, opts.tolerate)
+        for settings in read_prompts(value, flag, opts.tolerate)
     ]
     return with_images(prompts, paired, flag)
 
 
 def with_images(prompts: Sequence[ValidationInput], paired: Sequence[PairedImage], flag: str) -> list[ValidationInput]:
-    lists = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
-    lengths = [(spec.validation_flag, len(lists[spec.key])) for spec in paired if spec.key in lists]
+    """Pair the prompts with the validation images, by position. A single prompt or image serves every row."""
+    sources = {spec.key: spec.for_validation for spec in paired if spec.for_validation is not None}
+    lengths = [(spec.validation_flag, len(sources[spec.key])) for spec in paired if spec.key in sources]
     counts = {len(prompts), *(length for _, length in lengths)}
-    if not counts <= {1, count := max(counts)}:
-        others = "".join(f" and {own} has {length}" for own, length in lengths)
+    row_count = max(counts)
+    if not counts <= {1, row_count}:
+        others = "".join(f" and {image_flag} has {length}" for image_flag, length in lengths)
         advice = "each is needed" if 0 in counts else "give one of each, or as many as of the others"
         raise TrainingError(f"{flag} has {len(prompts)} values{others}; {advice}")
-    return [
-        replace(prompts[i % len(prompts)], images={key: values[i % len(values)] for key, values in lists.items()})
-        for i in range(count)
-    ]
+    inputs = []
+    for row in range(row_count):
+        images = {key: values[row % len(values)] for key, values in sources.items()}
+        inputs.append(replace(prompts[row % len(prompts)], images=images))
+    return inputs
 
 
 @dataclass
@@ -138,12 +143,13 @@ class _Download:
 
 
 def _read(name: str, spec: PairedImage) -> Image.Image:
-    file = _Download(name) if name.startswith(("http://", "https://")) else LocalImage(str(Path(name).expanduser()))
+    is_url = name.startswith(("http://", "https://"))
+    file = _Download(name) if is_url else LocalImage(str(Path(name).expanduser()))
     return decode(read_bytes(file), name, apply_profile=spec.is_encoded)
 
 
 def _open(source: str | Path | Image.Image, spec: PairedImage) -> tuple[Image.Image, str]:
-    """With its name for messages."""
+    """Return the image, and its name for messages."""
     if isinstance(source, Image.Image):
         return source, f"the validation image {spec.key!r}"
     return _read(str(source), spec), str(source)
@@ -154,13 +160,32 @@ def _cropped(
 ) -> dict[str, Image.Image]:
     crops = {}
     for key, (image, name) in opened.items():
-        crops[key] = Crop.choose(image.size, size, None).apply(as_rgb(image, specs[key]), opts.image_interpolation_mode)
+        crop = Crop.choose(image.size, size, None)
+        crops[key] = crop.apply(as_rgb(image, specs[key]), opts.image_interpolation_mode)
         if specs[key].is_mask:
             photo, photo_name = next(iter(opened.values()))
             if problem := shape_mismatch(name, image.size, photo_name, photo.size):
                 raise TrainingError(problem)
             check_validation_mask(image, crops[key], name, opts.tolerate)
     return crops
+
+
+def _check_size(size: Size, multiple: int) -> None:
+    width, height = size
+    if any(side <= 0 or side % multiple for side in size):
+        raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {width}x{height}")
+    if max(size) > MAX_SIDE:
+        raise TrainingError(f"each side of a sample image must be at most {MAX_SIDE:,}, not {width}x{height}")
+
+
+def _image_to_show(images: Mapping[str, Image.Image], given: Mapping[str, Image.Image]) -> Image.Image | None:
+    """Choose the input that the report shows: the one that was made last, or else the one that was given first."""
+    made = [key for key in images if key not in given]
+    if made:
+        return images[made[-1]]
+    if given:
+        return images[next(iter(given))]
+    return None
 
 
 def _prepare(
@@ -170,14 +195,12 @@ def _prepare(
         raise TrainingError(f"a ValidationInput has the image {min(unknown)!r}, and the data has: {', '.join(specs)}")
     opened = {key: _open(source, specs[key]) for key, source in given.images.items()}
     given_bucket = next((nearest_bucket(image.size, buckets) for image, _ in opened.values()), None)
-    if (asked := given.size or _default_size(opts)) and any(side <= 0 or side % multiple for side in asked):
-        raise TrainingError(f"a sample image's size must be in multiples of {multiple}, not {asked[0]}x{asked[1]}")
-    if asked and max(asked) > MAX_SIDE:
-        raise TrainingError(f"each side of a sample image must be at most {MAX_SIDE:,}, not {asked[0]}x{asked[1]}")
+    asked = given.size or _default_size(opts)
+    if asked:
+        _check_size(asked, multiple)
     size = asked or given_bucket or opts.image_size
     crops = _cropped(opened, specs, size, opts)
     images = completed(crops, list(specs.values()), (opts.seed, "validation"))
-    shown = [*reversed([key for key in images if key not in crops]), *crops]  # What was made last, else given first.
     negative = opts.validation_negative_prompt if given.negative_prompt is None else given.negative_prompt
     return Prompt(
         text=with_placeholder_filled(given.prompt, opts.trigger_word),
@@ -190,7 +213,7 @@ def _prepare(
         columns=given.columns,
         note=", ".join(f"{name} {value}".removesuffix(".0") for name, value in given.columns.items()),
         images=images,
-        given=images[shown[0]] if shown else None,
+        given=_image_to_show(images, crops),
     )
 
 
@@ -202,14 +225,16 @@ def prepare_prompts(
     multiple: int,
     schedule: NoiseSchedule,
 ) -> list[Prompt]:
-    """With `--score`, the class prompt comes last, with the first one's settings."""
-    prompts = [_prepare(each, opts, {spec.key: spec for spec in specs}, buckets, multiple) for each in inputs]
+    """Settle and check the inputs. With `--score`, the class prompt comes last, with the first one's settings."""
+    specs_by_key = {spec.key: spec for spec in specs}
+    prompts = [_prepare(given, opts, specs_by_key, buckets, multiple) for given in inputs]
     for sampler, steps in {(prompt.sampler, prompt.steps) for prompt in prompts}:
         set_steps(schedule.scheduler(sampler), steps)  # What the scheduler refuses is better known now.
     texts = [text for prompt in prompts for text in (prompt.text, prompt.negative)]
     check_prompts_are_filled(texts, opts.tolerate)
-    if found := dict.fromkeys(each for text in texts for each in GENERATOR_SYNTAX.findall(text)):
-        warn(f"prompts here have no weights or LoRA tags, so these are read as words: {listed(list(found))}")
+    if syntax := [match for text in texts for match in GENERATOR_SYNTAX.findall(text)]:
+        distinct = list(dict.fromkeys(syntax))
+        warn(f"prompts here have no weights or LoRA tags, so these are read as words: {listed(distinct)}")
     if opts.score and prompts:
         text = opts.score_class_prompt or optional_group(ClassOptions, opts).class_prompt or ANY_CLASS
         prompts.append(replace(prompts[0], text=text, is_class=True, forms={}))
@@ -225,20 +250,28 @@ def _typical(values: Sequence[Any]) -> Any:
 
 
 def fill_columns(prompts: Sequence[Prompt], examples: Sequence[Example]) -> None:
-    present = columns_in(examples) if prompts else []
-    if unknown := {column for prompt in prompts for column in prompt.columns} - set(present):
+    """Give each prompt the training images' typical value for every column that it leaves out."""
+    if not prompts:
+        return
+    present = columns_in(examples)
+    named = {column for prompt in prompts for column in prompt.columns}
+    if unknown := named - set(present):
         raise TrainingError(
             f"a ValidationInput has the column {min(unknown)!r}, and the data has: {', '.join(present) or 'none'}"
         )
-    values = {column: [e.columns[column] for e in examples if e.columns.get(column) is not None] for column in present}
-    typical = {column: _typical(own) if own else None for column, own in values.items()}
+    typical = {}
+    for column in present:
+        values = [example.columns[column] for example in examples if example.columns.get(column) is not None]
+        typical[column] = _typical(values) if values else None
     for prompt in prompts:
         prompt.columns = typical | dict(prompt.columns)
 
 
 def encode_images(prompt: Prompt, specs: Sequence[PairedImage], encodings: Encodings) -> None:
-    """Latents are the VAE's mode here, so that every validation starts from the same."""
-    for spec in (spec for spec in specs if spec.key in prompt.images):
+    """Fill in `prompt.forms`. Latents are the VAE's mode here, so that every validation starts from the same."""
+    for spec in specs:
+        if spec.key not in prompt.images:
+            continue
         forms = {"pixels": to_tensor(prompt.images[spec.key])}
         if spec.is_encoded and spec.key != "image":
             forms["vae_mode"] = encodings.encode_pixels(forms["pixels"])["mean"].cpu()
