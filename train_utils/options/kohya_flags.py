@@ -45,7 +45,8 @@ _VALUES = """
     unet_lr v_pred_like_loss vae vae_batch_size=1 validate_every_n_epochs validate_every_n_steps validation_seed
     validation_split=0.0 wandb_api_key wandb_run_name zero_stage=2
     """
-SWITCHES, LISTS = set(_SWITCHES.split()), set(_LISTS.split())
+SWITCHES = set(_SWITCHES.split())
+LISTS = set(_LISTS.split())
 DEFAULTS = dict(word.split("=") for word in _VALUES.split() if "=" in word)
 FLAGS = SWITCHES | LISTS | {word.partition("=")[0] for word in _VALUES.split()}
 DATASET_KEYS = {"general", "datasets", "image_dir", "num_repeats", "class_tokens", "is_reg"}
@@ -59,17 +60,19 @@ def translator_hint(arguments: str) -> str:
 def _keys(table: Mapping[str, Any]) -> Iterator[str]:
     for key, value in table.items():
         yield key
-        yield from _keys(value) if isinstance(value, dict) else ()
+        if isinstance(value, dict):
+            yield from _keys(value)
 
 
 def pointer_to_translator(
     argv: Sequence[str], config: str | None, table: Mapping[str, Any], ours: Collection[str]
 ) -> str:
-    """For options that were refused. Empty unless the flags or the `--config` file's `table` are kohya's."""
-    keys, theirs = set(_keys(table)), FLAGS - set(ours)
+    """Advise translating refused options. Empty unless the flags or the `--config` file's `table` are kohya's."""
+    keys = set(_keys(table))
+    only_kohyas = FLAGS - set(ours)
     if keys & DATASET_KEYS:
         return translator_hint(f"--dataset_config {config} YOUR_KOHYA_FLAGS")
-    if keys & theirs or "," in str(table.get("resolution")):
+    if keys & only_kohyas or "," in str(table.get("resolution")):
         return translator_hint(f"--config_file {config}")
     names = {word[2:].partition("=")[0] for word in argv if word.startswith("--")}
-    return translator_hint("YOUR_KOHYA_FLAGS") if names & theirs else ""
+    return translator_hint("YOUR_KOHYA_FLAGS") if names & only_kohyas else ""

@@ -29,9 +29,8 @@ Options = TypeVar("Options")
 
 # A second value is meant as one more, not as a correction, so it must not replace the first.
 ONLY_ONE = ("train_data_dir", "metadata_file")
-FLAG = re.compile(
-    r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL
-)  # Or a dash, from a web page.
+# Its groups are the dashes, the name and `=value`. A web page may have turned the two hyphens into a dash.
+FLAG = re.compile(r"(--(?=\w)|[\u2013\u2014]-?(?=[a-z])|-(?=[A-Za-z]))([^\s=]+)(=.*)?", re.DOTALL)
 PATH_KEYS = ("_dir", "_path", "_file", "_json", "_config", "_weights", "_prompts", "_image", "init_lora", "vae")
 GIVEN = "_given_names"
 
@@ -39,6 +38,18 @@ GIVEN = "_given_names"
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise TrainingError(message, exit_code=2)
+
+
+def _add_flag(group: Any, spec: Spec) -> None:
+    metavar = "|".join(map(str, spec.choices)) or spec.kind.__name__.upper()
+    arguments: dict[str, Any] = {"action": "append", "metavar": metavar}
+    if spec.kind is bool:
+        arguments |= {"nargs": "?", "const": True, "metavar": "false"}
+    elif spec.many:
+        arguments |= {"nargs": "+", "action": "extend"}
+    shows_default = not (spec.default is None or spec.default is False or spec.default in ((), []))
+    help = f"{spec.rules.help} Default: {spec.default}." if shows_default else spec.rules.help
+    group.add_argument(f"--{spec.name}", help=help.replace("%", "%%"), **arguments)
 
 
 def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argparse.ArgumentParser:
@@ -56,38 +67,42 @@ def _build_parser(specs: Mapping[str, Spec], description: str | None) -> argpars
         help=f"Read options from a TOML file, or from a recipe: {', '.join(recipe_names())}. Several merge in order, "
         "and flags override them.",
     )
-    titles = dict.fromkeys([name for name, spec in specs.items() if spec.rules.essential], "What most runs need")
-    titles |= {name: spec.group for name, spec in specs.items() if name not in titles}
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(titles.values())}
-    for spec in map(specs.__getitem__, titles):
-        metavar = "|".join(map(str, spec.choices)) or spec.kind.__name__.upper()
-        shape: dict[str, Any] = {"action": "append", "metavar": metavar}
-        if spec.kind is bool:
-            shape |= {"nargs": "?", "const": True, "metavar": "false"}
-        elif spec.many:
-            shape |= {"nargs": "+", "action": "extend"}
-        shows_default = not (spec.default is None or spec.default is False or spec.default in ((), []))
-        help = f"{spec.rules.help} Default: {spec.default}." if shows_default else spec.rules.help
-        groups[titles[spec.name]].add_argument(f"--{spec.name}", help=help.replace("%", "%%"), **shape)
+    groups = {}
+    essential_first = sorted(specs.values(), key=lambda spec: not spec.rules.essential)
+    for spec in essential_first:
+        title = "What most runs need" if spec.rules.essential else spec.group
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        _add_flag(groups[title], spec)
     return parser
 
 
 def _known_words(argv: Sequence[str], specs: Mapping[str, Spec], problems: list[str]) -> Iterator[str]:
-    """With abbreviations spelt out, and without unknown flags and their values."""
-    is_known, names = True, [*specs, "config", "help"]
+    """Yield the command's words, with abbreviations spelt out, and without unknown flags and their values."""
+    names = [*specs, "config", "help"]
+    is_known = True  # Of the last flag, to which the values after it belong.
     for word in argv:
-        if word != "-h" and (match := FLAG.fullmatch(word)):
-            dashes, name, value = match.groups("")
-            meanings = [] if dashes != "--" else [name] if name in names else abbreviated_by(name, specs)
-            if is_known := len(meanings) == 1:
-                word = f"--{meanings[0]}{value}"
-            else:
-                hint = hint_for(name, names)
-                if meanings and hint == "see --help":
-                    hint = "it could be " + " or ".join(f"--{meaning}" for meaning in meanings)
-                problems.append(f"unknown option {dashes}{name}; {hint}")
+        match = FLAG.fullmatch(word)
+        if word == "-h" or not match:
+            if is_known:
+                yield word
+            continue
+
+        dashes, name, value = match.groups("")
+        if dashes != "--":
+            meanings = []
+        elif name in names:
+            meanings = [name]
+        else:
+            meanings = abbreviated_by(name, specs)
+        is_known = len(meanings) == 1
         if is_known:
-            yield word
+            yield f"--{meanings[0]}{value}"
+        else:
+            hint = hint_for(name, names)
+            if meanings and hint == "see --help":
+                hint = "it could be " + " or ".join(f"--{meaning}" for meaning in meanings)
+            problems.append(f"unknown option {dashes}{name}; {hint}")
 
 
 def _read_flags(
@@ -108,7 +123,7 @@ def _read_flags(
             continue
         flags[name] = values[-1]
         distinct = list(dict.fromkeys(values))
-        sources = list(filter(None, distinct))
+        sources = [value for value in distinct if value]
         takes_only_one = name in ONLY_ONE or specs[name].rules.instead_of in ONLY_ONE
         if takes_only_one and values[-1] and len(sources) > 1:
             hint = "; --subsets takes several folders" if name.endswith("_dir") else ""
@@ -120,13 +135,13 @@ def _read_flags(
 
 
 def _garbled_paths(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Those with a control character, and their options' names."""
+    """Yield the option's name and the value for each path that has a control character."""
     if isinstance(value, dict):
-        for name, each in value.items():
-            yield from _garbled_paths(name, each)
+        for name, item in value.items():
+            yield from _garbled_paths(name, item)
     elif isinstance(value, list):
-        for each in value:
-            yield from _garbled_paths(key, each)
+        for item in value:
+            yield from _garbled_paths(key, item)
     elif isinstance(value, str) and key.endswith(PATH_KEYS) and re.search(r"[\x01-\x1f]", value):
         yield key, value
 
@@ -161,14 +176,17 @@ def _converted(table: Mapping[str, Any], specs: Mapping[str, Spec], where: str, 
 
 
 def _check_run_has_not_moved(path: Path, stored: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
-    """A run's config.toml names the folder it was written in, and a copy of it must not change the original."""
+    """Refuse to change a run through a copy of its config.toml, which names the folder that it was written in."""
     changes_a_run = flags.get("resume_from_checkpoint") or flags.get("overwrite_output_dir")
-    if changes_a_run and "output_dir" in stored.keys() - flags.keys() and (path.parent / "metrics.jsonl").exists():
-        named = stored["output_dir"]
-        if path.name == "config.toml" and Path(named).expanduser().resolve() != path.parent.resolve():
-            raise TrainingError(
-                f"{path} lies in a run's folder but names another, {named}; say which is meant with --output_dir"
-            )
+    folder_is_from_config = "output_dir" in stored and "output_dir" not in flags
+    if not (changes_a_run and folder_is_from_config):
+        return
+    named = stored["output_dir"]
+    is_a_runs_config = path.name == "config.toml" and (path.parent / "metrics.jsonl").exists()
+    if is_a_runs_config and Path(named).expanduser().resolve() != path.parent.resolve():
+        raise TrainingError(
+            f"{path} lies in a run's folder but names another, {named}; say which is meant with --output_dir"
+        )
 
 
 @dataclasses.dataclass
@@ -197,7 +215,7 @@ class _Configs:
 def _read_command(
     argv: Sequence[str], specs: Mapping[str, Spec], description: str | None
 ) -> tuple[dict[str, Any], _Configs]:
-    """The flags and the configs. One error names all their problems."""
+    """Read the flags and the configs. One error names all their problems."""
     problems: list[str] = []
     typed = _read_flags(argv, specs, description, problems)
     for name, value in _garbled_paths("", typed):  # The run's config.toml could not be read again.
@@ -205,7 +223,8 @@ def _read_command(
     names = typed.pop("config", [])
     flags = _converted(typed, specs, "", problems)
 
-    configs, pointer = _Configs(), ""
+    configs = _Configs()
+    pointer = ""  # To the translator, if the options are kohya's.
     for name in names:
         try:
             path = find_config(name)
@@ -224,7 +243,7 @@ def _read_command(
 
 
 def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], default_output_dir: str) -> dict[str, Any]:
-    """A run that died before its first checkpoint starts again from its config, unless the command gives data."""
+    """Merge `given` over the config of a run that died before its first checkpoint, unless the command gives data."""
     folder = given.get("output_dir", default_output_dir)
     path = Path(os.path.expanduser(folder), "config.toml")
     if given.get("resume_from_checkpoint") != "latest" or names_data(given, specs) or not os.path.isfile(path):
@@ -241,7 +260,7 @@ def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], def
 def _over_checkpoint(
     given: Mapping[str, Any], from_recipes: set[str], specs: Mapping[str, Spec], default_output_dir: str
 ) -> dict[str, Any]:
-    """`given`, over the options of the checkpoint that it resumes, if there is one."""
+    """Merge `given` over the options of the checkpoint that it resumes, if there is one."""
     earlier = find_earlier_run(given, specs, default_output_dir)
     if earlier is None:
         return _over_config_of_run(given, specs, default_output_dir)
@@ -270,7 +289,8 @@ def parse_options(
 
     from_recipes = configs.from_recipes - flags.keys()
     values = _over_checkpoint(given, from_recipes, specs, getattr(cls, "output_dir", ""))
-    if defaults and (filled := defaults(with_usual_names(values, specs))):
+    filled = defaults(with_usual_names(values, specs)) if defaults else None
+    if filled:
         if values == given and "output_dir" in filled:  # A demo has its own folder, which may hold the checkpoint.
             values = _over_checkpoint(given, from_recipes, specs, filled["output_dir"])
         values = merge(filled, values, specs)
@@ -296,7 +316,8 @@ def stored_values(opts: Any) -> dict[str, Any]:
 
 
 def to_toml(opts: Any) -> str:
-    specs, table = specs_of(type(opts)), {}
+    specs = specs_of(type(opts))
+    table = {}
     for name, value in stored_values(opts).items():
         if value is not None:
             table[name] = value

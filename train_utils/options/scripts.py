@@ -42,13 +42,13 @@ class TrainOptions(
         return options
 
     def default_to(self, **values: object) -> None:
-        """In `__post_init__`, for defaults that follow from other options. A value that was given or resumed stays."""
+        """Set defaults that follow from other options, in `__post_init__`. A value that was given or resumed stays."""
         for name, value in values.items():
             if name not in vars(self)["_passed"]:
                 object.__setattr__(self, name, value)
 
     def _take_from_checkpoint(self) -> None:
-        """As `parse_options` does, for options that are built in Python."""
+        """Take the resumed checkpoint's options as `parse_options` does, for options that are built in Python."""
         if not self.resume_from_checkpoint:
             return
         specs = specs_of(type(self))
@@ -60,37 +60,60 @@ class TrainOptions(
 
     def __post_init__(self) -> None:
         self._take_from_checkpoint()
+        self._set_dependent_defaults()
+        self._convert_values()
+        self._check_sources()
+        self._settle_optimizer()
+        self._check_combinations()
+        self._settle_output()
+        width_and_height("--validation_size", self.validation_size)
+        self._check_update_mode()
+
+    def _set_dependent_defaults(self) -> None:
         if self.pretrained_model_name_or_path == POCKET:
             self.default_to(resolution=POCKET_RESOLUTION)
         if self.fused_backward:  # It cannot clip.
             self.default_to(max_grad_norm=0.0)
         if finds_one_rate(str(self.optimizer)):
             self.default_to(learning_rate=1.0)
-        for name, spec in specs_of(type(self)).items():  # Options built in Python are checked as flags are.
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, spec.convert(getattr(self, name)))
+
+    def _convert_values(self) -> None:
+        """Check and convert options that were built in Python, as flags are."""
+        for name, spec in specs_of(type(self)).items():
+            value = getattr(self, name)
+            if value is not None:
+                object.__setattr__(self, name, spec.convert(value))
+
+    def _check_sources(self) -> None:
         refuse_if(not self.pretrained_model_name_or_path, "--pretrained_model_name_or_path is empty")
         refuse_if(
             str(self.dataset_config_name).endswith(".toml"),
             "--dataset_config_name names a Hub dataset's configuration; "
             + translator_hint(f"--dataset_config {self.dataset_config_name}"),
         )
+
+    def _settle_optimizer(self) -> None:
         if self.optimizer.lower() in OPTIMIZERS_WITH_FLAGS:
             object.__setattr__(self, "optimizer", self.optimizer.lower())
         keyword_arguments("optimizer_args", self.optimizer_args)
         numbers_by_pattern("lr_pattern", self.lr_pattern)
         if self.use_8bit_adam and self.optimizer == "adamw":
             object.__setattr__(self, "optimizer", "adamw8bit")
+
+    def _check_combinations(self) -> None:
         refuse_if(self.enable_npu_flash_attention, "--enable_npu_flash_attention: Ascend NPUs are not supported")
         refuse_if(self.center_crop and self.random_crop, "choose one of --center_crop and --random_crop")
-        for name in (name for subset in self.subsets for name in subset.paired_folders):
-            refuse_if(not hasattr(self, name), f"a subset has {name}, which this script does not take")
+        for subset in self.subsets:
+            for name in subset.paired_folders:
+                refuse_if(not hasattr(self, name), f"a subset has {name}, which this script does not take")
         refuse_if(self.cuda_graphs and not self.compile, "--cuda_graphs needs --compile")
         refuse_if(
             self.validation_steps and self.validation_epochs, "choose one of --validation_steps and --validation_epochs"
         )
         refuse_if(self.snapshot_steps and self.snapshot_epochs, "choose one of --snapshot_steps and --snapshot_epochs")
         refuse_if(self.score and self.snapshot_steps == 0, "--score chooses among snapshots; drop --snapshot_steps 0")
+
+    def _settle_output(self) -> None:
         refuse_if(
             self.output_name is not None and not re.fullmatch(r'[^\s.][^<>:"/\\|?*\x00-\x1f]*', self.output_name),
             f"--output_name {self.output_name!r} must be a plain file name that any system allows, such as my-dog",
@@ -106,7 +129,8 @@ class TrainOptions(
         )
         refuse_if(self.no_metadata and self.publish_tags, "choose one of --no_metadata and --publish_tags")
         refuse_if(len((self.output_name or "").encode()) > 200, "--output_name is too long for a file name")
-        width_and_height("--validation_size", self.validation_size)
+
+    def _check_update_mode(self) -> None:
         refuse_if(
             self.fused_backward and (self.max_grad_norm or self.gradient_accumulation_steps > 1),
             "--fused_backward can neither clip nor accumulate: pass --max_grad_norm 0 --gradient_accumulation_steps 1",
@@ -130,9 +154,8 @@ class AdapterOptions(AdapterFlags, TrainOptions):
         compiled("exclude_pattern", self.exclude_pattern)
         numbers_by_pattern("alpha_pattern", self.alpha_pattern)
         ranks = [("rank", self.rank), ("conv_rank", self.conv_rank or 0)]
-        ranks += [
-            ("rank_pattern", n) for _, n in numbers_by_pattern("rank_pattern", self.rank_pattern, int, at_least=1)
-        ]
+        for _, rank in numbers_by_pattern("rank_pattern", self.rank_pattern, int, at_least=1):
+            ranks.append(("rank_pattern", rank))
         for name, rank in ranks:
             refuse_if(  # For LoKr, a huge rank means that the second factor is whole.
                 rank > MAX_RANK and self.adapter_type != "lokr",

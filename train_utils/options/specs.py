@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import math
+import operator
 import re
 import types
 import typing
@@ -18,6 +19,7 @@ Options = TypeVar("Options")
 
 UNSET = "none"  # For an option that may be None, which neither a flag nor TOML can spell.
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+RELATIONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 TYPE_HINTS = {  # Where kohya's flag of that name takes more.
     "resolution": "; --resolution_height gives a second side",
     "lr_warmup_steps": "; --lr_warmup_ratio takes a share of the run",
@@ -127,7 +129,7 @@ class Spec:
 
     @property
     def can_be_unset(self) -> bool:
-        """Free text cannot, since the word may be meant."""
+        """Whether the word `none` unsets it. In free text, that word may be meant."""
         is_free_text = self.kind is str and not self.choices
         return self.is_optional and not is_free_text and UNSET not in self.choices
 
@@ -153,7 +155,7 @@ class Spec:
             if value is None:
                 raise TrainingError(f"--{self.name} takes one of {', '.join(map(str, self.choices))}, not {given!r}")
         for relation, bound in self.rules.bounds.items():
-            if bound is not None and not _holds(value, relation, bound):
+            if bound is not None and not RELATIONS[relation](value, bound):
                 raise TrainingError(f"--{self.name} must be {relation} {bound:,}, not {given}")
         return value
 
@@ -161,9 +163,11 @@ class Spec:
         if self.kind is Path and isinstance(given, str | Path):
             return Path(given)
         value = given
+        is_number_as_text = isinstance(given, str) and self.kind in (int, float)
+        is_int_for_float = type(given) is int and self.kind is float
         if isinstance(given, str) and self.kind is bool:
             value = {"true": True, "1": True, "false": False, "0": False}.get(given.lower())
-        elif (isinstance(given, str) and self.kind in (int, float)) or (type(given) is int and self.kind is float):
+        elif is_number_as_text or is_int_for_float:
             try:
                 value = self.kind(given)
             except (ValueError, OverflowError):
@@ -180,7 +184,7 @@ class Spec:
 
 
 def as_stored(value: Any) -> Any:
-    """In the types of JSON and TOML."""
+    """Convert a value to the types of JSON and TOML."""
     if isinstance(value, tuple | list):
         return list(map(as_stored, value))
     if isinstance(value, dict):
@@ -205,12 +209,8 @@ def optional_group(kind: type[Options], opts: object) -> Options:
     return kind(**{name: getattr(opts, name) for name in names if hasattr(opts, name)})
 
 
-def _holds(value: Any, relation: str, bound: float) -> bool:
-    tests = {"at least": value >= bound, "above": value > bound, "at most": value <= bound, "below": value < bound}
-    return tests[relation]
-
-
 def _is_shadowed(cls: Any, field: dataclasses.Field[Any]) -> bool:
+    """Whether a subclass has set the name as a plain attribute, which a dataclass does not take for a default."""
     value = getattr(cls, field.name, field.default)
     return value is not field.default and not inspect.ismemberdescriptor(value)  # With slots, it is one of those.
 
@@ -234,9 +234,10 @@ def specs_of(cls: Any) -> dict[str, Spec]:
 
 
 def _spec_of(field: dataclasses.Field[Any], hint: Any, group: str, rules: Rules) -> Spec:
-    """Unwraps the annotation from the outside: `| None`, then a list or tuple, then a Literal."""
-    alternatives = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
-    hint = next(each for each in alternatives if each is not types.NoneType)
+    """Build a field's spec, unwrapping its annotation from the outside: `| None`, a list or tuple, a Literal."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    alternatives = typing.get_args(hint) if is_union else (hint,)
+    hint = next(alternative for alternative in alternatives if alternative is not types.NoneType)
 
     container = {tuple: tuple, list: list, Sequence: tuple}.get(typing.get_origin(hint))
     if container:

@@ -14,7 +14,7 @@ from .suggestions import hint_for
 
 Options = TypeVar("Options")
 
-PAIRED_FOLDER = "_data_dir"  # So ends the option for a folder of paired images, such as conditioning_data_dir.
+PAIRED_FOLDER = "_data_dir"  # The ending of an option for a folder of paired images, such as conditioning_data_dir.
 EITHER_OR = {"center_crop": "random_crop", "random_crop": "center_crop"}
 
 
@@ -45,11 +45,11 @@ def _spec_for(key: str) -> Spec:
 
 
 class Subset(dict[str, Any]):
-    """Only the keys that the user has given."""
+    """One subset's settings. It has only the keys that the user has given."""
 
     @classmethod
     def parse(cls, given: Any) -> Self:
-        """From a TOML table, the same inline as a flag's value, or a bare folder."""
+        """Read a subset from a TOML table, the same inline as a flag's value, or a bare folder."""
         if isinstance(given, str):
             try:
                 given = tomllib.loads(f"t={given}")["t"] if given.startswith("{") else {"train_data_dir": given}
@@ -64,7 +64,7 @@ class Subset(dict[str, Any]):
                 subset[key] = _spec_for(key).convert(value)
             except TrainingError as error:
                 problems.append(str(error).replace("--", ""))
-        if all(map(subset.get, EITHER_OR)):
+        if subset.get("center_crop") and subset.get("random_crop"):
             problems.append("choose one of center_crop and random_crop")
         if problems:
             raise TrainingError(f"the subset {given.get('train_data_dir', given)}: {'; '.join(problems)}")
@@ -81,12 +81,13 @@ class Subset(dict[str, Any]):
         return SubsetOnlyOptions(**{name: self[name] for name in names if name in self})
 
     def over(self, opts: Options) -> Options:
-        """`opts`, with this subset's values for those that it has."""
+        """Return `opts` with this subset's values for the options that it has."""
         if not self:
             return opts
         implied: dict[str, Any] = {other: False for name, other in EITHER_OR.items() if self.get(name)}
         implied |= {"dataset_name": None, "metadata_file": None}  # They name the run's own folder or table.
-        implied |= {"resolution_height": None} if "resolution" in self else {}
+        if "resolution" in self:
+            implied["resolution_height"] = None
         values = {name: value for name, value in (implied | self).items() if hasattr(opts, name)}
         return with_values(opts, **values)
 
@@ -109,5 +110,6 @@ class SubsetOptions:
 
 
 def largest_side(opts: Any) -> int:
-    """Of the square with as many pixels as any subset's images may have."""
-    return max(math.isqrt(own.resolution * (own.resolution_height or own.resolution)) for own in opts.by_subset())
+    """The side of a square with as many pixels as any subset's images may have."""
+    areas = [subset.resolution * (subset.resolution_height or subset.resolution) for subset in opts.by_subset()]
+    return math.isqrt(max(areas))

@@ -58,26 +58,36 @@ ALREADY_SO = {
 }
 
 
+def _is_similar_word(word: str, other: str) -> bool:
+    if word == other:
+        return True
+    has_only_letters = (word + other).isalpha()  # fp16 is no misspelling of bf16.
+    return has_only_letters and SequenceMatcher(None, word, other).ratio() >= 0.75
+
+
 def _is_misspelling(typed: str, name: str) -> bool:
-    """Word by word, and never in a word with a digit: fp16 is not bf16."""
-    words, known = typed.split("_"), name.split("_")
-    return "".join(words) == "".join(known) or (
-        len(words) == len(known)
-        and all(
-            word == other or ((word + other).isalpha() and SequenceMatcher(None, word, other).ratio() >= 0.75)
-            for word, other in zip(words, known, strict=True)
-        )
-    )
+    """Whether `typed` is `name` with other underscores, or is similar to it word by word."""
+    if typed.replace("_", "") == name.replace("_", ""):
+        return True
+    typed_words = typed.split("_")
+    words = name.split("_")
+    return len(typed_words) == len(words) and all(map(_is_similar_word, typed_words, words))
 
 
 def hint_for(typed: str, options: Collection[str]) -> str:
+    """Advise on the unknown flag `typed`, given the script's `options`."""
     name = re.sub(r"[\W_]+", "_", typed.lower()).strip("_")
-    if same := [option for option, others in SAME_MEANING.items() if name in others.split() and option in options]:
-        return f"here it is --{same[0]}"
-    if reasons := [reason for reason, names in ALREADY_SO.items() if name in names.split()]:
-        return f"drop it, since {reasons[0]}"
-    if name not in options and (scripts := [script for script, flags in FLAGS.items() if name in flags]):
+    for option, synonyms in SAME_MEANING.items():
+        if name in synonyms.split() and option in options:
+            return f"here it is --{option}"
+    for reason, names in ALREADY_SO.items():
+        if name in names.split():
+            return f"drop it, since {reason}"
+    if name in options:
+        return f"did you mean --{name}?"
+    if scripts := [script for script, flags in FLAGS.items() if name in flags]:
         return f"it belongs to {' and '.join(scripts)}"
-    close = [name] if name in options else [option for option in options if _is_misspelling(name, option)]
-    close = close or [option for option in options if option.startswith(name) and name != "dataset_config"]
+    close = [option for option in options if _is_misspelling(name, option)]
+    if not close and name != "dataset_config":  # kohya's flag of that name is not our --dataset_config_name.
+        close = [option for option in options if option.startswith(name)]
     return f"did you mean --{close[0]}?" if len(close) == 1 else "see --help"
