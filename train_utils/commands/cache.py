@@ -32,20 +32,24 @@ class PruneOptions(CacheOptions):
 
 
 def files_in(cache: Cache) -> Iterator[tuple[Path, int, int]]:
-    """Each with its size, and the days since it was written or used. Only our own: the folder may hold others' too."""
-    used: dict[str, int] = {}
+    """Yield each cache file, its size and the days since it was written or used. Others' files there are left out."""
+    last_used: dict[str, int] = {}
     for memo in cache.memos.glob(f"{VERIFIED}-*-{KEY}.json"):
         for day, key in read_answers(memo).values():
-            used[key] = max(day, used.get(key, day))
+            last_used[key] = max(day, last_used.get(key, day))
     for paths in (cache.folder.glob(f"??/{KEY}.safetensors"), cache.memos.glob(f"*-{KEY}.json")):
         for path in paths:
             status = os.stat(path)
-            yield path, status.st_size, max(0, today() - max(int(status.st_mtime // DAY), used.get(path.stem, 0)))
+            day_written = int(status.st_mtime // DAY)
+            last_day = max(day_written, last_used.get(path.stem, 0))
+            yield path, status.st_size, max(0, today() - last_day)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = parse_options(PruneOptions, argv, description=__doc__)
-    cache, kept, deleted = Cache(opts), Counter[int](), list[int]()
+    cache = Cache(opts)
+    kept: Counter[int] = Counter()  # Bytes, by age in days.
+    deleted = []  # The files' sizes.
     if not cache.folder.is_dir():
         raise TrainingError(f"there is no cache in {cache.folder.parent}; --encoding_cache_dir names another folder")
     for path, size, age in files_in(cache):

@@ -25,5 +25,8 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def judged(check: str, error: float, dtype: torch.dtype, where: str = "") -> Finding:
-    is_ok = error <= TOLERANCE[dtype]
-    return Finding(check, "ok" if is_ok else "WRONG", f"relative error {error:.1e}" + ("" if is_ok else where))
+    """Judge a relative error by what rounding in `dtype` explains. `where` is added only if it is too large."""
+    detail = f"relative error {error:.1e}"
+    if error <= TOLERANCE[dtype]:
+        return Finding(check, "ok", detail)
+    return Finding(check, "WRONG", detail + where)

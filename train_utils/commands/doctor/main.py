@@ -37,12 +37,13 @@ def _manager(name: str, device: torch.device, use_autocast: bool = True) -> Auto
 
 
 def check_mode(mode: str, device: torch.device, reference: Trace) -> tuple[list[Finding], list[Finding]]:
-    """Findings for single operators, and for a training step."""
+    """Return the findings for single operators, and those for a training step."""
     name, use_autocast, _ = MODES[mode]
     try:
         precision = _manager(name, device, use_autocast)
         operators = list(check_operators(device, precision.compute_dtype)) if use_autocast else []
-        return operators, list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
+        step = list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
+        return operators, step
     except (TrainingError, RuntimeError, TypeError) as error:
         return [], [Finding(f"{mode} forward", "unavailable", summary(error))]
 
@@ -51,9 +52,16 @@ def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
     mode = next((mode for mode in devices.modes_by_preference(device) if mode in working), None)
     if mode is None:
         return "--device cpu, or another version of torch: no precision works on this device"
+    _, _, flags = MODES[mode]
     if mode == "fp32" and memory < 16 * 2**30:
-        return f"{MODES[mode][2]} --frozen_dtype fp16"
-    return MODES[mode][2] + (" --frozen_dtype fp8" if device.type == "cuda" and memory < 6.5 * 2**30 else "")
+        return f"{flags} --frozen_dtype fp16"
+    if device.type == "cuda" and memory < 6.5 * 2**30:
+        return f"{flags} --frozen_dtype fp8"
+    return flags
+
+
+def _as_avoided(finding: Finding) -> Finding:
+    return replace(finding, status="avoided") if finding.status == "WRONG" else finding
 
 
 def conclusion(findings: Sequence[Finding], working: Sequence[str], flags: str) -> list[str]:
@@ -103,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             working.append(mode)
         # CPUs are known for inexact operators in half precision, which is never recommended on them.
         if trains_correctly and device.type == "cpu" and mode not in devices.modes_by_preference(device):
-            operators = [replace(each, status="avoided") if each.status == "WRONG" else each for each in operators]
+            operators = [_as_avoided(finding) for finding in operators]
         for finding in operators + step:
             say(f"{finding.status:<13}{finding.check:<40}{finding.detail}")
         findings += operators + step
@@ -118,4 +126,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         }
         write_text(args.json, json.dumps(results, indent=2) + "\n")
     has_fault = any(finding.status == "WRONG" for finding in findings)
-    return int(has_fault or not working)
+    return 1 if has_fault or not working else 0

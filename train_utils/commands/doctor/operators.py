@@ -17,7 +17,9 @@ def _strided_attention(x: Tensor) -> Tensor:
 
 
 def _strided_conv2d(x: Tensor) -> Tensor:
-    return F.conv2d(x.view(2, 24, 24, 32).permute(0, 3, 1, 2)[:, :16], x[:2304].view(16, 16, 3, 3) / 12, padding=1)
+    images = x.view(2, 24, 24, 32).permute(0, 3, 1, 2)[:, :16]
+    kernel = x[:2304].view(16, 16, 3, 3) / 12
+    return F.conv2d(images, kernel, padding=1)
 
 
 def _strided_addcdiv(x: Tensor) -> Tensor:
@@ -43,7 +45,10 @@ OPERATORS: dict[str, Callable[[Tensor], Tensor]] = {
 def _value_and_gradient(operator: Callable[[Tensor], Tensor], x: Tensor) -> list[Tensor]:
     x = x.detach().requires_grad_()
     y = operator(x)
-    return [y, *torch.autograd.grad(y.float().square().sum() / 64, x)] if y.requires_grad else [y]
+    if not y.requires_grad:
+        return [y]
+    (grad_x,) = torch.autograd.grad(y.float().square().sum() / 64, x)
+    return [y, grad_x]
 
 
 def check_operators(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
@@ -55,4 +60,5 @@ def check_operators(device: torch.device, dtype: torch.dtype) -> Iterator[Findin
         except (RuntimeError, TypeError) as error:  # Refusing is safe; only a silent wrong result is a fault.
             yield Finding(check, "unavailable", summary(error))
             continue
-        yield judged(check, max(map(relative_error, actual, _value_and_gradient(operator, x.float()))), dtype)
+        expected = _value_and_gradient(operator, x.float())
+        yield judged(check, max(map(relative_error, actual, expected)), dtype)

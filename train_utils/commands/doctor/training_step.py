@@ -29,8 +29,11 @@ class Trace:
 
 
 def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Trace:
+    """Run one step on fixed inputs and record it. Without a `reference`, this is the reference, and is not fused."""
     opts = AdapterOptions(pretrained_model_name_or_path="pocket", no_fusion=reference is None, max_memory="1024GiB")
-    base, device, trace = BaseModel(opts, precision, MemoryBudget(opts, precision)), precision.device, Trace()
+    base = BaseModel(opts, precision, MemoryBudget(opts, precision))
+    device = precision.device
+    trace = Trace()
     unet = base.load_unet()
     add_adapter(unet, LoraConfig(r=4, lora_alpha=4, target_modules=list(UNET_TARGETS["attention"])))
     randn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -38,9 +41,12 @@ def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Tr
     for parameter in trained.values():
         parameter.data = (0.05 * randn(parameter.shape)).to(device)
     precision.prepare(unet)
-    latents, target = (randn(2, 4, 8, 8).to(device) for _ in range(2))
+
+    latents = randn(2, 4, 8, 8).to(device)
+    target = randn(2, 4, 8, 8).to(device)
     # Faint, because strong random text makes attention so sharp that it magnifies honest rounding.
-    text, pooled = (0.2 * randn(shape).to(device) for shape in [(2, 77, 64), (2, 32)])
+    text = 0.2 * randn(2, 77, 64).to(device)
+    pooled = 0.2 * randn(2, 32).to(device)
     added = {"text_embeds": pooled, "time_ids": torch.tensor([[64, 64, 0, 0, 64, 64]] * 2, device=device)}
     forward = partial(unet, latents, torch.tensor([200, 700], device=device), text, added_cond_kwargs=added)
 
@@ -75,6 +81,8 @@ def _flat(tensors: dict[str, Tensor]) -> Tensor:
 
 
 def compare(mode: str, dtype: torch.dtype, trace: Trace, reference: Trace) -> Iterator[Finding]:
+    """Judge a step's forward pass, gradients and update against the reference's."""
+
     def first_wrong(actual: dict[str, Tensor], expected: dict[str, Tensor], names: Any) -> str:
         wrong = (name for name in names if relative_error(actual[name], expected[name]) > TOLERANCE[dtype])
         return f"; the first to diverge is {next(wrong, 'in the fused blocks, so try --no_fusion')}"
@@ -82,10 +90,11 @@ def compare(mode: str, dtype: torch.dtype, trace: Trace, reference: Trace) -> It
     layer_errors = [relative_error(trace.layers[name], expected) for name, expected in reference.layers.items()]
     forward_error = max(*layer_errors, relative_error(trace.output, reference.output))
     yield judged(f"{mode} forward", forward_error, dtype, first_wrong(trace.layers, reference.layers, reference.layers))
+
     order = {name: index for index, name in enumerate(reference.layers)}
     backwards = sorted(reference.gradients, key=lambda name: -order[name.removesuffix(".weight")])
     gradient_error = relative_error(_flat(trace.gradients), _flat(reference.gradients))
-    yield judged(
-        f"{mode} gradients", gradient_error, dtype, first_wrong(trace.gradients, reference.gradients, backwards)
-    )
+    where = first_wrong(trace.gradients, reference.gradients, backwards)
+    yield judged(f"{mode} gradients", gradient_error, dtype, where)
+
     yield judged(f"{mode} optimizer step", relative_error(trace.update, reference.update), torch.float32)

@@ -17,25 +17,41 @@ from ...dataset.examples import PairedImage
 from ...options import refuse_if
 from .options import SampleOptions
 
-PLAIN, EDITING, INPAINTING = 4, 8, 9  # The UNet's input channels.
+# The UNet's input channels.
+PLAIN = 4
+EDITING = 8
+INPAINTING = 9
 
 
 class Denoiser(nn.Module):
     def __init__(self, unet: Any, side_model: Any, strength: float) -> None:
         super().__init__()
-        self.unet, self.side_model, self.strength = unet, side_model, strength
+        self.unet = unet
+        self.side_model = side_model
+        self.strength = strength
 
     def forward(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        text, side, residuals = batch.encoded_text(), self.side_model, {}
+        text = batch.encoded_text()
         added = {"text_embeds": text.pooled, "time_ids": batch.time_ids}
-        if isinstance(side, diffusers.ControlNetModel):
-            inputs = noisy_latents, timesteps, text.states, batch.pixels["control"], self.strength
-            down, middle = side(*inputs, added_cond_kwargs=added, return_dict=False)
-            residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
-        elif side is not None:
+        residuals = {}
+        if isinstance(self.side_model, diffusers.ControlNetModel):
             control = batch.pixels["control"]
-            features = side(control.mean(dim=1, keepdim=True) if side.config.in_channels == 1 else control)
-            residuals = {"down_intrablock_additional_residuals": [self.strength * each for each in features]}
+            down, middle = self.side_model(
+                noisy_latents,
+                timesteps,
+                text.states,
+                control,
+                self.strength,
+                added_cond_kwargs=added,
+                return_dict=False,
+            )
+            residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+        elif self.side_model is not None:  # A T2I-Adapter.
+            control = batch.pixels["control"]
+            if self.side_model.config.in_channels == 1:
+                control = control.mean(dim=1, keepdim=True)
+            features = self.side_model(control)
+            residuals = {"down_intrablock_additional_residuals": [self.strength * feature for feature in features]}
         elif self.unet.config.in_channels == EDITING:
             noisy_latents = torch.cat([noisy_latents, batch.vae_modes["source"]], dim=1)
         elif self.unet.config.in_channels == INPAINTING:
@@ -45,7 +61,8 @@ class Denoiser(nn.Module):
 
 
 def _with_grey_hole(image: Image.Image, mask: Image.Image) -> Image.Image:
-    image.paste((128, 128, 128), mask=mask.getchannel(0).point(lambda value: 255 * (value >= 128)))
+    hole = mask.getchannel(0).point(lambda value: 255 if value >= 128 else 0)
+    image.paste((128, 128, 128), mask=hole)
     return image
 
 
@@ -70,11 +87,14 @@ def paired_images(
     if channels == EDITING:
         return [given("image to edit", PairedImage("source", forms=("vae_mode",)))]
     if channels == INPAINTING:
-        of_the_runs_images = () if flags.image else tuple(run.get("validation_mask") or ())
-        photo, masks = given("image to fill in", photo), flags.mask or of_the_runs_images
+        photo = given("image to fill in", photo)
+        masks = flags.mask
+        if not masks and not flags.image:  # The run's masks fit only the run's images.
+            masks = tuple(run.get("validation_mask") or ())
         refuse_if(not masks, "give a --mask, white where the image is to be filled in")
         hole = PairedImage("hole", is_mask=True, for_validation=masks, validation_flag="--mask")
-        return [photo, hole, PairedImage("rest", forms=("latents",), make=_with_grey_hole, made_from=("image", "hole"))]
+        rest = PairedImage("rest", forms=("latents",), make=_with_grey_hole, made_from=("image", "hole"))
+        return [photo, hole, rest]
     if make := CONTROL_MAKERS.get(run.get("control_from", "")):
         photo = given("photo to make the control from", photo)
         say(f"As in the run, --control_from {run['control_from']} makes the control from each photo.")

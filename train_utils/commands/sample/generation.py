@@ -34,14 +34,23 @@ class Variant:
     strength: float = 1.0
 
 
+def _moved(text: Text, device: torch.device | str) -> Text:
+    return Text(*(part.to(device) for part in text))
+
+
 def _stored_bytes(weights: Weights) -> int:
     files = [weights.path] if weights.path.is_file() else weights.path.glob("*.safetensors")
     return max((path.stat().st_size for path in files), default=0)
 
 
 class Generation:
+    """Samples `count` images for each prompt from one base model, under each variant in turn."""
+
     def __init__(self, base: BaseModel, prompts: Sequence[Prompt], count: int, guidance: Mapping[str, float]) -> None:
-        self.base, self.precision, self.prompts, self.count = base, base.precision, prompts, count
+        self.base = base
+        self.precision = base.precision
+        self.prompts = prompts
+        self.count = count
         self.image_guidance = guidance
 
     @cached_property
@@ -62,9 +71,11 @@ class Generation:
 
     @torch.no_grad()
     def _encode(self, variants: Sequence[Variant]) -> list[dict[tuple[str, int], Text]]:
-        """This also reads every adapter, so that a bad file is found before the slow stages."""
-        base, encoded = self.base, []
-        encoders, pairs = base.load_text_encoders(), {pair for p in self.prompts for pair in p.texts(base.tokenizers)}
+        """Encode the prompts under each variant. It reads every adapter, so that a bad file is found early."""
+        base = self.base
+        encoders = base.load_text_encoders()
+        pairs = {pair for prompt in self.prompts for pair in prompt.texts(base.tokenizers)}
+        encoded = []
         if base.tokenizers.new_words:
             encoders.add_new_rows()
         for variant in variants:  # The base model's comes first, while the new tokens are as they began.
@@ -73,7 +84,7 @@ class Generation:
             with self._adapted(dict(encoders.named_children()), variant), self.precision.autocast():
                 self.precision.prepare(encoders).eval()
                 texts = {pair: encoders(base.tokenizers(*pair)[None].to(base.device)) for pair in pairs}
-            encoded.append({pair: Text(*(part.cpu() for part in text)) for pair, text in texts.items()})
+            encoded.append({pair: _moved(text, "cpu") for pair, text in texts.items()})
         return encoded
 
     def _side_model(self, weights: Weights | None) -> nn.Module | None:
@@ -88,17 +99,17 @@ class Generation:
         base = self.base
 
         def latents(prompt: Prompt, number: int) -> Tensor:
-            own = [Text(*(part.to(base.device) for part in texts[pair])) for pair in prompt.texts(base.tokenizers)]
-            return sample_latents(model, base, prompt, own, number, self.image_guidance)
+            encoded = [_moved(texts[pair], base.device) for pair in prompt.texts(base.tokenizers)]
+            return sample_latents(model, base, prompt, encoded, number, self.image_guidance)
 
         return sample_rows(self.prompts, self.count, latents, base.load_vae, tile)
 
     def images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
-        """For each variant, by prompt and seed."""
+        """Yield each variant's images, by prompt and seed."""
         base = self.base
         base.check_unet()
-        more = max((2 * _stored_bytes(each.weights) for each in variants if each.weights), default=0)  # From fp16.
-        tile = base.plan_sampling("Sampling", "a smaller --size", more)
+        largest_file = max((_stored_bytes(variant.weights) for variant in variants if variant.weights), default=0)
+        tile = base.plan_sampling("Sampling", "a smaller --size", 2 * largest_file)  # An fp16 file doubles in fp32.
         encoded = self._encode(variants)
         release_memory(base.device)
         unet = base.load_unet()

@@ -21,4 +21,5 @@ def main(argv: Sequence[str] | None = None) -> None:
     if words and not words[0].startswith("-"):
         words.insert(0, "--weights")
     flags = parse_options(SampleOptions, words, description=__doc__)
-    Sampling(flags, find_source(flags.weights or "", flags.snapshots, will_score=flags.score)).run()
+    source = find_source(flags.weights or "", flags.snapshots, will_score=flags.score)
+    Sampling(flags, source).run()

@@ -95,31 +95,44 @@ class MachineOptions:
     hub_token: str | None = option(None, "The token for the Hub.")
 
 
+def _without_paired_folders(subset: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop a subset's folders of paired images, which are options of the run's own script and are not read here."""
+    return {name: value for name, value in subset.items() if name in subset_specs()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class SampleOptions(MachineOptions, JudgingOptions, ImageOptions, WeightOptions):
-    """All of them."""
+    """All of the sample command's flags."""
 
     def __post_init__(self) -> None:
         refuse_if(not self.weights, "name a run's folder, a weights file or a folder of LoRA files first; see --help")
         width_and_height("--size", self.size)
         for name, spec in specs_of(type(self)).items():
-            if (needed := spec.rules.needs) and getattr(self, name) and not getattr(self, needed):
-                refuse_if(True, f"--{name} needs --{needed}")
+            needed = spec.rules.needs
+            if needed and getattr(self, name):
+                refuse_if(not getattr(self, needed), f"--{name} needs --{needed}")
 
     def over(self, run: Mapping[str, Any]) -> TrainOptions:
-        """The run's options, from its config.toml, under these."""
+        """Merge these flags over the run's options, which are from its config.toml."""
         specs = specs_of(TrainOptions)
-        known = specs.keys()
         if is_written_by_a_run(run):  # Prompts are read as the run read its captions.
             run = with_former_values(run, specs)
         if self.prompt:  # What the run let pass in its own prompts is a mistake in these.
             run = {**run, "tolerate": [flaw for flaw in run.get("tolerate", ()) if flaw not in FLAWS_OF_PROMPTS]}
-        left_out = NOT_FROM_THE_RUN + OF_THE_BASE_MODEL * bool(self.base) + OF_THE_DATASET * bool(self.train_data_dir)
-        values = {name: value for name, value in run.items() if name in known and name not in left_out}
-        # A subset's folders of paired images are options of the run's own script, and are not read here.
-        unknown = {name for subset in values.get("subsets", ()) for name in subset} - subset_specs().keys()
-        values["subsets"] = [{k: v for k, v in each.items() if k not in unknown} for each in values.get("subsets", ())]
-        values |= {"num_validation_images": 4 if self.score else 1, "snapshot_steps": None}
+
+        left_out = set(NOT_FROM_THE_RUN)
+        if self.base:
+            left_out.update(OF_THE_BASE_MODEL)
+        if self.train_data_dir:
+            left_out.update(OF_THE_DATASET)
+        values = {name: value for name, value in run.items() if name in specs and name not in left_out}
+        values["subsets"] = [_without_paired_folders(subset) for subset in values.get("subsets", ())]
+        values["num_validation_images"] = 4 if self.score else 1
+        values["snapshot_steps"] = None
         values.setdefault("score_class_prompt", run.get("class_prompt"))
-        given = {AS_IN_TRAINING.get(name, name): value for name, value in vars(self).items() if value not in (None, ())}
-        return TrainOptions(**values | {name: value for name, value in given.items() if name in known})
+
+        for flag, value in vars(self).items():
+            name = AS_IN_TRAINING.get(flag, flag)
+            if name in specs and value not in (None, ()):
+                values[name] = value
+        return TrainOptions(**values)

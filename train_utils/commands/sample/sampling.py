@@ -48,7 +48,8 @@ from .grid import labelled_grid
 from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
 from .weights import SIDE_MODELS, Source, Weights
 
-GRID, SCORES = "grid.png", "scores.json"
+GRID = "grid.png"
+SCORES = "scores.json"
 SETTINGS = ("size", "negative_prompt", "seed", "steps", "guidance_scale", "sampler")  # Of a flag and of an input.
 
 
@@ -63,7 +64,7 @@ def _precision(opts: TrainOptions) -> AutocastManager:
 
 
 def _file_stems(variants: Sequence[Variant]) -> list[str]:
-    """They differ in more than letter case, which Windows and macOS ignore."""
+    """Name each variant's files. The names differ in more than letter case, which Windows and macOS ignore."""
     stems: dict[str, str] = {}
     for variant in variants:
         stem = variant.label.replace(" ", "-")
@@ -71,6 +72,14 @@ def _file_stems(variants: Sequence[Variant]) -> list[str]:
             stem += "_"
         stems[stem.casefold()] = stem
     return list(stems.values())
+
+
+def _output_folder(output_dir: str) -> Path:
+    folder = check_path("--output_dir", output_dir)
+    check_name("--output_dir", output_dir)
+    refuse_if(folder.is_file(), f"--output_dir {folder} is a file")
+    refuse_if(is_run_folder(folder), f"--output_dir {folder} is a run's folder; choose another")
+    return folder
 
 
 def _set_aside(paths: Sequence[Path], folder: Path) -> None:
@@ -83,23 +92,18 @@ def _set_aside(paths: Sequence[Path], folder: Path) -> None:
 
 
 class Sampling:
-    """Creating it checks what it can, and loads no weights."""
+    """One run of the sample command. Creating it checks what it can, and loads no weights."""
 
     def __init__(self, flags: SampleOptions, source: Source) -> None:
-        self.flags, self.source, self.kind = flags, source, source.weights[0].kind
-        self.opts, self.is_whole = flags.over(source.run), self.kind == "whole model"
+        self.flags = flags
+        self.source = source
+        self.kind = source.weights[0].kind
+        self.opts = flags.over(source.run)
+        self.is_whole = self.kind == "whole model"
         self.has_base = bool(source.run_folder or flags.base)
-        refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
-        refuse_if(not self.opts.validation_prompt, "give a --prompt")
-        refuse_if(
-            self.is_whole and flags.strength,
-            "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
-        )
-        refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
-        self.folder = check_path("--output_dir", flags.output_dir)
-        check_name("--output_dir", flags.output_dir)
-        refuse_if(self.folder.is_file(), f"--output_dir {self.folder} is a file")
-        refuse_if(is_run_folder(self.folder), f"--output_dir {self.folder} is a run's folder; choose another")
+        self._check_flags()
+        self.folder = _output_folder(flags.output_dir)
+
         self.precision = _precision(self.opts)
         self.budget = MemoryBudget(self.opts, self.precision)
         self.budget.prepare_for_loading()
@@ -118,17 +122,27 @@ class Sampling:
         self.prompts = self._prompts()
         self.scorer = self._scorer() if flags.score else None
 
+    def _check_flags(self) -> None:
+        flags = self.flags
+        refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
+        refuse_if(not self.opts.validation_prompt, "give a --prompt")
+        refuse_if(
+            self.is_whole and flags.strength,
+            "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
+        )
+        refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
+
     def _model(self, whole: Weights | None) -> BaseModel:
+        """Open the base model, or the `whole` model in its place."""
         opts = self.opts
         if whole:  # It has its own VAE. A single file takes its configs from the model that it was trained from.
-            own = dict.fromkeys(OF_THE_BASE_MODEL) | {"variant": self.flags.variant}
-            own |= {
-                "pretrained_vae_model_name_or_path": self.flags.vae,
-                "pretrained_model_name_or_path": str(whole.path),
-            }
+            overrides: dict[str, Any] = dict.fromkeys(OF_THE_BASE_MODEL)
+            overrides["variant"] = self.flags.variant
+            overrides["pretrained_vae_model_name_or_path"] = self.flags.vae
+            overrides["pretrained_model_name_or_path"] = str(whole.path)
             if self.has_base and not self.flags.model_config:
-                own["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
-            opts = replace(opts, **own)  # type: ignore[arg-type]
+                overrides["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
+            opts = replace(opts, **overrides)
         latents = 1 if self.kind in SIDE_MODELS else None
         try:
             return BaseModel(opts, self.precision, self.budget, input_latents=latents)
@@ -140,17 +154,22 @@ class Sampling:
             raise TrainingError(message, exit_code=error.exit_code) from error
 
     def _recorded_inputs(self) -> list[ValidationInput]:
-        """In place of a run's prompts file, which may have moved or changed since."""
-        flags, run = self.flags, self.source.run_folder
+        """Read the prompts that the run recorded, in place of its prompts file, which may have moved or changed."""
+        flags = self.flags
+        run = self.source.run_folder
         if flags.prompt or not run or not any(map(names_a_file, self.opts.validation_prompt)):
             return []
-        typed = [name for name in SETTINGS if getattr(flags, name) is not None] + ["size"] * bool(flags.image)
-        left_to_flags: dict[str, Any] = dict.fromkeys(typed)
-        inputs = [replace(each, **left_to_flags) for each in recorded_inputs(run)]
-        return inputs and with_images(inputs, self.paired, "the run's --validation_prompt")
+        left_to_flags: dict[str, Any] = {name: None for name in SETTINGS if getattr(flags, name) is not None}
+        if flags.image:  # The new image's shape decides.
+            left_to_flags["size"] = None
+        inputs = [replace(recorded, **left_to_flags) for recorded in recorded_inputs(run)]
+        if not inputs:
+            return []
+        return with_images(inputs, self.paired, "the run's --validation_prompt")
 
     def _prompts(self) -> list[Prompt]:
-        model, opts = self.model, self.opts
+        model = self.model
+        opts = self.opts
         multiple = model.latent_stride * (4 if self.kind == "T2IAdapter" else 1)
         inputs = self._recorded_inputs() or inputs_from_flags(opts, self.paired, multiple, "--prompt")
         return prepare_prompts(inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.schedule)
@@ -173,22 +192,27 @@ class Sampling:
 
     def _variants(self) -> list[Variant]:
         strengths = list(dict.fromkeys(self.flags.strength))
-        variants = [
-            Variant(weights.name + f" at {strength:g}" * bool(strengths), weights, strength)
-            for weights in self.source.weights
-            for strength in strengths or [1.0]
-        ]
+        variants = []
+        for weights in self.source.weights:
+            if strengths:
+                variants += [Variant(f"{weights.name} at {strength:g}", weights, strength) for strength in strengths]
+            else:
+                variants.append(Variant(weights.name, weights))
         compares = len(variants) > 1 or self.flags.score or self.flags.snapshots
-        return [Variant(BASE_LABEL)] * bool(compares and self.has_base) + variants
+        if compares and self.has_base:
+            variants.insert(0, Variant(BASE_LABEL))
+        return variants
 
     def _column(self, variant: Variant, stem: str) -> Column:
-        weights, count = variant.weights, self.opts.num_validation_images
+        weights = variant.weights
+        count = self.opts.num_validation_images
+
+        def paths_of(prompt: int) -> tuple[Path, ...]:
+            return tuple(self.folder / f"{stem}-p{prompt}-{number}.png" for number in range(count))
+
         return Column(
             label=variant.label,
-            images=tuple(
-                tuple(self.folder / f"{stem}-p{index}-{number}.png" for number in range(count))
-                for index in range(len(self.prompts))
-            ),
+            images=tuple(paths_of(prompt) for prompt in range(len(self.prompts))),
             step=weights.step if weights else 0,
             file=str(weights.path) if weights else None,
             strength=variant.strength if weights and self.flags.strength else None,
@@ -197,7 +221,8 @@ class Sampling:
 
     def _image_guidance(self) -> dict[str, float]:
         scale = self.flags.image_guidance_scale
-        scale = self.source.run.get("validation_image_guidance_scale", 1.5) if scale is None else scale
+        if scale is None:
+            scale = self.source.run.get("validation_image_guidance_scale", 1.5)
         return {spec.key: scale for spec in self.paired if "vae_mode" in spec.forms}
 
     def _images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
@@ -205,18 +230,27 @@ class Sampling:
         for prompt in self.prompts:
             encode_images(prompt, self.paired, encodings)
         encodings.release("vae")
-        settings = self.prompts, self.opts.num_validation_images, self._image_guidance()
-        if not self.is_whole:
-            yield from Generation(self.model, *settings).images(variants)
-        for variant in variants if self.is_whole else ():
-            yield from Generation(self._model(variant.weights), *settings).images([Variant(variant.label)])
+
+        def images_of(base: BaseModel, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
+            generation = Generation(base, self.prompts, self.opts.num_validation_images, self._image_guidance())
+            return generation.images(variants)
+
+        if self.is_whole:  # Each variant is a base model of its own.
+            for variant in variants:
+                yield from images_of(self._model(variant.weights), [Variant(variant.label)])
+        else:
+            yield from images_of(self.model, variants)
 
     def _notes(self, variant: Variant) -> dict[str, object]:
-        weights, notes = variant.weights, {"Precision": self.precision.mixed_precision}
-        if not self.is_whole:
-            return notes | ({"Weights": weights.name, "Strength": f"{variant.strength:g}"} if weights else {})
-        name = weights.name if weights else Path(self.opts.pretrained_model_name_or_path).name
-        return notes | {"Model": name}
+        """Say, for a PNG's metadata, which weights made it."""
+        weights = variant.weights
+        notes: dict[str, object] = {"Precision": self.precision.mixed_precision}
+        if self.is_whole:
+            notes["Model"] = weights.name if weights else Path(self.opts.pretrained_model_name_or_path).name
+        elif weights:
+            notes["Weights"] = weights.name
+            notes["Strength"] = f"{variant.strength:g}"
+        return notes
 
     def run(self) -> None:
         variants = self._variants()
@@ -232,7 +266,8 @@ class Sampling:
                     record = parameters(self.model, prompt, number, self._image_guidance(), self._notes(variant))
                     write_png(path, image, parameters=record)
         if len(columns) == 1 and not self.scorer:
-            say(f"Wrote {paths[0]}" + f" and {len(paths) - 1} more" * (len(paths) > 1))
+            others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+            say(f"Wrote {paths[0]}{others}")
         else:
             self._compare(columns, len(paths))
 
@@ -242,11 +277,14 @@ class Sampling:
         page.judge(columns)
         page.write(self.folder, columns)
         if self.scorer:
-            own = self.scorer.references.likeness
-            scores = [{"label": c.label, "step": c.step, "file": c.file, **s.means()} for c, s in page.scores.items()]
-            write_text(self.folder / SCORES, json.dumps({"training_likeness": own, "scores": scores}, indent=1) + "\n")
-            for column, each in page.scores.items():
-                say(f"  {column.label}: {each}")
+            rows = [
+                {"label": column.label, "step": column.step, "file": column.file, **scores.means()}
+                for column, scores in page.scores.items()
+            ]
+            record = {"training_likeness": self.scorer.references.likeness, "scores": rows}
+            write_text(self.folder / SCORES, json.dumps(record, indent=1) + "\n")
+            for column, scores in page.scores.items():
+                say(f"  {column.label}: {scores}")
         say(f"Wrote {counted(count, 'image')}, {GRID} and report.html to {self.folder}")
         if page.choice:
             page.choice.write(self.folder)

@@ -40,21 +40,27 @@ class Source:
 
 
 def _is_side_models_file(path: Path) -> bool:
-    """Under diffusers' name, or under the one that --output_name gave it too."""
+    """Whether it is a model's file under diffusers' name, or the same under the name that --output_name gave it."""
     usual = path.with_name(MODEL_FILE)
     return usual.is_file() and fingerprint(usual) == fingerprint(path)
 
 
+def _kind_of_file(path: Path) -> Kind:
+    if path.suffix.lower() != ".safetensors":
+        raise TrainingError(f"{path} is not a .safetensors file")
+    if _is_side_models_file(path):
+        kind = _kind_of(path.parent)
+        if kind in SIDE_MODELS:
+            return kind
+    keys = open_tensors(path).keys()
+    if set(keys) == {"clip_l", "clip_g"}:
+        return "textual inversion"
+    return "whole model" if any(key.startswith("model.diffusion_model.") for key in keys) else "adapter"
+
+
 def _kind_of(path: Path) -> Kind | None:
     if path.is_file():
-        if path.suffix.lower() != ".safetensors":
-            raise TrainingError(f"{path} is not a .safetensors file")
-        if _is_side_models_file(path) and (kind := _kind_of(path.parent)) in SIDE_MODELS:
-            return kind
-        keys = open_tensors(path).keys()
-        if set(keys) == {"clip_l", "clip_g"}:
-            return "textual inversion"
-        return "whole model" if any(key.startswith("model.diffusion_model.") for key in keys) else "adapter"
+        return _kind_of_file(path)
     if (path / EXTRA_FILE).exists() or (path / PEFT_FOLDER).is_dir():
         raise TrainingError(f"{path} comes from a changed script; load it by the code in the run's README.md")
     if (path / LORA_FILE).exists() or (path / KOHYA_FILE).exists():
@@ -68,13 +74,19 @@ def _kind_of(path: Path) -> Kind | None:
 
 
 def _stated_step(path: Path) -> int | None:
-    stated = (open_tensors(path).metadata() or {}).get("ss_steps", "") if path.is_file() else ""
+    """Read the step from a file's header, if it has one."""
+    if not path.is_file():
+        return None
+    header = open_tensors(path).metadata() or {}
+    stated = header.get("ss_steps", "")
     return int(stated) if stated.isdecimal() else None
 
 
-def _at(path: Path, step: int | None = None) -> Weights:
-    if (kind := _kind_of(path)) is None:
-        advice = "; docs/runs.md shows how to export one" * any(path.glob("state-*.safetensors"))
+def _weights_at(path: Path, step: int | None = None) -> Weights:
+    kind = _kind_of(path)
+    if kind is None:
+        is_checkpoint = any(path.glob("state-*.safetensors"))
+        advice = "; docs/runs.md shows how to export one" if is_checkpoint else ""
         raise TrainingError(f"{path} holds no exported weights{advice}")
     if kind in SIDE_MODELS and path.is_file():
         path = path.parent
@@ -85,25 +97,28 @@ def _at(path: Path, step: int | None = None) -> Weights:
 
 
 def _in_training_order(files: Sequence[Path]) -> list[Weights]:
-    """By the step in their headers, else by the numbers in their names. kohya's last file has no number."""
+    """Sort files by the step in their headers, else by the numbers in their names. kohya's last file has no number."""
 
-    def numbers(each: Weights) -> tuple[bool, list[int], str]:
-        is_final = any(file.stem.startswith(f"{each.name}-") for file in files)
-        return is_final, list(map(int, re.findall(r"\d+", each.name))), each.name
+    def by_name(weights: Weights) -> tuple[bool, list[int], str]:
+        is_final = any(file.stem.startswith(f"{weights.name}-") for file in files)
+        numbers = [int(digits) for digits in re.findall(r"\d+", weights.name)]
+        return is_final, numbers, weights.name
 
-    found = sorted(map(_at, files), key=numbers)
-    return sorted(found, key=lambda each: each.step or 0) if all(each.step for each in found) else found
+    found = sorted(map(_weights_at, files), key=by_name)
+    if all(weights.step for weights in found):
+        found.sort(key=lambda weights: weights.step or 0)
+    return found
 
 
 def _best_steps(record: Record, will_score: bool) -> set[int]:
-    steps, path = set(record.snapshots()), record.folder / CHOICE_FILE
+    steps = set(record.snapshots())
     if not record.files("choice"):
         if will_score:
             say("The run did not score its snapshots, so all of them are scored now.")
             return steps
         say(f"The run did not score its snapshots, so the last is used: step {max(steps)}. Add --score to compare all.")
         return {max(steps)}
-    choice = json.loads(read_text(path))
+    choice = json.loads(read_text(record.folder / CHOICE_FILE))
     if not choice["recommended"]:
         say(f"The scores did not single out a snapshot, so the last is used: step {choice['step']}.")
     return {choice["step"]}
@@ -116,21 +131,23 @@ def _snapshots(record: Record, wanted: Sequence[str], will_score: bool) -> list[
         return [_newest(record)]
     if not paths:
         raise TrainingError(f"{record.folder} has no snapshots; --snapshot_steps makes a run write them")
-    if "all" in wanted and (others := sorted(set((record.folder / SNAPSHOTS).glob(FILES)) - set(paths.values()))):
-        names = listed([path.name for path in others])
-        say(f"Left out, since the run did not write them under these names: {names}. Name a file to sample it.")
+    if "all" in wanted:
+        unrecorded = set((record.folder / SNAPSHOTS).glob(FILES)) - set(paths.values())
+        if unrecorded:
+            names = listed([path.name for path in sorted(unrecorded)])
+            say(f"Left out, since the run did not write them under these names: {names}. Name a file to sample it.")
     steps: set[int] = set()
     for word in wanted:
         if word == "all":
-            own = set(paths)
+            chosen = set(paths)
         elif word == "best":
-            own = _best_steps(record, will_score)
+            chosen = _best_steps(record, will_score)
         else:
-            own = {int(word)} if word.isdecimal() else set()
-        if not own or not own <= paths.keys():
+            chosen = {int(word)} if word.isdecimal() else set()
+        if not chosen or not chosen <= paths.keys():
             raise TrainingError(f"--snapshots {word}: choose all, best, or from {listed(list(map(str, paths)), 60)}")
-        steps |= own
-    return [_at(paths[step], step) for step in sorted(steps)]
+        steps |= chosen
+    return [_weights_at(paths[step], step) for step in sorted(steps)]
 
 
 def _newest(record: Record) -> Weights:
@@ -140,19 +157,29 @@ def _newest(record: Record) -> Weights:
     paths = adapters | record.snapshots()
     final_steps = [entry.step for entry in record.files("result") if entry.path.endswith(".safetensors")]
     if final_steps and max(final_steps) >= max(paths, default=0):
-        return _at(run)
+        return _weights_at(run)
     if not paths:
         raise TrainingError(f"{run} holds no weights yet, neither final ones nor a snapshot")
-    say(f"The run in {run} has no final weights of its last step, so its newest are used: {paths[max(paths)]}")
-    return _at(paths[max(paths)], max(paths))
+    step = max(paths)
+    say(f"The run in {run} has no final weights of its last step, so its newest are used: {paths[step]}")
+    return _weights_at(paths[step], step)
 
 
 def _holds_an_adapter(checkpoint: Path) -> bool:
     return (checkpoint / LORA_FILE).exists() or (checkpoint / "embeddings").is_dir()
 
 
+def _is_folder_of_weight_files(path: Path) -> bool:
+    """Whether it is a plain folder of files to compare, and neither one export nor a checkpoint."""
+    if not path.is_dir() or _kind_of(path):
+        return False
+    is_checkpoint = any(path.glob("state-*"))
+    return not is_checkpoint and any(path.glob(FILES))
+
+
 def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = False) -> Source:
-    if not (path := check_path("RUN_OR_FILE", location)).exists():
+    path = check_path("RUN_OR_FILE", location)
+    if not path.exists():
         raise TrainingError(f"{location}: no such file or folder")
     run = run_folder_of(path)
     is_run = run is not None and run.samefile(path)
@@ -160,16 +187,17 @@ def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = F
         found = _snapshots(read_record(path), snapshots, will_score)
     elif is_run:
         found = [_newest(read_record(path))]
-    elif run and path.name == SNAPSHOTS and (record := read_record(run)).snapshots():
-        found = _snapshots(record, snapshots or ["all"], will_score)
-    elif path.is_dir() and not _kind_of(path) and not any(path.glob("state-*")) and any(path.glob(FILES)):
+    elif run and path.name == SNAPSHOTS and read_record(run).snapshots():
+        found = _snapshots(read_record(run), snapshots or ["all"], will_score)
+    elif _is_folder_of_weight_files(path):
         found = _in_training_order(sorted(path.glob(FILES)))
     else:
-        found = [_at(path)]
+        found = [_weights_at(path)]
     if set(snapshots) - {"all"} and not (is_run or path.name == SNAPSHOTS):
         raise TrainingError(f"--snapshots chooses from a run's folder, and {path} is none")
-    if other := next((each for each in found if each.kind != found[0].kind), None):
-        raise TrainingError(f"{found[0].path} and {other.path} are different kinds of weights; move one elsewhere")
+    for other in found:
+        if other.kind != found[0].kind:
+            raise TrainingError(f"{found[0].path} and {other.path} are different kinds of weights; move one elsewhere")
 
     options = options_of(found[-1].path)
     if found[-1].kind == "textual inversion" and not options.get("new_tokens"):
