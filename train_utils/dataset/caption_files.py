@@ -14,26 +14,32 @@ MAX_BYTES = 50 * MAX_CAPTION_CHARACTERS
 
 
 class CaptionFiles:
-    """`images` are those that may claim a file in a `captions` folder."""
+    """Finds and reads images' caption files. `images` are those that may claim a file in a `captions` folder."""
 
     def __init__(self, listing: Listing, images: list[str], request: Request) -> None:
-        self.listing, self.lines, extension = listing, request.caption_lines, request.caption_extension
+        self.listing = listing
+        self.lines = request.caption_lines
+        extension = request.caption_extension
         self.endings = (f".{extension.lstrip('.').lower()}",) if extension else ENDINGS
         self._joined: list[str] = []
-        self._apart: dict[str, list[str]] = defaultdict(list)
+        self._apart: dict[str, list[str]] = defaultdict(list)  # The files in `captions` folders, by stem.
         apart = [name for name in listing.files if "/captions/" in f"/{name.lower()}"]
-        claims = Counter(map(stem_of, images if apart else ()))
-        for name in apart:
-            if suffix_of(name) in self.endings and claims[stem_of(name)] == 1:
-                self._apart[stem_of(name)].append(name)
+        if apart:
+            images_with_stem = Counter(stem_of(image) for image in images)
+            for name in apart:
+                if suffix_of(name) in self.endings and images_with_stem[stem_of(name)] == 1:
+                    self._apart[stem_of(name)].append(name)
 
     def names_for(self, image: str) -> list[str]:
+        """List the image's caption files: dog.txt or dog.jpg.txt beside it, and any in a `captions` folder."""
         beside = [self.listing.find(stem + end) for stem in (without_suffix(image), image) for end in self.endings]
         apart = self._apart.get(stem_of(image), []) if self._apart else []
-        return list(dict.fromkeys(filter(None, beside + apart)))
+        return list(dict.fromkeys(name for name in beside + apart if name))
 
     def read(self, image: str) -> tuple[str, ...]:
-        by_captions = {self._read_file(path): path for path in [*map(self.listing.use, self.names_for(image))]}
+        """Read the image's captions, and refuse files that disagree. Empty files do not count."""
+        paths = [self.listing.use(name) for name in self.names_for(image)]
+        by_captions = {self._read_file(path): path for path in paths}
         by_captions.pop((), None)
         if len(by_captions) > 1:
             first, second, *_ = by_captions.values()
@@ -47,11 +53,13 @@ class CaptionFiles:
             raise TrainingError(f"{path}: the caption is longer than {MAX_CAPTION_CHARACTERS:,} characters")
         text = read_text(path)
         lines = clean_captions(text.split("\n"), path)
-        if self.lines in ("first", "random"):
-            return lines[:1] if self.lines == "first" else lines
-        if len(lines) > 1 and self.lines is None:
+        if self.lines == "first":
+            return lines[:1]
+        if self.lines == "random" or len(lines) <= 1:
+            return lines
+        if self.lines is None:
             self._joined.append(os.path.basename(path))
-        return clean_captions(text, path) if len(lines) > 1 else lines
+        return clean_captions(text, path)
 
     def warn_of_joined_lines(self) -> None:
         if self._joined:

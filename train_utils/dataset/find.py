@@ -4,7 +4,6 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from pathlib import Path
 
 from .. import ranks
@@ -55,7 +54,12 @@ def _read(opts: TrainOptions, request: Request, cache: Cache) -> Found:
 
 
 def _choose(examples: list[Example], number: int, seed: int, purpose: str) -> list[Example]:
-    return sorted(examples, key=lambda example: (seed_at(seed, purpose, example.stem), example.stable_name))[:number]
+    """Choose `number` examples at random, by their stems, so that the choice does not depend on the layout."""
+
+    def rank(example: Example) -> tuple[int, str]:
+        return seed_at(seed, purpose, example.stem), example.stable_name
+
+    return sorted(examples, key=rank)[:number]
 
 
 def _check(found: Found, opts: TrainOptions, cache: Cache, where: str) -> None:
@@ -64,33 +68,37 @@ def _check(found: Found, opts: TrainOptions, cache: Cache, where: str) -> None:
 
 
 def _paired_for(subset: Subset, paired: Sequence[PairedImage]) -> tuple[PairedImage, ...]:
-    """A subset may have its own folder of them. Without a folder of masks, it has none."""
+    """Give the paired images the subset's folders, if it has any. Without a folder of masks, it has no masks."""
     flags = [spec.folder_flag for spec in paired]
     for key in subset.paired_folders:
         refuse_if(
             f"--{key}" not in flags, f"a subset has {key}, but this run reads no paired images from such a folder"
         )
-    own = (replace(spec, folder=subset.get(spec.folder_flag.removeprefix("--"), spec.folder)) for spec in paired)
-    return tuple(spec for spec in own if spec.folder or spec.folder_flag != "--mask_data_dir")
+    specs = []
+    for spec in paired:
+        folder = subset.get(spec.folder_flag.removeprefix("--"), spec.folder)
+        if folder or spec.folder_flag != "--mask_data_dir":
+            specs.append(replace(spec, folder=folder))
+    return tuple(specs)
 
 
 def _subset_folders(opts: TrainOptions) -> frozenset[str]:
-    """One subset's folder may lie in another's, and is then not part of that."""
+    """List the subsets' folders, as given and resolved. One that lies in another's is not part of that."""
     if not opts.subsets:
         return frozenset()
-    given = [own.train_data_dir for own in opts.by_subset() if own.train_data_dir]
+    given = [subset.train_data_dir for subset in opts.by_subset() if subset.train_data_dir]
     return frozenset(given + [os.path.realpath(os.path.expanduser(folder)) for folder in given])
 
 
 def _fallback_caption(subset: Subset, opts: TrainOptions) -> str | None:
-    """The run's --instance_prompt names the subject, and regularization images show anything but the subject."""
+    """Choose the caption for images without one. Regularization images do not inherit the subject's prompt."""
     if subset.own.regularization and "inherited_prompt" not in opts.tolerate:
         return subset.get("instance_prompt")
     return opts.instance_prompt
 
 
 def _read_subset(subset: Subset, opts: TrainOptions, shared: Request, pairs: PairedFolders, cache: Cache) -> Found:
-    """`opts` have the subset's values. The run's own data is the subset that is empty."""
+    """Read one subset, whose values `opts` has. The run's own data is the subset that is empty."""
     class_folder = optional_group(ClassOptions, opts).class_data_dir
     excluded = [class_folder] if class_folder else []
     if not subset.own.recursive:
@@ -111,7 +119,9 @@ def _read_subset(subset: Subset, opts: TrainOptions, shared: Request, pairs: Pai
         is_class=subset.own.regularization,
     )
     found = _read(opts, request, cache)
-    inherited = [spec.key for spec in request.paired if subset and spec.folder_flag.removeprefix("--") not in subset]
+    inherited = []
+    if subset:
+        inherited = [spec.key for spec in request.paired if spec.folder_flag.removeprefix("--") not in subset]
     pairs.attach(found, request.paired, inherited)
     if found.unread_columns and not all(example.has_own_caption for example in found.examples):
         columns = listed(list(dict.fromkeys(found.unread_columns)))
@@ -122,21 +132,28 @@ def _read_subset(subset: Subset, opts: TrainOptions, shared: Request, pairs: Pai
 
 
 def _distinct_endings(folders: set[Path], taken: set[str]) -> dict[Path, str]:
-    """For each folder, the fewest last parts of its path that name no other and do not begin with one of `taken`."""
-    endings = {folder: ["/".join(folder.parts[-n:]) for n in range(1, len(folder.parts) + 1)] for folder in folders}
-    counts = Counter(ending for own in endings.values() for ending in own)
+    """Name each folder by the fewest last parts of its path that name no other and begin with none of `taken`."""
+
+    def endings_of(folder: Path) -> list[str]:
+        return ["/".join(folder.parts[-length:]) for length in range(1, len(folder.parts) + 1)]
+
+    counts = Counter(ending for folder in folders for ending in endings_of(folder))
 
     def is_distinct(ending: str) -> bool:
         return counts[ending] == 1 and ending.partition("/")[0] not in taken
 
-    return {folder: next(filter(is_distinct, own), own[-1]) for folder, own in endings.items()}
+    names = {}
+    for folder in folders:
+        endings = endings_of(folder)
+        names[folder] = next(filter(is_distinct, endings), endings[-1])
+    return names
 
 
 def _mark_subsets(examples: dict[int, list[Example]], opts: TrainOptions) -> None:
     """Give each example its subset's index, and a name that starts with its subset's folder."""
     folders = [Path(subset["train_data_dir"]).expanduser().resolve() for subset in opts.subsets]
-    own_subfolders = {example.name.partition("/")[0] for example in examples.get(0, []) if "/" in example.name}
-    prefixes = _distinct_endings(set(folders), own_subfolders)
+    main_subfolders = {example.name.partition("/")[0] for example in examples.get(0, []) if "/" in example.name}
+    prefixes = _distinct_endings(set(folders), main_subfolders)
     for index, (subset, folder) in enumerate(zip(opts.subsets, folders, strict=True), 1):
         is_class = subset.own.regularization
         for example in examples[index]:
@@ -161,16 +178,40 @@ def mask_uses(examples: Sequence[Example], opts: TrainOptions, paired: Sequence[
 
 
 def regularization_repeats(repeats: Sequence[int], wanted: int) -> list[int]:
-    """As kohya: each image in turn with its own repeats, then one more each, until there are `wanted` samples."""
-    counts = [count for count, before in zip(repeats, accumulate(repeats, initial=0), strict=False) if before < wanted]
-    each, rest = divmod(max(0, wanted - sum(counts)), len(counts) or 1)
-    return [count + each + (index < rest) for index, count in enumerate(counts)]
+    """Count how often each regularization image is used, to make `wanted` samples as kohya does.
+
+    Each image in turn gets its repeats until there are enough. If all are too few, the rest is shared out evenly.
+    """
+    counts = []
+    total = 0
+    for count in repeats:
+        if total >= wanted:
+            break
+        counts.append(count)
+        total += count
+    if not counts or total >= wanted:
+        return counts
+    extra, remainder = divmod(wanted - total, len(counts))
+    counts = [count + extra for count in counts]
+    for index in range(remainder):
+        counts[index] += 1
+    return counts
+
+
+def _check_regularization(regularization: Found, wanted: int, opts: TrainOptions, cache: Cache) -> None:
+    """Keep as many regularization images as `wanted` samples have room for, and inspect those."""
+    available = len(regularization.examples)
+    used = len(regularization_repeats(repeats_of(regularization.examples, opts), wanted))
+    if used < available:
+        warn(f"only {used} of {available} regularization images are used; repeat the others more to use all")
+    del regularization.examples[used:]
+    inspect(regularization, cache, opts, "the regularization images")
 
 
 def find_examples(
     opts: TrainOptions, paired: Sequence[PairedImage], cache: Cache, *, prefers_instance_prompt: bool
 ) -> Found:
-    """Of every subset. Regularization images come last, and only those that an epoch has room for."""
+    """Find and check every subset's examples. Regularization images come last, as many as an epoch has room for."""
     paired = [spec for spec in paired if not spec.make]
     request = Request(
         opts.image_column,
@@ -185,12 +226,15 @@ def find_examples(
     pairs = PairedFolders(opts.tolerate)
     examples_by_subset = {}
     with ranks.together():
-        for index, (subset, own) in enumerate(zip(opts.all_subsets, opts.by_subset(), strict=True)):
-            if opts.subsets and not source_of(own):
+        for index, (subset, subset_opts) in enumerate(zip(opts.all_subsets, opts.by_subset(), strict=True)):
+            if opts.subsets and not source_of(subset_opts):
                 continue  # The run has no data of its own beside the subsets.
-            part = _read_subset(subset, own, request, pairs, cache)
+            part = _read_subset(subset, subset_opts, request, pairs, cache)
             examples_by_subset[index] = part.examples
-            (regularization if subset.own.regularization else found).add(part)
+            if subset.own.regularization:
+                regularization.add(part)
+            else:
+                found.add(part)
         found.unused += pairs.name_the_rest()
     _mark_subsets(examples_by_subset, opts)
     if regularization.examples and not (found.examples or found.problems):
@@ -198,13 +242,8 @@ def find_examples(
     if opts.max_train_samples:
         found.examples = _choose(found.examples, opts.max_train_samples, opts.seed, "subset")
     _check(found, opts, cache, "the subsets" if opts.subsets else source_of(opts))
-    if available := regularization.examples or regularization.problems:
-        wanted = sum(repeats_of(found.examples, opts))
-        used = len(regularization_repeats(repeats_of(regularization.examples, opts), wanted))
-        if used < len(regularization.examples):
-            warn(f"only {used} of {len(available)} regularization images are used; repeat the others more to use all")
-        del regularization.examples[used:]
-        inspect(regularization, cache, opts, "the regularization images")
+    if regularization.examples or regularization.problems:
+        _check_regularization(regularization, sum(repeats_of(found.examples, opts)), opts, cache)
         found.add(regularization)
     if uses := mask_uses(found.examples, opts, paired):
         check_masks(uses, cache, opts.dataloader_num_workers, opts.tolerate)
@@ -214,9 +253,14 @@ def find_examples(
 def choose_held_out(examples: list[Example], opts: TrainOptions) -> list[Example]:
     count = max(1, round(opts.validation_split * len(examples))) if opts.validation_split else 0
     chosen = _choose(examples, count, opts.seed, "held out")
+    # One folder may be in several subsets, and an image must not be on both sides.
     subset_of = {example.hashes["image"]: example.subset for example in chosen}
-    taken = set(map(id, chosen))  # One folder may be in several subsets, and an image must not be on both sides.
-    chosen += [e for e in examples if subset_of.get(e.hashes["image"], e.subset) != e.subset and id(e) not in taken]
+    chosen_ids = set(map(id, chosen))
+    for example in examples:
+        digest = example.hashes["image"]
+        is_held_out_elsewhere = digest in subset_of and subset_of[digest] != example.subset
+        if is_held_out_elsewhere and id(example) not in chosen_ids:
+            chosen.append(example)
     if len(chosen) >= len(examples):
         raise TrainingError(f"--validation_split {opts.validation_split} leaves no image to train on")
     return chosen
@@ -234,7 +278,8 @@ def find_class_examples(opts: TrainOptions, folder: str, caption: str, limit: in
             has_repeats=True,  # One for each instance image, whatever the folder's own name says.
             is_class=True,
         )
-        found = read_folder(Listing(existing_folder(folder, "--class_data_dir"), request.other_folders), request)
+        listing = Listing(existing_folder(folder, "--class_data_dir"), request.other_folders)
+        found = read_folder(listing, request)
     found.examples = sorted(found.examples, key=lambda example: example.name)[:limit]
     for example in found.examples:
         example.is_class = True

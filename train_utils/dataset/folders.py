@@ -17,7 +17,7 @@ OTHER_SPLITS = ("test", "val", "valid", "validation")
 
 
 def read_folder(listing: Listing, request: Request) -> Found:
-    """`listing` is without the folders that the request excludes. Images from paired folders are not attached yet."""
+    """Read a folder's examples, without their images from paired folders. `listing` lacks the excluded folders."""
     found = Found()
     root = listing.root
     excluded = request.other_folders
@@ -30,13 +30,13 @@ def read_folder(listing: Listing, request: Request) -> Found:
         found.unused = beside.unused
         listing = Listing(root / "train", excluded, request.subset_folders)
 
-    guides = layout.guides_in(listing, request)
-    images = [name for name in listing.images if name not in guides]
+    masks_and_controls = layout.masks_and_controls_in(listing, request)
+    images = [name for name in listing.images if name not in masks_and_controls]
     caption_files = CaptionFiles(listing, images, request)
     if tables := find_tables(listing, caption_files, request):
         read_tables(tables, listing, caption_files, request, found)
     else:
-        _check_has_one_meaning(listing, images, guides, request)
+        _check_has_one_meaning(listing, images, masks_and_controls, request)
         _read_plain(images, listing, caption_files, request, found)
     if request.folder_repeats != "off" and not (request.is_class or request.is_repeated):
         layout.explain_repeats(listing.root, [example.name for example in found.examples], are_read=not tables)
@@ -44,7 +44,9 @@ def read_folder(listing: Listing, request: Request) -> Found:
         attach_mask_labels(listing, found.examples)
 
     how = "--masked_loss uses -masklabel.png files, and --mask_data_dir a folder; --mask_like_files train learns them"
-    listing.leave_out(sorted(guides), "image", f"taken for masks or control maps and not trained on ({how})")
+    listing.leave_out(
+        sorted(masks_and_controls), "image", f"taken for masks or control maps and not trained on ({how})"
+    )
     rows = "a usable row of the metadata" if found.problems else "the metadata"
     listing.leave_out(listing.images, "image", f"not in {rows} and not trained on")
     listing.name_the_rest()
@@ -57,14 +59,30 @@ def _is_excluded(folder: Path, request: Request) -> bool:
     return str(folder) in request.other_folders or str(folder) in request.subset_folders
 
 
-def _check_has_one_meaning(listing: Listing, images: list[str], guides: Collection[str], request: Request) -> None:
-    """Without a table, only names say what is trained on and how often."""
+def _check_has_one_meaning(
+    listing: Listing, images: list[str], masks_and_controls: Collection[str], request: Request
+) -> None:
+    """Refuse names that could be read in two ways. Without a table, only they say what is trained on and how often."""
     if not request.is_class:
         layout.check_is_one_dataset(listing, reads_repeats=request.folder_repeats != "off")
     if request.folder_repeats == "auto":
         layout.check_numbers_are_repeats(listing.root, images)
     if request.mask_like_files == "auto":
-        layout.check_guides_are_not_photos(listing, guides)
+        layout.check_masks_are_not_photos(listing, masks_and_controls)
+
+
+def _check_pairs_have_folders(images: list[str], listing: Listing, request: Request) -> None:
+    """Refuse paired images without a folder, since there is no table that could name them."""
+    for spec in request.paired:
+        if images and not spec.folder:
+            stems = set(map(without_suffix, images))  # Their captions would have been read.
+            others = [name for name in listing.files if "/" not in name and without_suffix(name) not in stems]
+            listing.leave_out(others, "file", "not read")
+            advice = f"; {spec.if_missing}" if spec.if_missing else ""
+            raise TrainingError(
+                f"no {spec.key} images: pass {spec.folder_flag}, or a --metadata_file with a {spec.column} column"
+                + advice
+            )
 
 
 def _read_plain(images: list[str], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
@@ -73,38 +91,34 @@ def _read_plain(images: list[str], listing: Listing, files: CaptionFiles, reques
         switched_off = [name for name in listing.files if layout.has_no_repeats(name)]
         listing.leave_out(switched_off, "file", "left out, since kohya reads 0 repeats")
         images = [name for name in images if not layout.has_no_repeats(name)]
-    for spec in request.paired:
-        if images and not spec.folder:
-            stems = set(map(without_suffix, images))  # Their captions would have been read.
-            others = [name for name in listing.files if "/" not in name and without_suffix(name) not in stems]
-            listing.leave_out(others, "file", "not read")
-            raise TrainingError(
-                f"no {spec.key} images: pass {spec.folder_flag}, or a --metadata_file with a {spec.column} column"
-                + f"; {spec.if_missing}" * bool(spec.if_missing)
-            )
+    _check_pairs_have_folders(images, listing, request)
 
-    own_name = layout.own_kohya_name(listing.root, images, request)
-    own_repeats = 1
-    if own_name and not request.has_repeats:
-        own_repeats = int(own_name[1])
-        say(f"Reading {own_name[0]} as a kohya folder: <repeats>_<caption>.")
+    kohya_root = layout.kohya_root(listing.root, images, request)
+    root_repeats = 1
+    if kohya_root and not request.has_repeats:
+        root_repeats = int(kohya_root[1])
+        say(f"Reading {kohya_root[0]} as a kohya folder: <repeats>_<caption>.")
     for name in images:
         path = listing.use(name)
         subfolder = layout.kohya_folder(name) if reads_repeats else None
         try:
-            captions, source = files.read(name), CAPTION_FILES
+            captions = files.read(name)
+            source = CAPTION_FILES
             if suffix_of(name) in UNSUPPORTED_IMAGES:
                 raise TrainingError(f"{path}: this file type is not supported; export it as PNG or JPEG")
-            if (first := listing.images_with_stem(without_suffix(name))[0]) != name:
+            first = listing.images_with_stem(without_suffix(name))[0]
+            if first != name:
                 raise TrainingError(f"{path}: has the same stem as {first}; rename one")
             if not captions and request.fallback_caption is None:
                 if subfolder:  # From the path, since the name has any bytes that are not UTF-8 escaped.
-                    captions = clean_captions(Path(path).relative_to(listing.root).parts[0].partition("_")[2], path)
-                elif own_name:
-                    captions = clean_captions(own_name[2], path)
+                    folder_name = Path(path).relative_to(listing.root).parts[0]
+                    captions = clean_captions(folder_name.partition("_")[2], path)
+                elif kohya_root:
+                    captions = clean_captions(kohya_root[2], path)
                 source = FOLDER_NAMES
-            example = Example(name, LocalImage(path), *request.or_fallback(captions, source, path))
-            example.repeats = int(subfolder[1]) if subfolder else own_repeats
+            captions, source = request.or_fallback(captions, source, path)
+            example = Example(name, LocalImage(path), captions, source)
+            example.repeats = int(subfolder[1]) if subfolder else root_repeats
             found.examples.append(example)
         except (TrainingError, OSError) as error:
             found.problems.append(str(error))

@@ -24,7 +24,7 @@ SHARD_IMAGES = ("jpg", "jpeg", "png", "webp")
 
 
 def _version_of(listing: Listing) -> str:
-    """Changes when any file does. `datasets` goes by modification times, which a copy or an unpacked archive keeps."""
+    """Hash the files' stamps. `datasets` goes by modification times, which a copy or an unpacked archive keeps."""
     images = set(listing.images)  # These are read from where they lie.
     files = [path for name, path in listing.files.items() if name not in images and os.path.exists(path)]
     return hash_values([stamp_of(path) for path in files])
@@ -48,7 +48,7 @@ def _shard_features(schema: pyarrow.Schema, patterns: list[str]) -> Any:
 def _load(
     name: str, opts: DatasetOptions, cache: CacheOptions, where: str, listing: Listing | None
 ) -> tuple[Any, bool]:
-    """The train split, and whether it came from local shards."""
+    """Load the train split. Also returns whether it came from local shards."""
     import datasets  # Slow to import, and most runs read a folder.
 
     folder = Path(name).expanduser()
@@ -82,10 +82,12 @@ def _load(
 
 
 class _ImageColumn:
-    """Its cells hold the images' bytes, or their paths."""
+    """A column whose cells hold images' bytes, or their paths."""
 
     def __init__(self, dataset: Any, name: str, folder: Path) -> None:
-        self.rows, self.name, self.folder = dataset.with_format("arrow"), name, folder
+        self.rows = dataset.with_format("arrow")
+        self.name = name
+        self.folder = folder
         self.chunks = dataset.data.column(name).chunks if _is_image(dataset, name) else []
         is_embedded = self.chunks and not any(chunk.field("bytes").null_count for chunk in self.chunks)
         tables = [(file["filename"], stamp_of(file["filename"])) for file in dataset.cache_files]
@@ -104,7 +106,8 @@ class _ImageColumn:
             return cell
         if not isinstance(cell, str):
             raise TrainingError(f"column {self.name} holds no image")
-        with xopen(str(self.folder / cell) if (self.folder / cell).is_file() else cell, "rb") as file:
+        local_file = self.folder / cell
+        with xopen(str(local_file) if local_file.is_file() else cell, "rb") as file:
             return file.read()
 
 
@@ -131,20 +134,44 @@ def has_tables(listing: Listing) -> bool:
 
 
 def _for_shards(request: Request, dataset: Any) -> Request:
-    """WebDataset names its columns after the files' suffixes."""
-    columns, paired = dataset.column_names, {spec.column for spec in request.paired}
+    """Choose the image and caption columns of a WebDataset, which names them after its files' suffixes."""
+    columns = dataset.column_names
+    paired = {spec.column for spec in request.paired}
     images = [column for column in columns if _is_image(dataset, column) and column not in paired]
     if request.image_column == "image" and len(images) == 1:
         request = replace(request, image_column=images[0])
-    captions = [column for column in SHARD_CAPTIONS if column in columns and request.default_caption_columns]
+    captions = []
+    if request.default_caption_columns:
+        captions = [column for column in SHARD_CAPTIONS if column in columns]
     return replace(request, default_caption_columns=tuple(captions[:1]))
+
+
+def _plain_columns(dataset: Any, image_columns: list[str]) -> list[str]:
+    """List the columns that hold values, such as text and numbers, and neither media nor WebDataset's bookkeeping."""
+    columns = []
+    for column in dataset.column_names:
+        is_media = type(dataset.features[column]).__name__ in ("Image", "Audio", "Video")
+        if not is_media and column not in (*image_columns, "__key__", "__url__"):
+            columns.append(column)
+    return columns
+
+
+def _file_names(dataset: Any, images: _ImageColumn) -> list[str | None]:
+    """List each row's file name, or None for a row without one. The list is empty if the column has no paths."""
+    names = [composed(os.path.basename(path)) if path else path for path in images.paths()]
+    if "__url__" not in dataset.column_names:
+        return names
+    # Names may repeat from shard to shard.
+    urls = dataset.data.column("__url__").to_pylist()
+    return [f"{os.path.basename(url)}/{name}" if name else name for url, name in zip(urls, names, strict=False)]
 
 
 def read_dataset(
     name: str, opts: DatasetOptions, cache: CacheOptions, request: Request, listing: Listing | None = None
 ) -> Found:
-    """`listing` is that of a folder `name`, if it has been walked."""
-    if (folder := Path(name).expanduser()).is_dir():
+    """Read the examples of a dataset on the Hub or in a folder. `listing` is that folder's, if it has been walked."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         listing = listing or Listing(folder, request.other_folders, request.subset_folders)
         if listing.images and not has_tables(listing) and not opts.dataset_config_name:
             if opts.train_data_dir:
@@ -154,33 +181,35 @@ def read_dataset(
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
 
-    where = f"--{'dataset_name' if opts.dataset_name else 'train_data_dir'} {name}"
+    flag = "--dataset_name" if opts.dataset_name else "--train_data_dir"
+    where = f"{flag} {name}"
     if request.metadata_file:
         raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
     dataset, has_shards = _load(name, opts, cache, where, listing)
     if "__key__" in dataset.column_names:
-        request = _for_shards(request, dataset := dataset.flatten())
+        dataset = dataset.flatten()
+        request = _for_shards(request, dataset)
+    return _read_rows(dataset, name, request, where, has_shards=has_shards)
+
+
+def _read_rows(dataset: Any, name: str, request: Request, where: str, *, has_shards: bool) -> Found:
     columns = dataset.column_names
     image_column = choose_column([request.image_column], columns, "--image_column", where)
     caption_column = request.caption_column_in(columns, where)
     paired_columns = {
-        c.key: choose_column([c.column], columns, "its --*_column flag", where, c.if_missing)
-        for c in request.paired
-        if not c.folder
+        spec.key: choose_column([spec.column], columns, "its --*_column flag", where, spec.if_missing)
+        for spec in request.paired
+        if not spec.folder
     }
-    plain_columns = [c for c in columns if type(dataset.features[c]).__name__ not in ("Image", "Audio", "Video")]
-    plain_columns = [
-        c for c in plain_columns if c not in (image_column, "__key__", "__url__", *paired_columns.values())
-    ]
+    image_columns = [image_column, *paired_columns.values()]
+    plain_columns = _plain_columns(dataset, image_columns)
     values = {column: dataset.data.column(column).to_pylist() for column in plain_columns}
     if caption_column and caption_column not in values:
         raise TrainingError(f"{where}: column {caption_column} holds images, not captions")
     label_names = getattr(dataset.features.get(caption_column), "names", None)
-    images = {column: _ImageColumn(dataset, column, folder) for column in (image_column, *paired_columns.values())}
-    names = [path and composed(os.path.basename(path)) for path in images[image_column].paths()]
-    if "__url__" in columns:  # Names may repeat from shard to shard.
-        urls = dataset.data.column("__url__").to_pylist()
-        names = [own and f"{os.path.basename(url)}/{own}" for url, own in zip(urls, names, strict=False)]
+    folder = Path(name).expanduser()
+    images = {column: _ImageColumn(dataset, column, folder) for column in image_columns}
+    names = _file_names(dataset, images[image_column])
 
     found = Found(has_table=True)
     if caption_column is None:
@@ -189,12 +218,15 @@ def read_dataset(
     for index in range(len(dataset)):
         label = f"{name}/{names[index]}" if has_shards and names else f"{name}, row {index}"
         row = {column: cells[index] for column, cells in values.items()}
-        caption = row.pop(caption_column, None)
+        caption = None if caption_column is None else row.pop(caption_column, None)
         try:
-            captions = clean_captions(label_names[caption] if label_names and caption is not None else caption, label)
+            if label_names and caption is not None:  # A ClassLabel column holds numbers that stand for names.
+                caption = label_names[caption]
+            captions = clean_captions(caption, label)
             if not captions:
                 request.check_has_no_other_caption(row, caption_column, label)
-            file_name = (names[index] if names else None) or f"{index:09d}"
+            stored_name = names[index] if names else None
+            file_name = stored_name or f"{index:09d}"
             image = _Cell(label, images[image_column], index)
             example = Example(file_name, image, *request.or_fallback(captions, source, label), columns=row)
             for key, column in paired_columns.items():

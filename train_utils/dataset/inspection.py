@@ -27,20 +27,25 @@ Result = tuple[tuple[int, int], dict[str, str], bool] | str  # Size, hashes and 
 
 
 def shape_mismatch(name: str, size: tuple[int, int], image_name: str, image_size: tuple[int, int]) -> str | None:
-    """The problem, if a paired image cannot be laid over its image."""
-    (width, height), (image_width, image_height) = size, image_size
+    """Describe the problem, if a paired image cannot be laid over its image."""
+    width, height = size
+    image_width, image_height = image_size
     if abs(math.log(image_width * height / (image_height * width))) <= math.log(MAX_ASPECT_MISMATCH):
         return None
     return f"{name}: its shape {width}x{height} cannot line up with {image_width}x{image_height} of {image_name}"
 
 
 def _measure(file: ImageFile, apply_profile: bool, cache: Cache, memo: Memo) -> Facts:
-    """Only a whole decode shows that a file is whole. The cache spares that for a file that has only been moved."""
-    stamp, data = file.stamp(), read_bytes(file)
-    key = hash_values("size", digest := content_hash(data), apply_profile)
-    if (entry := cache.read(key)) is None:
+    """Decode a file, since only that shows that it is whole. The cache spares this for one that has only moved."""
+    stamp = file.stamp()
+    data = read_bytes(file)
+    digest = content_hash(data)
+    key = hash_values("size", digest, apply_profile)
+    entry = cache.read(key)
+    if entry is None:
         image = decode(data, file.label, apply_profile=apply_profile)
-        cache.write(key, entry := {"facts": torch.tensor([*image.size, image.mode == "RGBA"])})
+        entry = {"facts": torch.tensor([*image.size, image.mode == "RGBA"])}
+        cache.write(key, entry)
     width, height, has_alpha = entry["facts"].tolist()
     facts = digest, width, height, bool(has_alpha)
     if stamp:
@@ -49,15 +54,17 @@ def _measure(file: ImageFile, apply_profile: bool, cache: Cache, memo: Memo) -> 
 
 
 def _check(example: Example, facts_of: Callable[[ImageFile, bool], Facts | None]) -> Result | None:
-    """None if the facts of one of its files are not known."""
-    if (own := facts_of(example.image, True)) is None:
+    """Check an example's images against each other. Returns None if the facts of one of its files are not known."""
+    facts = facts_of(example.image, True)
+    if facts is None:
         return None
-    digest, width, height, has_alpha = own
+    digest, width, height, has_alpha = facts
     hashes = {"image": digest}
     for key, file in example.paired.items():
-        if (other := facts_of(file, False)) is None:
+        paired_facts = facts_of(file, False)
+        if paired_facts is None:
             return None
-        hashes[key], other_width, other_height, _ = other
+        hashes[key], other_width, other_height, _ = paired_facts
         if problem := shape_mismatch(file.label, (other_width, other_height), example.name, (width, height)):
             return problem
     return (width, height), hashes, has_alpha
@@ -84,10 +91,11 @@ def _check_all(examples: Sequence[Example], cache: Cache, memo: Memo, workers: i
 
 
 def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> None:
-    """Leaves the usable examples in `found`, with their sizes and hashes filled in."""
+    """Check every image, and leave the usable examples in `found`, with their sizes and hashes filled in."""
     with cache.memo("images") as memo, ranks.together():
         results = _check_all(ranks.my_share(found.examples), cache, memo, opts.dataloader_num_workers)
-    usable, problems = [], found.problems
+    usable = []
+    problems = found.problems
     for example, result in zip(found.examples, ranks.gather_shares(results), strict=True):
         if isinstance(result, str):
             problems.append(result)
@@ -96,13 +104,13 @@ def inspect(found: Found, cache: Cache, opts: DatasetOptions, where: str) -> Non
             usable.append(example)
 
     listed = "".join(f"\n  {problem}" for problem in problems[:MAX_LISTED])
-    listed += f"\n  and {len(problems) - MAX_LISTED:,} more" * (len(problems) > MAX_LISTED)
+    if len(problems) > MAX_LISTED:
+        listed += f"\n  and {len(problems) - MAX_LISTED:,} more"
     if problems and not (opts.skip_bad_images and usable):
         hint = " (--skip_bad_images leaves such images out)" if usable else ""
-        message = (
-            f"{problems[0]}{hint}" if len(problems) == 1 else f"{len(problems)} problems in {where}{hint}:{listed}"
-        )
-        raise TrainingError(message, on_every_rank=True)
+        if len(problems) == 1:
+            raise TrainingError(f"{problems[0]}{hint}", on_every_rank=True)
+        raise TrainingError(f"{len(problems)} problems in {where}{hint}:{listed}", on_every_rank=True)
     if problems:
         warn(f"skipping {len(problems)} of {len(problems) + len(usable)} images:{listed}")
     if not usable:

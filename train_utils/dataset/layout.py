@@ -17,9 +17,9 @@ from .masks import has_colour, is_two_toned
 DATE_OR_CAMERA = r"\d\d?_\d\d?_\d{2,4}$|\d{3}_(?:CANON|FUJI|PANA)$"
 KOHYA_FOLDER = re.compile(rf"(?!{DATE_OR_CAMERA})([1-9]\d{{0,2}})_(.+)")  # Not 2024_holiday, and not 01_first.
 NUMBERED_FOLDER = re.compile(r"(\d+)_.+")
-GUIDES = "masks?|depth|canny|edges|controls?|conditioning"
-GUIDE_FOLDER = re.compile(rf"({GUIDES})([-_ ]?(images|maps))?", re.IGNORECASE)
-GUIDE_ENDING = re.compile(rf"[-_.]({GUIDES})$", re.IGNORECASE)
+MASK_WORDS = "masks?|depth|canny|edges|controls?|conditioning"  # Control maps count as masks here.
+MASK_FOLDER = re.compile(rf"({MASK_WORDS})([-_ ]?(images|maps))?", re.IGNORECASE)
+MASK_ENDING = re.compile(rf"[-_.]({MASK_WORDS})$", re.IGNORECASE)
 ONETRAINER_ENDING = re.compile(r"-(mask|cond)label$", re.IGNORECASE)
 CLASS_FOLDER = re.compile(r"(reg|regulari[sz]ation|class)([-_ ]?(images?|imgs?|data|dir))?", re.IGNORECASE)
 CLASS_IMAGE = re.compile(r"class-\d{5}\.png|\d+-[0-9a-f]{40}\.jpg")  # As we and diffusers name them.
@@ -42,20 +42,25 @@ def _other_role(name: str, runs: set[PurePosixPath]) -> tuple[str, str] | None:
             return str(folder), "a run's sample images"
         if CLASS_FOLDER.fullmatch(folder.name):
             return str(folder), "regularization images, for DreamBooth's --class_data_dir"
-    return (str(path.parent), "generated class images") if "/" in name and CLASS_IMAGE.fullmatch(path.name) else None
+    if "/" in name and CLASS_IMAGE.fullmatch(path.name):
+        return str(path.parent), "generated class images"
+    return None
 
 
 def check_is_one_dataset(listing: Listing, *, reads_repeats: bool) -> None:
     """Refuse a project's root, such as the kohya GUI's with img/, reg/ and model/."""
     runs = _runs_in(listing)
     # Images have one role if they share a folder and a kind of name, so one of them stands for all.
-    split = (name.rpartition("/") for name in listing.images)
-    kinds = {(folder, bool(CLASS_IMAGE.fullmatch(file))): folder + slash + file for folder, slash, file in split}
-    roles = {name: _other_role(name, runs) for name in kinds.values()}
+    representatives = {}
+    for name in listing.images:
+        folder, _, file = name.rpartition("/")
+        representatives[folder, bool(CLASS_IMAGE.fullmatch(file))] = name
+    roles = {name: _other_role(name, runs) for name in representatives.values()}
     subject = [PurePosixPath(name) for name, role in roles.items() if role is None]
+    others = dict(role for role in roles.values() if role)
     tops = sorted({path.parts[0] if len(path.parts) > 1 else "" for path in subject})
     choice = f"give {listing.root / tops[0]} as the data folder" if len(tops) == 1 and tops[0] else None
-    if subject and (others := dict(filter(None, roles.values()))):
+    if subject and others:
         meanings = ", and ".join(f"{folder} could be more of the subject or {role}" for folder, role in others.items())
         raise TrainingError(
             f"in {listing.root}, {meanings}. To leave such images out, {choice or 'move them out of the data folder'}; "
@@ -66,36 +71,37 @@ def check_is_one_dataset(listing: Listing, *, reads_repeats: bool) -> None:
         raise TrainingError(f"{listing.root} is a kohya project, whose repeats would be lost here; {choice}")
 
 
-def _is_guide(listing: Listing, name: str, plain_stems: set[str]) -> bool:
+def _is_mask_or_control(listing: Listing, name: str, plain_stems: set[str]) -> bool:
     """Whether it is a mask or control map of another image. One with a caption may be a photo of a mask."""
     path = without_suffix(name)
     if ONETRAINER_ENDING.search(path):
         return True
-    base = GUIDE_ENDING.sub("", path)
-    if _in_guide_folder(name):
+    base = MASK_ENDING.sub("", path)
+    if _in_mask_folder(name):
         return stem_of(name) in plain_stems or base.rpartition("/")[2] in plain_stems
     is_beside_its_image = base != path and bool(listing.images_with_stem(base) or base in listing.files)
     return is_beside_its_image and not any(listing.find(path + suffix) for suffix in CAPTION_SUFFIXES)
 
 
-def _in_guide_folder(name: str) -> bool:
-    return any(map(GUIDE_FOLDER.fullmatch, name.split("/")[:-1]))
+def _in_mask_folder(name: str) -> bool:
+    folders = name.split("/")[:-1]
+    return any(MASK_FOLDER.fullmatch(folder) for folder in folders)
 
 
-def guides_in(listing: Listing, request: Request) -> set[str]:
-    """The images that are named as masks or control maps of others, unless the request is to train on those."""
+def masks_and_controls_in(listing: Listing, request: Request) -> set[str]:
+    """Find the images that are named as masks or control maps of others, unless the request is to train on those."""
     if request.mask_like_files == "train":
         labels = {name for name in listing.images if ONETRAINER_ENDING.search(without_suffix(name))}
         return labels if request.wants_masks else set()
-    plain_stems = {stem_of(name) for name in listing.images if not _in_guide_folder(name)}
-    return {name for name in listing.images if _is_guide(listing, name, plain_stems)}
+    plain_stems = {stem_of(name) for name in listing.images if not _in_mask_folder(name)}
+    return {name for name in listing.images if _is_mask_or_control(listing, name, plain_stems)}
 
 
-def _guide_kind(name: str) -> str:
-    """The words that make it a guide, and its file type. One tool has written all the files of one kind."""
+def _mask_kind(name: str) -> str:
+    """The words that mark it as a mask or control map, and its file type. One tool wrote all the files of a kind."""
     *folders, stem = without_suffix(name).lower().split("/")
-    words = [folder for folder in folders if GUIDE_FOLDER.fullmatch(folder)]
-    return " ".join([*words, *GUIDE_ENDING.findall(stem), suffix_of(name)])
+    words = [folder for folder in folders if MASK_FOLDER.fullmatch(folder)]
+    return " ".join([*words, *MASK_ENDING.findall(stem), suffix_of(name)])
 
 
 def _could_be_a_photo(path: str, kind: str) -> bool:
@@ -108,12 +114,12 @@ def _could_be_a_photo(path: str, kind: str) -> bool:
     return "depth" not in kind and not is_two_toned(image)
 
 
-def check_guides_are_not_photos(listing: Listing, guides: Collection[str]) -> None:
-    """A name alone does not tell the mask of face.jpg from a photo of a face mask."""
+def check_masks_are_not_photos(listing: Listing, masks_and_controls: Collection[str]) -> None:
+    """Refuse masks that look like photos. A name does not tell the mask of face.jpg from a photo of a face mask."""
     by_kind = defaultdict(list)
-    for name in sorted(guides):
+    for name in sorted(masks_and_controls):
         if not ONETRAINER_ENDING.search(without_suffix(name)):  # Nobody names a photo so.
-            by_kind[_guide_kind(name)].append(name)
+            by_kind[_mask_kind(name)].append(name)
     doubtful = []
     for kind, names in by_kind.items():
         stride = math.ceil(len(names) / MOST_LOOKED_AT)
@@ -126,7 +132,7 @@ def check_guides_are_not_photos(listing: Listing, guides: Collection[str]) -> No
 
 
 def kohya_folder(name: str) -> re.Match[str] | None:
-    """Its groups are the repeats and the caption."""
+    """Match an image's top folder as kohya's <repeats>_<caption>, which are the match's two groups."""
     return KOHYA_FOLDER.fullmatch(name.split("/")[0]) if "/" in name else None
 
 
@@ -137,7 +143,8 @@ def has_no_repeats(name: str) -> bool:
 def check_numbers_are_repeats(root: Path, images: Collection[str]) -> None:
     """Refuse subfolders whose numbers may only put them in order, as 0_front, 1_side and 2_back do."""
     folders = {name.partition("/")[0] for name in images if "/" in name}
-    numbered = sorted((int(match[1]), match[0]) for match in map(NUMBERED_FOLDER.fullmatch, folders) if match)
+    matches = [NUMBERED_FOLDER.fullmatch(folder) for folder in folders]
+    numbered = sorted((int(match[1]), match[0]) for match in matches if match)
     numbers = [number for number, _ in numbered]
     names = [name for _, name in numbered]
     counts_up = len(numbers) >= SHORTEST_COUNT and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
@@ -150,23 +157,34 @@ def check_numbers_are_repeats(root: Path, images: Collection[str]) -> None:
         )
 
 
-def own_kohya_name(root: Path, images: Collection[str], request: Request) -> re.Match[str] | None:
-    """The repeats and the caption in the data folder's own name, unless its subfolders give theirs."""
+def kohya_root(root: Path, images: Collection[str], request: Request) -> re.Match[str] | None:
+    """Match the data folder's own name as <repeats>_<caption>, unless its subfolders give theirs."""
     if request.folder_repeats != "auto" or any(map(kohya_folder, images)):
         return None
     return KOHYA_FOLDER.fullmatch(composed(os.path.basename(os.path.abspath(root))))
 
 
+def _folders_by_kind(images: list[str]) -> tuple[list[str], list[str], list[str]]:
+    """List the top folders that are named as kohya's, the other top folders, and deeper ones named as kohya's."""
+    kohya = set()
+    plain = set()
+    nested = set()
+    one_image_per_folder = {name.rpartition("/")[0]: name for name in images}
+    for name in one_image_per_folder.values():
+        *parts, _ = name.split("/")
+        if kohya_folder(name):
+            kohya.add(parts[0])
+        else:
+            plain.add(parts[0] if parts else "loose images")
+        for depth in range(1, len(parts)):
+            if KOHYA_FOLDER.fullmatch(parts[depth]):
+                nested.add("/".join(parts[: depth + 1]))
+    return sorted(kohya), sorted(plain), sorted(nested)
+
+
 def explain_repeats(root: Path, images: list[str], *, are_read: bool) -> None:
     """Say how each folder that kohya would read as <repeats>_<caption> is read here."""
-    folders: dict[str, set[str]] = defaultdict(set)
-    for name in {name.rpartition("/")[0]: name for name in images}.values():  # One of each folder.
-        *parts, _ = name.split("/")
-        folders["kohya" if kohya_folder(name) else "plain"].add(parts[0] if parts else "loose images")
-        folders["nested"].update(
-            "/".join(parts[: i + 1]) for i, p in enumerate(parts) if i and KOHYA_FOLDER.fullmatch(p)
-        )
-    kohya, plain, nested = (sorted(folders[kind]) for kind in ("kohya", "plain", "nested"))
+    kohya, plain, nested = _folders_by_kind(images)
     if kohya and not are_read:
         warn(f"with a metadata file, the numbers of {listed(kohya)} are not read as repeats; use --repeats")
     elif kohya:
@@ -180,5 +198,6 @@ def explain_repeats(root: Path, images: list[str], *, are_read: bool) -> None:
         )
     if nested:
         warn(f"repeats are read only from the data folder's own subfolders, and not from {listed(nested)}")
-    if not are_read and KOHYA_FOLDER.fullmatch(own_name := root.absolute().name):
-        warn(f"with a metadata file, the number of {own_name} is not read as repeats; use --repeats")
+    root_name = root.absolute().name
+    if not are_read and KOHYA_FOLDER.fullmatch(root_name):
+        warn(f"with a metadata file, the number of {root_name} is not read as repeats; use --repeats")

@@ -1,4 +1,4 @@
-"""A folder's files, and an account of them: each is used, known litter, or named in a warning."""
+"""A folder's files, and an account of them: each is used, a known junk file, or named in a warning."""
 
 import os
 import re
@@ -15,7 +15,7 @@ UNSUPPORTED_IMAGES = {".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 SHARD_SUFFIXES = (".tar", ".tar.gz")
-LITTER = re.compile(  # Hidden files, what systems leave behind, and the caches of kohya and ai-toolkit.
+JUNK = re.compile(  # Hidden files, what systems leave behind, and the caches of kohya and ai-toolkit.
     r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|.*Zone\.Identifier"
     r"|.*\.npz|metadata_cache\.json|_latent_cache|_t_e_cache",
     re.IGNORECASE | re.DOTALL,
@@ -37,19 +37,46 @@ def stem_of(name: str) -> str:
 
 
 def _printable(path: str) -> str:
-    """A ZIP file from Windows can leave names that are not UTF-8, which no page or log could hold."""
+    """Escape bytes that are not UTF-8, which a ZIP file from Windows can leave and no page or log could hold."""
     return path if path.isascii() else composed(os.fsencode(path).decode(errors="backslashreplace"))
 
 
 def existing_folder(location: str, what: str) -> Path:
     folder = Path(location).expanduser()
     if not folder.is_dir():
-        raise TrainingError(f"{what} {location}: {'not a folder' if folder.exists() else 'no such folder'}")
+        problem = "not a folder" if folder.exists() else "no such folder"
+        raise TrainingError(f"{what} {location}: {problem}")
     return folder
 
 
+def _walk(root: Path, excluded: Iterable[str | Path], excluded_real_paths: Container[str]) -> dict[str, str]:
+    """Map each file's relative name to its path, as text: for a million files, Paths take longer than the walk."""
+    files = {}
+    visited = {os.path.realpath(os.path.expanduser(folder)) for folder in excluded}
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    def is_wanted(folder: Path) -> bool:
+        real_path = os.path.realpath(folder)
+        return not (JUNK.fullmatch(folder.name) or real_path in visited or real_path in excluded_real_paths)
+
+    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
+        visited.add(os.path.realpath(folder))
+        parts = Path(folder).relative_to(root).parts
+        if len(parts) > MAX_DEPTH:
+            raise TrainingError(f"{root / parts[0]} is more than {MAX_DEPTH} folders deep")
+        subfolders[:] = [name for name in sorted(subfolders) if is_wanted(Path(folder, name))]
+        name_prefix = "".join(f"{part}/" for part in parts)
+        path_prefix = os.path.join(folder, "")
+        for name in sorted(names):
+            if not JUNK.fullmatch(name):
+                files[_printable(name_prefix + name)] = path_prefix + name
+    return files
+
+
 class Listing:
-    """By relative name, without litter and without the `excluded` folders.
+    """A folder's files by relative name, without junk files and without the `excluded` folders.
 
     `excluded_real_paths` are more of those, resolved once by a caller that lists many folders.
     """
@@ -58,23 +85,7 @@ class Listing:
         self, root: Path, excluded: Iterable[str | Path] = (), excluded_real_paths: Container[str] = ()
     ) -> None:
         self.root = root
-        self.files: dict[str, str] = {}  # Paths as text: for a million files, making a Path takes longer than the walk.
-        visited = {os.path.realpath(os.path.expanduser(folder)) for folder in excluded}
-
-        def fail(error: OSError) -> None:
-            raise error
-
-        def is_wanted(folder: Path) -> bool:
-            real_path = os.path.realpath(folder)
-            return not (LITTER.fullmatch(folder.name) or real_path in visited or real_path in excluded_real_paths)
-
-        for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
-            visited.add(os.path.realpath(folder))
-            if len((prefix := Path(folder).relative_to(root)).parts) > MAX_DEPTH:
-                raise TrainingError(f"{root / prefix.parts[0]} is more than {MAX_DEPTH} folders deep")
-            subfolders[:] = [name for name in sorted(subfolders) if is_wanted(Path(folder, name))]
-            relative, whole = "".join(f"{part}/" for part in prefix.parts), os.path.join(folder, "")
-            self.files |= {_printable(relative + n): whole + n for n in sorted(names) if not LITTER.fullmatch(n)}
+        self.files = _walk(root, excluded, excluded_real_paths)
         suffixes = IMAGES | UNSUPPORTED_IMAGES
         self.images = [name for name in self.files if suffix_of(name) in suffixes]
         self._by_stem: dict[str, list[str]] = defaultdict(list)  # Keyed by the whole path without its suffix.
@@ -85,25 +96,29 @@ class Listing:
         self.unused: list[str] = []  # The paths that warnings have named.
 
     def find(self, name: str) -> str | None:
-        """In any letter case if need be, as on the system where the name may have been typed."""
+        """Find a file's name, in any letter case if need be, as on the system where it may have been typed."""
         return name if name in self.files else self._by_lower_case.get(name.lower())
 
     def images_with_stem(self, stem: str) -> list[str]:
         return [name for name in self._by_stem.get(stem, []) if suffix_of(name) in IMAGES]
 
     def use(self, name: str) -> str:
-        """Also for a file that an error will name."""
+        """Mark a file as accounted for, and return its path. Call it also for a file that an error will name."""
         self._accounted_for.add(name)
         return self.files.get(name) or str(self.root / name)
 
     def leave_out(self, names: Sequence[str], noun: str, why: str) -> None:
-        if names := [name for name in names if name not in self._accounted_for]:
-            verb = "is" if len(names) == 1 else "are"
-            warn(f"{counted(len(names), noun)} in {self.root} {verb} {why}: {listed(names)}")
-            self._accounted_for.update(names)
-            self.unused += [_printable((self.root / name).as_posix()) for name in names]
+        """Warn of those of `names` that are not accounted for yet, saying `why` they are left out."""
+        names = [name for name in names if name not in self._accounted_for]
+        if not names:
+            return
+        verb = "is" if len(names) == 1 else "are"
+        warn(f"{counted(len(names), noun)} in {self.root} {verb} {why}: {listed(names)}")
+        self._accounted_for.update(names)
+        self.unused += [_printable((self.root / name).as_posix()) for name in names]
 
     def name_the_rest(self) -> None:
+        """Warn of every file that is not accounted for, by kind."""
         rest = [name for name in self.files if name not in self._accounted_for]
 
         def having(suffixes: Sequence[str]) -> list[str]:

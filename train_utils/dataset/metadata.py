@@ -20,15 +20,20 @@ Rows = list[tuple[str, dict[str, Any]]]  # Each with its place in the file, for 
 
 
 def read_metadata(path: Path, image_column: str) -> tuple[Rows, list[str]]:
-    """The rows, with plain column names, and a problem for each row that cannot be read."""
-    suffix, readers = path.suffix.lower(), {".jsonl": _read_jsonl, ".json": _read_json, ".parquet": _read_parquet}
+    """Read the rows, with plain column names. Also returns a problem for each row that cannot be read."""
+    suffix = path.suffix.lower()
+    readers = {".jsonl": _read_jsonl, ".json": _read_json, ".parquet": _read_parquet}
     if suffix in (".csv", ".tsv"):
         rows, problems = _read_csv(path, image_column)
     elif suffix in readers:
         rows, problems = readers[suffix](path)
     else:
         raise TrainingError(f"{path}: a metadata file is .jsonl, .json, .csv, .tsv or .parquet")
-    return [(place, {plain_name(key): value for key, value in row.items()}) for place, row in rows], problems
+    return [(place, _with_plain_names(row)) for place, row in rows], problems
+
+
+def _with_plain_names(row: dict[str, Any]) -> dict[str, Any]:
+    return {plain_name(column): value for column, value in row.items()}
 
 
 def _read_parquet(path: Path) -> tuple[Rows, list[str]]:
@@ -40,7 +45,8 @@ def _read_parquet(path: Path) -> tuple[Rows, list[str]]:
 
 
 def _read_jsonl(path: Path) -> tuple[Rows, list[str]]:
-    rows, problems = [], []
+    rows = []
+    problems = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not line.strip():
             continue
@@ -58,12 +64,14 @@ def _read_jsonl(path: Path) -> tuple[Rows, list[str]]:
 
 
 def _row_for(name: str, value: Any) -> dict[str, Any]:
-    """From an object keyed by file name. kohya's has a `caption` and `tags`, and trains on both."""
+    """Make a row from an entry of an object keyed by file name. kohya's has a `caption` and `tags`, and uses both."""
     if not isinstance(value, dict):
         return {"file_name": name, "text": value}
     row = {"file_name": name, **value}
-    if isinstance(row.get("tags"), str) and isinstance(caption := row.get("caption", ""), str) and "text" not in row:
-        row["caption"] = ", ".join(filter(None, [caption, row.pop("tags")]))
+    caption = row.get("caption", "")
+    if isinstance(caption, str) and isinstance(row.get("tags"), str) and "text" not in row:
+        tags = row.pop("tags")
+        row["caption"] = ", ".join(part for part in (caption, tags) if part)
     return row
 
 
@@ -79,28 +87,34 @@ def _read_json(path: Path) -> tuple[Rows, list[str]]:
     return [(f"{path}, entry {number}", row) for number, row in enumerate(content, 1)], []
 
 
+def _cells_of(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
 def _find_header(lines: list[str], path: Path, image_column: str) -> tuple[int, str]:
-    """The header is the first row that names a file column. The separator is the one that makes it so."""
+    """Find the first line that names a file column. Returns its index, and the separator that gives it most cells."""
+    file_columns = (*FILE_COLUMNS, plain_name(image_column))
     for index, line in enumerate(lines[:50]):
-        splits = {
-            separator: next(csv.reader([line], delimiter=separator, skipinitialspace=True), []) for separator in ",;\t|"
-        }
+        splits = {separator: _cells_of(line, separator) for separator in ",;\t|"}
         separator = max(splits, key=lambda candidate: len(splits[candidate]))
         names = [plain_name(cell) for cell in splits[separator]]
-        if any(name in (*FILE_COLUMNS, plain_name(image_column)) or name.endswith("_file_name") for name in names):
+        if any(name in file_columns or name.endswith("_file_name") for name in names):
             return index, separator
     raise TrainingError(f"{path} has no header row with a file_name column")
 
 
 def _read_csv(path: Path, image_column: str) -> tuple[Rows, list[str]]:
     lines = list(io.StringIO(read_text(path)))
-    rows, problems, number = [], [], 1
+    rows = []
+    problems = []
+    number = 1  # Of the line on which the next row starts.
     try:
         start, separator = _find_header(lines, path, image_column)
         reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
         header = [plain_name(name) for name in next(reader)]
-        for name in {name for name in header if name and header.count(name) > 1}:
-            raise TrainingError(f"{path} has two columns named {name}")
+        for name in header:
+            if name and header.count(name) > 1:
+                raise TrainingError(f"{path} has two columns named {name}")
         while header and not header[-1]:
             header.pop()
         number = start + reader.line_num + 1
@@ -110,7 +124,8 @@ def _read_csv(path: Path, image_column: str) -> tuple[Rows, list[str]]:
                     f"{path}, line {number}: more cells than columns; put quotes around text with {separator!r}"
                 )
             elif any(cell.strip() for cell in cells):
-                row = {name: cell for name, cell in zip(header, cells + [""] * len(header), strict=False) if name}
+                padded = cells + [""] * len(header)
+                row = {name: cell for name, cell in zip(header, padded, strict=False) if name}
                 rows.append((f"{path}, line {number}", row))
             number = start + reader.line_num + 1
     except csv.Error as error:

@@ -26,7 +26,10 @@ class _Claim(NamedTuple):
 
 
 class PairedFolders:
-    """Matches by stem. One serves all subsets, so that it lists a folder once and sees two of them claim one file."""
+    """Pairs images with files in other folders, by stem.
+
+    One serves all subsets, so that it lists a folder once and sees two of them claim one file.
+    """
 
     def __init__(self, tolerated: Collection[str]) -> None:
         self._tolerated = tolerated
@@ -40,8 +43,10 @@ class PairedFolders:
         return self._listings[real_path]
 
     def attach(self, found: Found, paired: Iterable[PairedImage], inherited: Collection[str]) -> None:
-        """Pair one subset's examples; those that cannot be become problems. `inherited` has the keys of the paired
-        images whose folder the subset takes from the run."""
+        """Pair one subset's examples; those that cannot be paired become problems.
+
+        `inherited` has the keys of the paired images whose folder the subset takes from the run.
+        """
         listings = [(spec, self._listing(spec.folder, spec.folder_flag)) for spec in paired if spec.folder]
         namesakes = defaultdict(set)
         for example in found.examples:
@@ -59,7 +64,7 @@ class PairedFolders:
             self._claim(complete, spec, is_inherited=spec.key in inherited)
 
     def _claim(self, examples: Iterable[Example], spec: PairedImage, *, is_inherited: bool) -> None:
-        """Subsets often number their files alike, and then an equal stem does not mean the same scene."""
+        """Refuse a paired file that another subset's image has claimed: subsets often number their files alike."""
         claims = {}
         clash = None
         for example in examples:
@@ -86,12 +91,17 @@ class PairedFolders:
 
 
 def _pair_for(example: Example, listing: Listing, namesakes: set[str]) -> ImageFile:
-    """In the same subfolder, or else at the top, if no other example could claim that one."""
-    label, stem = example.image.label, example.stem
+    """Find an example's pair: in the same subfolder, or else at the top, if no other example could claim that one."""
+    label = example.image.label
+    stem = example.stem
     names = listing.images_with_stem(without_suffix(example.name))
-    if not names and (names := listing.images_with_stem(stem)) and len(namesakes) > 1:
-        other = min(namesakes - {example.name})
-        raise TrainingError(f"{label}: {names[0]} in {listing.root} could belong to {other}; use the same subfolders")
+    if not names:
+        names = listing.images_with_stem(stem)
+        if names and len(namesakes) > 1:
+            other = min(namesakes - {example.name})
+            raise TrainingError(
+                f"{label}: {names[0]} in {listing.root} could belong to {other}; use the same subfolders"
+            )
     if len(names) != 1:
         count = "several images" if names else "no image"
         raise TrainingError(f"{label}: {listing.root} has {count} with the stem {stem}")

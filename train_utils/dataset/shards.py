@@ -27,9 +27,10 @@ RULES = (
 
 
 def shards_in(listing: Listing, subfolder: str = "") -> list[str]:
-    """Those of the train split, if their names or folders give splits."""
-    files = () if listing.images else listing.files
-    names = [name for name in files if name.endswith(SHARD_SUFFIXES) and Path(name).is_relative_to(subfolder)]
+    """List the shards of a folder without loose images: only the train split's, if their paths give splits."""
+    if listing.images:
+        return []
+    names = [name for name in listing.files if name.endswith(SHARD_SUFFIXES) and Path(name).is_relative_to(subfolder)]
     train = [name for name in names if re.search(r"(?<![a-z])train(?![a-z])", name, re.IGNORECASE)]
     if train and train != names:
         say(f"Reading the train split of {listing.root}, not {listed([name for name in names if name not in train])}.")
@@ -37,7 +38,7 @@ def shards_in(listing: Listing, subfolder: str = "") -> list[str]:
 
 
 def _sample_and_suffix(member: tarfile.TarInfo) -> tuple[str, str] | None:
-    """None for what is no part of a sample, such as a folder or a hidden file."""
+    """Split a file's name at its first dot. None for what is no part of a sample, such as a folder or hidden file."""
     folder, slash, name = member.name.rpartition("/")
     stem, _, suffix = name.partition(".")
     if member.isfile() and suffix and stem and not stem.startswith("__"):
@@ -61,7 +62,7 @@ def _content(archive: tarfile.TarFile, member: tarfile.TarInfo, suffix: str, sha
 
 
 def _files(shard: str) -> Iterator[tuple[str, str, Any]]:
-    """For each file: its sample's name, its suffix and its content."""
+    """Yield each file's sample name, suffix and content."""
     try:
         with tarfile.open(shard) as archive:
             for member in archive:
@@ -77,10 +78,12 @@ def _files(shard: str) -> Iterator[tuple[str, str, Any]]:
 
 
 def _samples(shard: str) -> Iterator[tuple[str, list[str], dict[str, Any]]]:
-    """For each sample: its name, its sorted suffixes, and its files' contents by suffix."""
+    """Yield each sample's name, sorted suffixes, and files' contents by suffix."""
     for name, group in groupby(_files(shard), key=lambda file: file[0]):
         files = list(group)
-        yield name, sorted(suffix for _, suffix, _ in files), {suffix: content for _, suffix, content in files}
+        suffixes = sorted(suffix for _, suffix, _ in files)
+        contents = {suffix: content for _, suffix, content in files}
+        yield name, suffixes, contents
 
 
 def _type_of(values: list[Any], field: str, shard: str) -> pyarrow.DataType:
@@ -113,17 +116,20 @@ def check_shards(shards: Sequence[str], cache: Cache) -> pyarrow.Schema:
     `datasets` takes its columns and their types from the first five samples. It would drop any other file without a
     word, and cut a later 0.5 down to a whole number.
     """
-    first, expected, _ = next((sample for shard in shards for sample in _samples(shard)), ("", [], None))
+    samples = (sample for shard in shards for sample in _samples(shard))
+    first, expected, _ = next(samples, ("", [], None))
+    samples.close()  # It holds a shard open.
     schema = pyarrow.schema([])
     for shard in progress(shards, "Checking shards", delay=1):
         key = hash_values("shard's schema", shard, stamp_of(shard), expected)
-        if (entry := cache.read(key)) is None:
+        entry = cache.read(key)
+        if entry is None:
             serialized = bytearray(_check_shard(shard, first, expected).serialize())
             entry = {"schema": torch.frombuffer(serialized, dtype=torch.uint8)}
             cache.write(key, entry)
-        own = pyarrow.ipc.read_schema(pyarrow.py_buffer(entry["schema"].numpy().tobytes()))
+        shard_schema = pyarrow.ipc.read_schema(pyarrow.py_buffer(entry["schema"].numpy().tobytes()))
         try:
-            schema = pyarrow.unify_schemas([schema, own], promote_options="permissive")
+            schema = pyarrow.unify_schemas([schema, shard_schema], promote_options="permissive")
         except pyarrow.ArrowException as error:
             raise TrainingError(f"a field of {shard} has another type in earlier shards ({summary(error)})") from error
     return schema

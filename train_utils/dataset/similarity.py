@@ -21,31 +21,39 @@ BLOCK = 1024
 
 
 def _thumbnail(example: Example, cache: Cache) -> Tensor:
-    if (entry := cache.read(key := hash_values("thumbnail", SIDE, example.hashes["image"]))) is None:
+    key = hash_values("thumbnail", SIDE, example.hashes["image"])
+    entry = cache.read(key)
+    if entry is None:
         image = on_background(open_image(example, "image")).resize((SIDE, SIDE), Image.Resampling.BOX)
-        cache.write(key, entry := {"pixels": to_tensor(image)})
+        entry = {"pixels": to_tensor(image)}
+        cache.write(key, entry)
     return entry["pixels"]
 
 
+def _unit_vectors(thumbnails: Tensor) -> Tensor:
+    centred = thumbnails - thumbnails.mean(dim=(2, 3), keepdim=True)
+    return F.normalize(centred.flatten(1), eps=1e-2)
+
+
 def correlations(thumbnails: Tensor, others: Tensor) -> Tensor:
-    """Of each with each, mirrored or not, whichever is higher."""
-    first, second, mirrored = (
-        F.normalize((each - each.mean(dim=(2, 3), keepdim=True)).flatten(1), eps=1e-2)
-        for each in (thumbnails, others, others.flip(-1))
-    )
-    return torch.maximum(first @ second.T, first @ mirrored.T)
+    """Correlate every thumbnail with every one of `others`, mirrored or not, whichever is higher."""
+    vectors = _unit_vectors(thumbnails)
+    as_they_are = vectors @ _unit_vectors(others).T
+    mirrored = vectors @ _unit_vectors(others.flip(-1)).T
+    return torch.maximum(as_they_are, mirrored)
 
 
 def near_duplicates(examples: Sequence[Example], cache: Cache, workers: int) -> list[str]:
-    """Each image that has a like one before it, as "that ~ this". Files with the same bytes count as one."""
-    examples = list({example.hashes["image"]: example for example in reversed(examples)}.values())[::-1][:MAX_COMPARED]
+    """List each image that has a like one before it, as "that ~ this". Files with the same bytes count as one."""
+    by_content = {example.hashes["image"]: example for example in reversed(examples)}  # The first file wins.
+    examples = list(reversed(by_content.values()))[:MAX_COMPARED]
     loaded = map_ahead(lambda example: _thumbnail(example, cache), examples, workers)
     thumbnails = torch.stack(list(progress(loaded, "Comparing images", total=len(examples), unit="image", delay=1)))
     pairs = []
     for start in range(0, len(examples), BLOCK):
-        values, nearest = (
-            correlations(thumbnails[start : start + BLOCK], thumbnails[: start + BLOCK]).tril(start - 1).max(1)
-        )
+        end = start + BLOCK
+        with_earlier = correlations(thumbnails[start:end], thumbnails[:end]).tril(start - 1)
+        values, nearest = with_earlier.max(dim=1)
         for row in (values >= SAME).nonzero().flatten().tolist():
             pairs.append(f"{examples[int(nearest[row])].label} ~ {examples[start + row].label}")
     return pairs

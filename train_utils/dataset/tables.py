@@ -39,7 +39,7 @@ def _columns(rows: Rows) -> list[str]:
 
 
 def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
-    """Relative to the table, or else to the data folder. kohya's tables leave out the suffix."""
+    """Find the file that a cell names, relative to the table or else to the data folder, with or without its suffix."""
     if not isinstance(value, str) or not value.strip():
         raise TrainingError(f"{place}: a file name is missing")
     written = composed(value.strip().replace("\\", "/"))
@@ -57,33 +57,42 @@ def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
             return listed
         if os.path.isfile(listing.root / name):
             return name
-        if len(by_stem := listing.images_with_stem(name)) == 1:
+        by_stem = listing.images_with_stem(name)  # kohya's tables leave out the suffix.
+        if len(by_stem) == 1:
             return by_stem[0]
     raise TrainingError(f"{place}: {value} does not exist")
 
 
 def _has_captions(table: Path, listing: Listing, request: Request) -> bool:
-    """For any of the folder's images."""
+    """Whether the table has a column of captions, and names any of the folder's images."""
     with suppress(TrainingError, OSError):
         rows, _ = read_metadata(table, request.image_column)
-        image_column = _file_column(request.image_column, columns := _columns(rows), str(table))
+        columns = _columns(rows)
+        image_column = _file_column(request.image_column, columns, str(table))
         wanted = [plain_name(request.caption_column)] if request.caption_column else CAPTION_COLUMNS
-        for place, row in rows if set(wanted) & set(columns) else ():
+        if not any(column in columns for column in wanted):
+            return False
+        for place, row in rows:
             with suppress(TrainingError):
                 return bool(_locate(listing, table, row.get(image_column), place))
     return False
 
 
+def _named_table(named: str, listing: Listing) -> Path:
+    candidates = (Path(named).expanduser(), listing.root / named)
+    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if path is None:
+        raise TrainingError(f"--metadata_file {named}: no such file, here or in {listing.root}")
+    for name, other in listing.files.items():
+        if os.path.basename(other) == path.name and path.samefile(other):
+            listing.use(name)
+    return path
+
+
 def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list[Path]:
-    """The one that is named; else imagefolder's; else any other, if nothing else in the folder gives captions."""
-    if named := request.metadata_file:
-        path = next((path for path in (Path(named).expanduser(), listing.root / named) if path.is_file()), None)
-        if path is None:
-            raise TrainingError(f"--metadata_file {named}: no such file, here or in {listing.root}")
-        for name, other in listing.files.items():
-            if os.path.basename(other) == path.name and path.samefile(other):
-                listing.use(name)
-        return [path]
+    """Find the tables to read: the one that is named; else imagefolder's; else any, if nothing else gives captions."""
+    if request.metadata_file:
+        return [_named_table(request.metadata_file, listing)]
     names = [name for name in listing.files if name.rpartition("/")[2].lower() in METADATA_FILES]
     if not names and not any(files.names_for(image) or kohya_folder(image) for image in listing.images):
         names = [
@@ -98,7 +107,8 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
             say(f"Reading {names[0]} as the metadata file.")
     by_folder: dict[str, str] = {}
     for name in names:
-        if (first := by_folder.setdefault(os.path.dirname(name), name)) != name:
+        first = by_folder.setdefault(os.path.dirname(name), name)
+        if first != name:
             raise TrainingError(
                 f"{listing.files[first]} and {name} describe the same folder; choose one with --metadata_file"
             )
@@ -106,14 +116,17 @@ def find_tables(listing: Listing, files: CaptionFiles, request: Request) -> list
 
 
 def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, request: Request, found: Found) -> None:
-    found.has_table, has_caption_files = True, any(map(files.names_for, listing.images))
+    """Add an example to `found` for each row of the tables, or a problem if the row cannot be used."""
+    found.has_table = True
+    has_caption_files = any(files.names_for(image) for image in listing.images)
     overridden: list[str] = []
     for table in tables:
         rows, problems = read_metadata(table, request.image_column)
         found.problems += problems
         if not rows:
             continue
-        columns, where = _columns(rows), str(table)
+        columns = _columns(rows)
+        where = str(table)
         image_column = _file_column(request.image_column, columns, where)
         caption_column = request.caption_column_in(columns, where, optional=has_caption_files)
         paired_columns = {
@@ -121,7 +134,8 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
             for spec in request.paired
             if not spec.folder
         }
-        file_columns = {image_column, *paired_columns.values(), *(c for c in columns if c.endswith("file_name"))}
+        file_columns = {column for column in columns if column.endswith("file_name")}
+        file_columns |= {image_column, *paired_columns.values()}
         if caption_column is None:
             found.unread_columns += [column for column in columns if column not in file_columns]
         for place, row in rows:
@@ -130,17 +144,20 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
                     listing.use(_locate(listing, table, row.get(column), place))
             try:
                 name = _locate(listing, table, row.get(image_column), place)
-                captions, source = clean_captions(row.get(caption_column or ""), place), table.name
+                captions = clean_captions(row.get(caption_column or ""), place)
+                source = table.name
                 if captions:
                     overridden += files.names_for(name)
                 else:
                     request.check_has_no_other_caption(row, caption_column, place)
-                    captions, source = files.read(name), CAPTION_FILES
+                    captions = files.read(name)
+                    source = CAPTION_FILES
                 extra = {key: value for key, value in row.items() if key not in file_columns and key != caption_column}
                 captions, source = request.or_fallback(captions, source, f"{place} ({name})")
                 example = Example(name, LocalImage(listing.use(name)), captions, source, columns=extra)
                 for key, column in paired_columns.items():
-                    example.paired[key] = LocalImage(listing.use(_locate(listing, table, row.get(column), place)))
+                    paired_name = _locate(listing, table, row.get(column), place)
+                    example.paired[key] = LocalImage(listing.use(paired_name))
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
                 found.problems.append(str(error))
