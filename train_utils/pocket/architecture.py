@@ -88,12 +88,12 @@ def build_text_encoder(
         projection_dim=size.text_widths[index],
         num_hidden_layers=size.text_layers[index],
         num_attention_heads=size.text_heads[index],
-        hidden_act=("quick_gelu", "gelu")[index],
+        hidden_act="quick_gelu" if index == 0 else "gelu",
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
-    return CLIPTextModelWithProjection(config) if index else CLIPTextModel(config)
+    return CLIPTextModel(config) if index == 0 else CLIPTextModelWithProjection(config)
 
 
 def build_tokenizer(words: Iterable[str]) -> CLIPTokenizer:
@@ -102,8 +102,10 @@ def build_tokenizer(words: Iterable[str]) -> CLIPTokenizer:
     learner.train_from_iterator(words, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
     merges = [tuple(pair) for pair in json.loads(learner.to_str())["model"]["merges"]]
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens = [*alphabet, *(byte + "</w>" for byte in alphabet), *("".join(pair) for pair in merges)]
-    vocabulary = {token: i for i, token in enumerate(dict.fromkeys([*tokens, "<|startoftext|>", "<|endoftext|>"]))}
+    word_endings = [byte + "</w>" for byte in alphabet]
+    merged = ["".join(pair) for pair in merges]
+    tokens = dict.fromkeys([*alphabet, *word_endings, *merged, "<|startoftext|>", "<|endoftext|>"])
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     return CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=77)
 
 
@@ -115,7 +117,8 @@ def build_scheduler() -> EulerDiscreteScheduler:
 
 def sdxl_skeletons() -> dict[str, Any]:
     """The UNet and text encoders at their real size, without weights and without the Hub."""
-    size, tokenizer = Dimensions(), build_tokenizer([])
+    size = Dimensions()
+    tokenizer = build_tokenizer([])
     with torch.device("meta"):
         encoders = [build_text_encoder(size, tokenizer, index) for index in (0, 1)]
         return {"unet": build_unet(size), "text_encoder": encoders[0], "text_encoder_2": encoders[1]}

@@ -1,4 +1,4 @@
-"""What each script does when it is given neither data nor a real model: a small lesson for the pocket model."""
+"""What each script does when it is given neither data nor a real model: train the pocket model on demo data."""
 
 import io
 from collections.abc import Callable, Mapping, Sequence
@@ -17,12 +17,13 @@ from ..options.trial import POCKET
 from .shapes import BACKGROUNDS, COLOURS, Scene
 
 Given = Mapping[str, Any]
-Lesson = Callable[[Path], dict[str, Any]]  # Writes its data into a folder, and returns the options that train on it.
+Lesson = Callable[[Path], dict[str, Any]]  # Writes demo data into a folder, and returns the options that train on it.
 
-SUBJECT_FILL, SUBJECT_CORE = (30, 215, 215), (240, 60, 170)
+SUBJECT_FILL = (30, 215, 215)
+SUBJECT_CORE = (240, 60, 170)
 STYLE_GROUND = (250, 170, 190)
-# A new input starts with zero weights, which need long steps to grow within a short lesson.
-NEW_INPUT_LESSON = {"learning_rate": 4e-3, "adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
+# A new input starts with zero weights, which need long steps to grow within a short demo.
+NEW_INPUT_OPTIONS = {"learning_rate": 4e-3, "adam_beta2": 0.95, "lr_scheduler": "linear", "lr_warmup_steps": 20}
 
 
 def scenes(count: int, seed: int) -> list[Scene]:
@@ -31,10 +32,14 @@ def scenes(count: int, seed: int) -> list[Scene]:
 
 
 def write_image(path: Path, image: Image.Image, caption: str | None = None) -> str:
-    """A PNG and its caption file. Several processes may call it at once, and what is already so stays untouched."""
-    if caption and not ((file := path.with_suffix(".txt")).exists() and read_text(file) == caption):
-        write_text(file, caption)
-    if not (path.exists() and Image.open(io.BytesIO(path.read_bytes())).tobytes() == image.tobytes()):
+    """Write a PNG and its caption file, unless they are already so. Several processes may call it at once."""
+    if caption:
+        caption_file = path.with_suffix(".txt")
+        has_caption = caption_file.exists() and read_text(caption_file) == caption
+        if not has_caption:
+            write_text(caption_file, caption)
+    has_image = path.exists() and Image.open(io.BytesIO(path.read_bytes())).tobytes() == image.tobytes()
+    if not has_image:
         write_png(path, image)
     return str(path)
 
@@ -87,7 +92,7 @@ def _control(folder: Path) -> dict[str, Any]:
         "validation_prompt": list(map(control_caption, unseen)),
         "validation_image": [write_image(folder / f"unseen-{i}.png", scene.mask()) for i, scene in enumerate(unseen)],
         "num_validation_images": 1,
-        **NEW_INPUT_LESSON,
+        **NEW_INPUT_OPTIONS,
         "min_timestep": 400,  # Layout is settled at high noise.
         "train_batch_size": 8,
         "max_train_steps": 300,
@@ -95,8 +100,13 @@ def _control(folder: Path) -> dict[str, Any]:
 
 
 def edits(count: int, seed: int) -> list[tuple[Scene, Scene]]:
+    """Draw pairs of a scene and the same in another colour."""
     rng = Random(seed)
-    return [(s, replace(s, colour=rng.choice([c for c in COLOURS if c != s.colour]))) for s in scenes(count, seed)]
+    pairs = []
+    for scene in scenes(count, seed):
+        other_colours = [colour for colour in COLOURS if colour != scene.colour]
+        pairs.append((scene, replace(scene, colour=rng.choice(other_colours))))
+    return pairs
 
 
 def _edit(folder: Path) -> dict[str, Any]:
@@ -110,11 +120,11 @@ def _edit(folder: Path) -> dict[str, Any]:
         "original_image_data_dir": str(folder / "sources"),
         "validation_prompt": [f"make it {edited.colour}" for _, edited in unseen],
         "val_image_url_or_path": [
-            write_image(folder / f"unseen-{i}.png", pair[0].paint()) for i, pair in enumerate(unseen)
+            write_image(folder / f"unseen-{i}.png", source.paint()) for i, (source, _) in enumerate(unseen)
         ],
         "num_validation_images": 1,
         "conditioning_dropout_prob": 0.05,
-        **NEW_INPUT_LESSON,
+        **NEW_INPUT_OPTIONS,
         # At high noise the velocity is the image itself, so reading the source pays far sooner than for the noise.
         "prediction_type": "v_prediction",
         "train_batch_size": 16,
@@ -122,7 +132,7 @@ def _edit(folder: Path) -> dict[str, Any]:
     }
 
 
-LESSONS: dict[str, tuple[str, Lesson]] = {
+DEMOS: dict[str, tuple[str, Lesson]] = {  # By script: what the model learns, and the data for it.
     "lora": ("a new subject", _lora),
     "dreambooth": ("a new subject, and keeps its class", _dreambooth),
     "fine_tune": ("a new style", _style),
@@ -135,13 +145,14 @@ LESSONS: dict[str, tuple[str, Lesson]] = {
 def demo(
     name: str, lesson: Lesson | None = None, learns: str = "a small lesson", data_options: Sequence[str] = ()
 ) -> Callable[[Given], dict[str, Any]]:
-    """For `parse_options`: the demo's settings, unless data or a real model is given. Any flag overrides them.
+    """Return `defaults` for `parse_options`: the demo's settings, unless data or a real model is given.
 
-    A new method brings its own `lesson`. `data_options` are those of its own that count as giving data.
+    Any flag overrides them. A new method passes `lesson`, a function that writes its demo data into a folder and
+    returns the options that train on it. `data_options` are the script's options that count as giving data.
     """
-    if lesson is None and name not in LESSONS:
-        raise TrainingError(f"demo({name!r}) needs a lesson; the built-in ones are {', '.join(LESSONS)}")
-    topic, prepare = (learns, lesson) if lesson else LESSONS[name]
+    if lesson is None and name not in DEMOS:
+        raise TrainingError(f"demo({name!r}) needs a lesson; the built-in ones are {', '.join(DEMOS)}")
+    topic, prepare = (learns, lesson) if lesson else DEMOS[name]
 
     def defaults(given: Given) -> dict[str, Any]:
         has_data = any(option in given for option in (*DATA_OPTIONS, *data_options))

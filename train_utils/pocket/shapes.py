@@ -33,7 +33,8 @@ class Scene:
     @classmethod
     def draw_from(cls, rng: Random) -> "Scene":
         radius = rng.uniform(13, 22)
-        x, y = (rng.uniform(radius + 1, SIZE - radius - 1) for _ in range(2))
+        x = rng.uniform(radius + 1, SIZE - radius - 1)
+        y = rng.uniform(radius + 1, SIZE - radius - 1)
         return cls(rng.choice(SHAPES), rng.choice(list(COLOURS)), rng.choice(list(BACKGROUNDS)), x, y, radius)
 
     @property
@@ -41,10 +42,13 @@ class Scene:
         return f"a {self.colour} {self.shape} on {self.background}"
 
     def mask(self, scale: float = 1.0) -> Image.Image:
-        """White where the shape is, at `scale` times its size."""
-        mask = Image.new("L", (SIZE * SUPERSAMPLING,) * 2)
+        """Draw a mask that is white where the shape is, at `scale` times its size."""
+        side = SIZE * SUPERSAMPLING
+        mask = Image.new("L", (side, side))
         pen = ImageDraw.Draw(mask)
-        x, y, r = (SUPERSAMPLING * value for value in (self.x, self.y, self.radius * scale))
+        x = SUPERSAMPLING * self.x
+        y = SUPERSAMPLING * self.y
+        r = SUPERSAMPLING * (self.radius * scale)
         if self.shape == "circle":
             pen.ellipse((x - r, y - r, x + r, y + r), fill=255)
         elif self.shape == "square":
@@ -56,7 +60,7 @@ class Scene:
     def paint(
         self, fill: Colour | None = None, ground: Colour | None = None, core: Colour | None = None
     ) -> Image.Image:
-        """The image. `fill` and `ground` replace the named colours; `core` adds a smaller shape inside."""
+        """Draw the image. `fill` and `ground` replace the named colours; `core` adds a smaller shape inside."""
         image = Image.new("RGB", (SIZE, SIZE), ground or BACKGROUNDS[self.background])
         image.paste(fill or COLOURS[self.colour], mask=self.mask())
         if core:
