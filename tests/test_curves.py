@@ -24,6 +24,7 @@ FLAGS = {
 def curve_of(name, data):
     """An update is its length, and how far it goes against the gradient. Neither depends on the weights' order."""
     flags = f"--max_train_steps {STEPS} --train_batch_size 2 {FLAGS.get(name, '').replace('PRIOR', prior(data))}"
+    flags += " --learning_rate 1e-4"  # At 1e-3, another processor's rounding grows to 10% within these steps.
     with recorded_updates() as updates:
         out = train(name, data, "out", flags)
     weights, gradients = ([joined(each).double() for each in part] for part in zip(*updates, strict=True))
@@ -46,4 +47,4 @@ def test_the_first_steps_follow_the_stored_curve(name, data):
         pytest.skip("stored, and not compared")
     assert min(stored[name]["change"]) > 0
     for key, values in curve.items():
-        assert values == pytest.approx(stored[name][key], rel=0.01), key  # Other processors round differently.
+        assert values == pytest.approx(stored[name][key], rel=0.002), key  # Other processors round differently.
