@@ -88,9 +88,3 @@ def _own_working_directory(tmp_path, monkeypatch):
 def _path_for_new_processes(monkeypatch):
     tests = Path(__file__).resolve().parent
     monkeypatch.setenv("PYTHONPATH", f"{tests.parent}{os.pathsep}{tests / 'startup'}")
-
-
-@pytest.fixture
-def no_probes(monkeypatch):
-    """For tests that count or record the calls of a loss or a model: the checks before training call them too."""
-    monkeypatch.setattr("train_utils.evaluation.validation.Validation._check_objective", lambda _: None)

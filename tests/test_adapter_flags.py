@@ -16,7 +16,7 @@ PLAIN = "--rank 32 --lora_alpha 16"
 MIXED = "--rank 6 --lora_alpha 0.3 --lora_targets convolutions --conv_rank 2 --conv_alpha 5 --train_text_encoder"
 MIXED += " --rank_pattern attn=3 --alpha_pattern to_k=7 --exclude_pattern to_v"
 LOKR = "--adapter_type lokr --lokr_factor 4 --rank 8 --target_pattern mid_block.*to_q"
-NO_OPTIONS = ("initial, options=opts)\n    text_encoders", "initial)\n    text_encoders")
+NO_OPTIONS = ("initial, options=opts)\n    if not", "initial)\n    if not")
 
 
 @pytest.mark.parametrize(

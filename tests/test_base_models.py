@@ -13,7 +13,7 @@ from train_utils import TrainingError
 from train_utils.models import BaseModel, pretrained
 from train_utils.models.locate import POCKET_MODEL
 
-from .support import assert_same_bits, metrics, train
+from .support import assert_same_bits, metrics, skip_probes, train
 
 UNET, CLIP_L = "model.diffusion_model.", "conditioner.embedders.0.transformer.text_model."
 FILE = "--pretrained_model_name_or_path model.safetensors --model_config pocket"
@@ -47,7 +47,10 @@ def losses(reference):
         ({}, {"modelspec.prediction_type": "v"}, "--prediction_type epsilon", "epsilon", "--prediction_type"),
     ],
 )
-def test_the_prediction_type_is_found_and_printed(markers, header, flag, kind, source, sound, losses, data, capsys):
+def test_the_prediction_type_is_found_and_printed(
+    markers, header, flag, kind, source, sound, losses, data, capsys, monkeypatch
+):
+    skip_probes(monkeypatch)
     save_file(sound | markers, "model.safetensors", header)
     assert metrics(train("lora", data, "out", f"{FILE} {flag}"), "loss") == pytest.approx(losses[kind], rel=1e-4)
     assert f"Prediction type: {kind}, from {source}" in capsys.readouterr().out

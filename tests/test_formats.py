@@ -33,6 +33,7 @@ from .support import (
     metrics,
     pipeline,
     relative,
+    skip_probes,
     spy_on_updater,
     train,
     weights,
@@ -223,7 +224,8 @@ def one_file(data, tmp_path_factory):
     return out
 
 
-def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data, reference):
+def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_file, data, reference, monkeypatch):
+    skip_probes(monkeypatch)  # Three steps have not converted the model.
     single = f"--pretrained_model_name_or_path {one_file / 'model.safetensors'}"
     from_file = train("lora", data, "file", f"{single} --model_config pocket", validate=True)
     assert f"from_single_file('model.safetensors', config={POCKET_CODE}" in (from_file / "README.md").read_text()

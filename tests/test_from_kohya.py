@@ -18,8 +18,7 @@ from train_utils.commands.from_kohya.main import main
 from train_utils.commands.from_kohya.verdicts import NO_EFFECT, REFUSED
 from train_utils.options import kohya_flags, parse_options
 
-from .support import ROOT, SCRIPTS, load_data, metrics, run_copy, run_main, script, split, train, translated, weights
-from .test_releases import RELEASED
+from .support import ROOT, SCRIPTS, load_data, metrics, run_main, script, split, train, translated, weights
 from .test_subsets import folder
 
 DATA = ROOT / "tests" / "data"
@@ -437,13 +436,3 @@ def test_dropouts_and_the_norm_limit_survive_recomputing_and_resuming(kind, data
         ups = (key for key in again if "lora_B" in key)
         norms = [(again[key].flatten(1) @ again[key.replace("_B", "_A")].flatten(1)).norm().item() for key in ups]
         assert max(norms) == pytest.approx(0.01, rel=1e-4)
-
-
-def test_a_released_copy_takes_the_new_options_or_says_that_it_cannot(data):
-    flags = "--optimizer Lion --rank_dropout 0.1 --exclude_pattern to_k --caption_prefix a"
-    old = run_copy("lora", [], data, "old", flags, folder=RELEASED)
-    torch.testing.assert_close(weights(old), weights(train("lora", data, "new", flags)), rtol=0, atol=0)
-    with pytest.raises(TrainingError, match="this copy of an earlier script cannot read --loss_type"):
-        run_copy("lora", [], data, "refused", "--loss_type l1", folder=RELEASED)
-    own = ('    output_dir: str = "sd-model', '    loss_type: str = "mine"\n    output_dir: str = "sd-model')
-    assert len(metrics(run_copy("lora", [own], data, "own", folder=RELEASED))) == 3

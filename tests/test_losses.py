@@ -14,7 +14,7 @@ from train_utils.diffusion import NoiseSchedule, squared_error
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.architecture import build_scheduler
 
-from .support import flat, metrics, pipeline, prior, relative, script, spy_on_updater, train
+from .support import flat, metrics, pipeline, prior, relative, script, skip_probes, spy_on_updater, train
 
 pytestmark = pytest.mark.quick
 
@@ -114,6 +114,7 @@ def test_loss_and_gradients_equal_a_plain_step(name, extra, data, monkeypatch):
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
 @pytest.mark.parametrize("kind", [EulerDiscreteScheduler, EDMEulerScheduler])
 def test_edm_style_training_measures_the_denoised_latents(kind, prediction, data, tmp_path, monkeypatch):
+    skip_probes(monkeypatch)
     is_edm = kind is EDMEulerScheduler
     scheduler = (
         kind(prediction_type=prediction)

@@ -17,7 +17,7 @@ from train_utils import TrainingError
 from train_utils.optimization.ema import EMA
 from train_utils.optimization.engine import Engine
 
-from .support import SCRIPTS, assert_same_bits, metrics, prior, script, spy_on_updater, train
+from .support import SCRIPTS, assert_same_bits, metrics, prior, script, skip_probes, spy_on_updater, train
 
 BUSY = "--gradient_accumulation_steps 2 --use_ema"
 
@@ -28,6 +28,7 @@ def run_out(*_):
 
 def fail_loss(monkeypatch, calls, where, name="lora"):
     """In these calls of the loss: after its forward pass, or halfway through its backward pass."""
+    skip_probes(monkeypatch)
     real, made = script(name).compute_loss, []
 
     def compute_loss(model, *args, **kwargs):

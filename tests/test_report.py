@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 from train_utils.checks.contact_sheet import GAP, TILE, Tile, as_image
 from train_utils.export.card import as_markdown_text
 
-from .support import make_dataset, script, train
+from .support import make_dataset, script, skip_probes, train
 from .test_properties import seeded
 from .test_scores import scored_photos
 
@@ -178,6 +178,7 @@ def test_a_prompt_that_starts_with_spaces_is_no_code_block(data):
 
 
 def test_the_report_is_refreshed_during_the_run(data, monkeypatch):
+    skip_probes(monkeypatch)
     seen, real = [], script("lora").compute_loss
     monkeypatch.setattr("train_utils.evaluation.report.REFRESH_SECONDS", -1)
     monkeypatch.setattr(

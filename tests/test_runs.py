@@ -37,6 +37,7 @@ from .support import (
     prior,
     run_main,
     script,
+    skip_probes,
     spy_on_updater,
     train,
     weights,
@@ -55,6 +56,7 @@ def checkpoints(out):
 
 
 def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lora"):
+    skip_probes(monkeypatch)
     real, calls = script(name).compute_loss, []
 
     def compute_loss(*args, **kwargs):

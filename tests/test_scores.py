@@ -3,7 +3,6 @@
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from train_utils.evaluation.page import Page
 from train_utils.evaluation.scorer import Scorer
 from train_utils.evaluation.scores import References, Scores
 from train_utils.models.image_embedder import ImageEmbedder, pixels_of
+from train_utils.options import TrainOptions
 from train_utils.sampling.prompts import Prompt
 
 from .support import ROOT, assert_same_bits, load_data, metrics, spy_on_updater, train
@@ -33,7 +33,7 @@ ALTERED = {
 
 @pytest.fixture(scope="module")
 def embed(dinov2):
-    return ImageEmbedder(SimpleNamespace(score_model=dinov2))
+    return ImageEmbedder(TrainOptions(score_model=dinov2))
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def scored_photos(dinov2):
         columns.append(Column(label=label, images=tuple(zip(paths)), step=step, file=label, is_base=not step))
     data = load_data(Path("set").resolve(), "--instance_prompt car --output_dir elsewhere")
     prompts = [Prompt(text="a car", size=(256, 256), seed=0, steps=1, guidance_scale=1)] * 4
-    scorer = Scorer(ImageEmbedder(SimpleNamespace(score_model=dinov2)), data.examples, prompts, data.cache)
+    scorer = Scorer(ImageEmbedder(TrainOptions(score_model=dinov2)), data.examples, prompts, data.cache)
     (page := Page(Path(), prompts, scorer)).judge(columns)
     page.choice.write(Path())
     page.write(Path(), columns)
