@@ -94,7 +94,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
     losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
-    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
+    return losses * snr_weights(schedule, timesteps, opts)  # 1 for every timestep, by default.
 
 
 def build_model(base: BaseModel) -> Denoiser:
@@ -104,11 +104,12 @@ def build_model(base: BaseModel) -> Denoiser:
 def main(opts: Options) -> None:
     run = Run(opts)  # Device, precision, seed and output folder.
     base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    # The objective: epsilon, v or flow, or your own with kind= and scheduler=. Validation and the export follow it.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
     schedule.bias_towards(timestep_weights(schedule.length, opts))
 
     data = TrainingData(opts, base, transform=None)
-    if opts.dry_run:
+    if opts.dry_run:  # Describes the run, and exits.
         data.dry_run(partial(build_model, base), single_file=opts.output_single_file)
     data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
@@ -125,12 +126,12 @@ def main(opts: Options) -> None:
     with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
         for step in run.steps(data.total_steps):
             for batch in updater.batches(step):  # The micro-batches of one optimizer step.
-                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                with updater.accumulate(batch):  # Out of memory? The step repeats with more checkpointing.
                     with run.precision.autocast():
                         losses = loss_fn(updater.model, batch)
                     updater.backward(losses, batch)
             result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
-            lr_scheduler.step()
+            lr_scheduler.step()  # Also when the update was skipped, as not finite.
             outputs.after_step(step, result)  # Log; validate and save when due.
 
 

@@ -34,7 +34,11 @@ from train_utils.run import Run
 
 @dataclass(frozen=True, kw_only=True)
 class Options(AdapterOptions):
-    """LoRA. A field added here becomes a flag and a TOML key."""
+    """LoRA.
+
+    A field added here, such as `strength: float = 1.0`, becomes a flag and a TOML key. Import `option` from
+    train_utils.options to give it help and limits.
+    """
 
     output_dir: str = "sd-model-finetuned-lora"
 
@@ -64,7 +68,7 @@ def compute_loss(model: nn.Module, batch: Batch, schedule: NoiseSchedule, opts: 
     target = schedule.target(batch.latents, noise, timesteps)
     errors = prediction_error(prediction, target, schedule, timesteps, opts)  # Squared, by default.
     losses = (errors * batch.mask).mean(dim=(1, 2, 3))  # The mask is all ones, by default.
-    return losses * snr_weights(schedule, timesteps, opts)  # So are the weights.
+    return losses * snr_weights(schedule, timesteps, opts)  # 1 for every timestep, by default.
 
 
 def adapter_config(opts: Options, targets: tuple[str, ...]) -> PeftConfig:
@@ -107,12 +111,13 @@ def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoise
 def main(opts: Options) -> None:
     run = Run(opts)  # Device, precision, seed and output folder.
     base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    # The objective: epsilon, v or flow, or your own with kind= and scheduler=. Validation and the export follow it.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
     initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
     base.add_tokens(opts.new_tokens, opts.new_token_init)
 
     data = TrainingData(opts, base, transform=None, trains_text=opts.trains_text)
-    if opts.dry_run:
+    if opts.dry_run:  # Describes the run, and exits.
         data.dry_run(partial(build_model, opts, base, initial))
     data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
@@ -129,12 +134,12 @@ def main(opts: Options) -> None:
     with Outputs(export, loss_fn) as outputs:  # Resumes now. At the end, or after an error, it saves.
         for step in run.steps(data.total_steps):
             for batch in updater.batches(step):  # The micro-batches of one optimizer step.
-                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                with updater.accumulate(batch):  # Out of memory? The step repeats with more checkpointing.
                     with run.precision.autocast():
                         losses = loss_fn(updater.model, batch)
                     updater.backward(losses, batch)
             result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
-            lr_scheduler.step()
+            lr_scheduler.step()  # Also when the update was skipped, as not finite.
             outputs.after_step(step, result)  # Log; validate and save when due.
 
 

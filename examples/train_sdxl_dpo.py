@@ -127,7 +127,8 @@ def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoise
 def main(opts: Options) -> None:
     run = Run(opts)  # Device, precision, seed and output folder.
     base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    # The objective: epsilon, v or flow, or your own with kind= and scheduler=. Validation and the export follow it.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
     initial = InitialLora(opts.init_lora, base, train_text_encoder=opts.train_text_encoder, new_tokens=opts.new_tokens)
     base.add_tokens(opts.new_tokens, opts.new_token_init)
 
@@ -141,7 +142,7 @@ def main(opts: Options) -> None:
     labels = {opts.label_column: (0, 1)} if opts.label_column else {}
     data = TrainingData(opts, base, [rejected], numeric_columns=labels, trains_text=opts.trains_text)
     refuse_if("label_0" in data.column_names and not labels, "the data says which is better: --label_column label_0")
-    if opts.dry_run:
+    if opts.dry_run:  # Describes the run, and exits.
         data.dry_run(partial(build_model, opts, base, initial))
     data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
@@ -159,12 +160,12 @@ def main(opts: Options) -> None:
     with Outputs(export, loss_fn, notes=notes) as outputs:  # Resumes now. At the end, or after an error, it saves.
         for step in run.steps(data.total_steps):
             for batch in updater.batches(step):  # The micro-batches of one optimizer step.
-                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                with updater.accumulate(batch):  # Out of memory? The step repeats with more checkpointing.
                     with run.precision.autocast():
                         losses = loss_fn(updater.model, batch)
                     updater.backward(losses, batch)
             result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
-            lr_scheduler.step()
+            lr_scheduler.step()  # Also when the update was skipped, as not finite.
             outputs.after_step(step, result)  # Log; validate and save when due.
 
 

@@ -143,11 +143,12 @@ def build_model(opts: Options, base: BaseModel, initial: InitialLora) -> Denoise
 def main(opts: Options) -> None:
     run = Run(opts)  # Device, precision, seed and output folder.
     base = BaseModel.for_run(run)  # Reads the configs; weights load on request.
-    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)  # The objective: epsilon, v or flow.
+    # The objective: epsilon, v or flow, or your own with kind= and scheduler=. Validation and the export follow it.
+    schedule = base.noise_schedule(opts.min_timestep, opts.max_timestep)
     initial = InitialLora(opts.init_lora, base, train_text_encoder=False)
 
     data = PromptData(opts, base, prompt_rows(opts), validation_inputs=partial(at_each_strength, opts))
-    if opts.dry_run:
+    if opts.dry_run:  # Describes the run, and exits.
         data.dry_run(partial(build_model, opts, base, initial))
     data.encode()  # Caches latents and text embeddings, then frees the encoders.
 
@@ -166,12 +167,12 @@ def main(opts: Options) -> None:
     with Outputs(export, loss_fn, notes=notes, pipeline_arguments=strength) as outputs:
         for step in run.steps(data.total_steps):
             for batch in updater.batches(step):  # The micro-batches of one optimizer step.
-                with updater.accumulate(batch):  # If memory runs out in here, the step starts again with less.
+                with updater.accumulate(batch):  # Out of memory? The step repeats with more checkpointing.
                     with run.precision.autocast():
                         losses = loss_fn(updater.model, batch)
                     updater.backward(losses, batch)
             result = updater.step()  # Unscale, clip, optimizer.step(), zero_grad() and the EMA.
-            lr_scheduler.step()
+            lr_scheduler.step()  # Also when the update was skipped, as not finite.
             outputs.after_step(step, result)  # Log; validate and save when due.
 
 

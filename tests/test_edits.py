@@ -700,3 +700,13 @@ def test_nothing_is_written_until_the_script_asks(data):
     with pytest.raises(SystemExit):
         run([stop], data, extra=f"{ALL_OUTPUTS} --push_to_hub", validate=True)
     assert not Path("out").exists()
+
+
+def test_an_update_inside_the_batch_loop_never_applies_half_a_step(data):
+    edits = [
+        (UPDATE, "                if batch.is_last: result = updater.step()\n"),
+        before("    errors = ", "if batch.places[0][-1] == 1: raise MemoryError"),
+    ]
+    with recorded_updates() as updates, pytest.raises(TrainingError, match="after the loop over updater.batches"):
+        run(edits, data, extra="--gradient_accumulation_steps 2")
+    assert not updates

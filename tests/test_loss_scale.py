@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from train_utils import TrainingError
+from train_utils.optimization.loss_scale import LossScaleHistory
 from train_utils.optimization.state import TrainingState
 
 from .support import LORA_FILE, SIZES, assert_same_bits, joined, make_dataset, metrics, recorded_updates, script, train
@@ -72,6 +73,15 @@ def test_a_gradient_that_no_scale_cures_is_named_and_the_scale_recovers(four_ima
     resumed = train("lora", four_images, "resumed", f"{flags} --resume_from_checkpoint out/checkpoint-70")
     assert metrics(resumed, "loss_scale") == [working_scale] * 6
     assert_same_bits(resumed, out)
+
+
+@pytest.mark.quick
+def test_an_image_that_only_shared_a_bad_step_can_lower_the_scale_again():
+    history = LossScaleHistory(highest_working_scale=1024)
+    assert history.scale_after_bad_step(1, ["bad", "innocent"], is_loss_finite=True) == 1024
+    history.record_good_step(1024, ["innocent", "other"])
+    assert history.scale_after_bad_step(1024, ["innocent"], is_loss_finite=True) is None
+    assert history.scale_after_bad_step(1024, ["bad"], is_loss_finite=True) == 1024
 
 
 def test_the_scale_stops_at_its_floor_and_then_the_run_does(four_images, monkeypatch):

@@ -8,7 +8,6 @@ import shlex
 import signal
 import sys
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn, TextIO
@@ -17,6 +16,7 @@ from tqdm.auto import tqdm
 
 from . import ranks
 from .errors import TrainingError, is_out_of_memory, summary
+from .rescuer import rescuer
 
 DISK_FAILURES = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "not enough space on the disk")
 DISK_ADVICE = (
@@ -112,31 +112,6 @@ class _Unfailing:
             if error.errno != errno.ENOSPC:  # It will not come back, and Python's last flush would fail too.
                 with suppress(OSError), open(os.devnull, "wb") as nowhere:
                     os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-class _Rescuer:
-    """Lets `clear_errors` have the live run save before an exception ends the program. It keeps no run alive."""
-
-    def __init__(self) -> None:
-        self._method: Callable[[], Callable[[BaseException], str] | None] = lambda: None
-
-    def follow(self, method: Callable[[BaseException], str]) -> None:
-        self._method = weakref.WeakMethod(method)
-
-    def forget(self) -> None:
-        self._method = lambda: None
-
-    def rescue(self, error: BaseException) -> str:
-        """Save, unless that has been done for this error. Returns what is on disk, which also ends its traceback."""
-        method = self._method()
-        self.forget()
-        if method and (outcome := method(error)):
-            error.add_note(outcome)
-            vars(error)["outcome_on_disk"] = outcome
-        return vars(error).get("outcome_on_disk", "")
-
-
-rescuer = _Rescuer()
 
 
 def _exit_with(error: BaseException, message: str) -> NoReturn:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from .batches import Batch
 from .checkpoints import Checkpoints
-from .console import rescuer
 from .evaluation import Validation
 from .export import Snapshots
 from .export.common import Export
 from .models import TextEncoders
+from .rescuer import rescuer
 from .run import Saved, StepResult
 
 
@@ -22,7 +22,8 @@ class Outputs:
     Entering it resumes from a checkpoint or samples the untrained model. Leaving it writes the final weights, or after
     an error a checkpoint of the finished steps.
 
-    loss_fn: the loop's loss, as a function of the model and a batch.
+    loss_fn: the loop's loss, as a function of the model and a batch. It gives the held-out loss. Creating this object
+        also calls it some 30 times with a stand-in model, to check that it trains the schedule's objective.
     state: the script's own objects, tensors, dicts and lists for the checkpoints, by name.
     text_encoders: the trained ones, if the export does not name them.
     image_guidance: guidance scales, by key, for paired images that training sometimes zeroes.
@@ -76,7 +77,7 @@ class Outputs:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if error is not None:
-            rescuer.rescue(error)
+            rescuer.rescue(error)  # A checkpoint, by checkpoints/rescue.py. The error then goes on.
             return
         try:
             self._finish()

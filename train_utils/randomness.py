@@ -1,7 +1,8 @@
 """Every random draw follows from the seed and a place, such as (seed, position in the stream, "noise").
 
 No generator carries state from one draw to the next, so resuming is exact and neither the device nor the number of
-processes changes what is drawn.
+processes changes what is drawn. Dropout is the exception: it uses the device's generator, seeded for each batch, so it
+resumes exactly but differs between devices and batch sizes.
 """
 
 import random

@@ -39,7 +39,7 @@ class Order:
     An epoch has each example `repeats` times. Steps come from one bucket where they can. What is left over from the
     buckets shares mixed steps, and the last of those is topped up with examples drawn evenly from the whole epoch.
     With `pad_to`, each bucket is topped up from itself to a multiple of that, so that images in small buckets are seen
-    more often. It divides `per_step`.
+    more often. `pad_to` must divide `per_step`.
     """
 
     def __init__(

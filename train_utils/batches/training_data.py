@@ -113,6 +113,7 @@ class TrainingData:
         self.image_size = options.image_size
         self.trigger_word = options.trigger_word
         self.resolution = largest_side(options)
+        # Of each stream. Class images are a second stream, whose mean loss is added to the first one's.
         self.samples_per_step = options.train_batch_size * options.gradient_accumulation_steps * ranks.count()
         check_model_flags(options, base)
 
@@ -151,7 +152,7 @@ class TrainingData:
 
         # Their order, and the run's length.
         self.streams: dict[str, tuple[list[Example], Order]] = {}
-        self._hold_out(choose_held_out(self._subject, options))
+        self._split_and_order(choose_held_out(self._subject, options))
         fill_columns(self.prompts, self.all_examples)
         self.total_steps = self._length()
         self._next_step: int | None = None
@@ -238,7 +239,7 @@ class TrainingData:
         """How often the mean image is seen."""
         return self.total_steps * self.samples_per_step / len(self.examples) / self._samples_per_instance_image
 
-    def _hold_out(self, held_out: list[Example]) -> None:
+    def _split_and_order(self, held_out: list[Example]) -> None:
         held_out_ids = set(map(id, held_out))
         self.held_out = held_out
         self.examples = [example for example in self._subject if id(example) not in held_out_ids]
@@ -271,7 +272,7 @@ class TrainingData:
         by_name = self._by_unique_name()
         kept = [by_name[name] for name in names if name in by_name]
         if 0 < len(kept) < len(by_name):
-            self._hold_out(kept)
+            self._split_and_order(kept)
             self.summary |= self._counts()
 
     def _order(self, examples: list[Example], repeats: list[int], stream: str) -> Order:

@@ -18,7 +18,7 @@ from ..run.checkpoint_folders import checkpoints_in
 
 @dataclass(frozen=True)
 class Rescue:
-    """It never prunes, so that whatever was on disk before the failure stays there."""
+    """Writes a checkpoint after a failure. It never prunes, so that whatever was on disk before stays there."""
 
     run: Run
     updater: Updater

@@ -13,8 +13,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from ..console import say
 from ..diffusion import NoiseSchedule
 from ..diffusion.schedule import Coefficients
+from ..errors import summary
 from ..loading.batch import Batch, Images
 
 LossFunction = Callable[[nn.Module, Batch], Tensor]
@@ -176,6 +178,7 @@ def loss_mismatch(loss_fn: LossFunction, model: nn.Module, batches: Sequence[Bat
     """A message on how the loss departs from the schedule, or an empty one. Each batch has one sample."""
     try:
         evidence = _evidence([Probe(loss_fn, model, batch, schedule) for batch in batches])
-    except Exception:  # The stand-in does not suit this loss. If the loss itself is at fault, the first step says so.
+    except Exception as error:  # If the loss itself is at fault, and not the stand-in, the first step will say so.
+        say(f"The loss cannot be checked against the schedule, since it fails on a stand-in model ({summary(error)}).")
         return ""
     return f"the loss does not train the schedule's objective ({schedule}): {evidence}. {ADVICE}" if evidence else ""

@@ -16,14 +16,14 @@ class FlowSchedule(NoiseSchedule):
     """Rectified flow (arXiv:2209.03003): a straight line from the latents to the noise, whose slope is predicted."""
 
     def add_noise(self, latents: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
-        sigma = self.model_time(timesteps).view(-1, 1, 1, 1) / self.length
+        sigma = (timesteps + 1).view(-1, 1, 1, 1) / self.length  # The last timestep is pure noise.
         return (1 - sigma) * latents + sigma * noise
 
     def target(self, latents: Tensor, noise: Tensor, timesteps: Tensor) -> Tensor:
         return noise - latents
 
     def model_time(self, timesteps: Tensor) -> Tensor:
-        return timesteps + 1  # 1000 times sigma, so the last timestep is pure noise.
+        return timesteps + 1  # 1000 times sigma, as in ComfyUI.
 
 
 class EDMSchedule(NoiseSchedule):

@@ -37,8 +37,9 @@ def per_sample(table: Tensor, timesteps: Tensor) -> Tensor:
 class NoiseSchedule:
     """SDXL's own objective, DDPM. Timesteps are whole numbers, from 0 with the least noise to `length - 1`.
 
-    Another objective overrides `add_noise`, `target` and `model_time`; the rest follows from those three. `config` is
-    that of the diffusers scheduler which samples the model.
+    Another objective overrides `add_noise`, `target` and `model_time`. The first two must be linear in the latents and
+    the noise; `estimates` and the SNR then follow. The sampler, `prediction_type` and what exports record come from
+    `config`, which is that of the diffusers scheduler that samples the model.
     """
 
     def __init__(

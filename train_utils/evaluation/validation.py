@@ -37,7 +37,7 @@ from .validation_images import send_to_tracker, write_rows
 
 
 class Validation:
-    """It samples through the script's own model. Every rank makes every call.
+    """The held-out loss, sample images through the script's own model, and the report. Every rank makes every call.
 
     `loss` gives each sample's loss. `text_encoders` are those in the model, if they are trained. `image_guidance` gives
     guidance scales, by key, for paired images that training sometimes zeroes.

@@ -49,7 +49,7 @@ def _active_adapters(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
+def write_peft(folder: Path, model: Any, adapter_name: str, header: dict[str, str]) -> None:
     """Write an adapter as `PeftModel.save_pretrained` would."""
     if wrapper := getattr(model, "peft_wrapper", None):
         tensors = peft.get_peft_model_state_dict(wrapper, None, adapter_name, save_embedding_layers=False)
@@ -60,7 +60,8 @@ def write_peft(folder: Path, model: Any, adapter_name: str) -> None:
     with atomic(folder) as scratch:
         model.peft_config[adapter_name].save_pretrained(scratch)
         write_config(scratch / "adapter_config.json", read_config(scratch / "adapter_config.json"))
-        write_tensors(scratch / "adapter_model.safetensors", {prefix + key: t.clone() for key, t in tensors.items()})
+        named = {prefix + key: tensor.clone() for key, tensor in tensors.items()}
+        write_tensors(scratch / "adapter_model.safetensors", named, header)
 
 
 class LoraExport(Export):
@@ -170,7 +171,7 @@ class LoraExport(Export):
     def _write_as(self, formats: list[str], folder: Path) -> list[str]:
         files = list(self.peft_folders)
         for path, (part, name) in self.peft_folders.items():
-            write_peft(folder / path, self.parts[part], name)
+            write_peft(folder / path, self.parts[part], name, self.base.header_for_loading())
         if self.adapters and not self.peft_folders:
             adapter = {part: self._layers(part, name) for part, name in self.adapters}
             if LORA_FILE in formats:

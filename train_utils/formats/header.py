@@ -1,6 +1,7 @@
 """What a single-file checkpoint says about itself, read without loading any weights."""
 
 import json
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -107,6 +108,9 @@ class Header:
                 found[option] = float(self.metadata[key])
         if (self.prediction() or ("",))[0] != "flow":  # kohya records its default shift for every model.
             found.pop("flow_shift", None)
+        for option, value in found.items():
+            if not math.isfinite(value) or (value <= 0 and option != "latent_offset"):
+                raise TrainingError(f"{self.path}: its header gives a {option} of {value}, which cannot be")
         return found
 
     def declared_scheduler(self) -> dict[str, Any] | None:

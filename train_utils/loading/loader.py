@@ -30,7 +30,10 @@ from .encodings import Encodings, Entry, cropped_mask
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """One use of an example. Its crop, flip, caption and noise follow from its place in the stream."""
+    """One use of an example. Its flip, caption and noise follow from its place in the stream.
+
+    So does its crop with --random_crop. Otherwise each image has one crop for the whole run, which can be cached.
+    """
 
     example: Example
     bucket: Size
@@ -231,12 +234,16 @@ class Loader:
         if "vae_mode" in spec.forms:
             forms["vae_mode"] = mean
         if "latents" in spec.forms:
-            purpose = "latents" if spec.key == "image" else f"latents of {spec.key}"
-            generators = (generator_at(*item.sample.place, purpose) for item in loaded)
-            noise = self._stack(torch.randn(mean.shape[1:], generator=generator) for generator in generators)
-            stds = (entry["deviation"] for entry in entries)
-            forms["latents"] = self.encodings.scale(mean + self._stack(stds) * noise)
+            std = self._stack(entry["deviation"] for entry in entries)
+            forms["latents"] = self._sample_latents(mean, std, loaded, spec.key)
         return forms
+
+    def _sample_latents(self, mean: Tensor, std: Tensor, loaded: Sequence[LoadedSample], key: str) -> Tensor:
+        """As `vae.encode(image).latent_dist.sample() * scaling_factor`, with each sample's own generator."""
+        purpose = "latents" if key == "image" else f"latents of {key}"
+        generators = (generator_at(*item.sample.place, purpose) for item in loaded)
+        noise = self._stack(torch.randn(mean.shape[1:], generator=generator) for generator in generators)
+        return self.encodings.scale(mean + std * noise)
 
     def _text_fields(self, texts: Sequence[tuple[Tensor, Entry | None]], multiple: int = 1) -> dict[str, Any]:
         """Return a batch's `tokens` and `text`, from each caption's tokens and cached embeddings.
@@ -272,8 +279,10 @@ class Loader:
         for item in loaded:
             self._finish_images(item)
         forms = {spec.key: self._forms_of(spec, loaded) for spec in shared}
-        # Data that is prompts alone has no images, and gets zeros.
-        latents = forms["image"].pop("latents") if forms else self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
+        if "image" in forms:
+            latents = forms["image"].pop("latents")
+        else:  # The data is prompts alone.
+            latents = self.encodings.zeros(len(loaded), loaded[0].crop.bucket)
         columns = columns_in(examples)
         text_fields = self._text_fields([(item.tokens, item.text) for item in loaded])
         return Batch(

@@ -145,7 +145,7 @@ class BaseModel:
             )
 
     def repository_for(self, option: str, name: str | None = None, **version: str | None) -> Repository:
-        """The one that `option` names. `name` is its value, if it is a script's own option."""
+        """The repository that `option` names. `name` is its value, if it is a script's own option."""
         opts = self.opts
         name = name or getattr(opts, option)
         return Repository(name, f"--{option}", **version, cache_dir=opts.cache_dir, token=opts.hub_token)
@@ -157,10 +157,8 @@ class BaseModel:
             return
         folder = repository.configs()
         subfolder = "vae" if (folder / "vae" / "config.json").exists() else ""
-        self.sources["vae"], self.configs["vae"] = (
-            (repository, subfolder),
-            read_config(folder / subfolder / "config.json"),
-        )
+        self.sources["vae"] = (repository, subfolder)
+        self.configs["vae"] = read_config(folder / subfolder / "config.json")
 
     @property
     def scheduler_config(self) -> dict[str, Any]:
@@ -247,17 +245,18 @@ class BaseModel:
 
     @property
     def variant(self) -> str | None:
-        """The one under which diffusers finds the files that this run has read."""
+        """The variant under which diffusers finds the files that this run has read."""
         paths = (path for name, files in self._files.items() for path in files if self.sources[name][1])
         return self.opts.variant or ("fp16" if not self.file and any(".fp16" in path.name for path in paths) else None)
 
     def _fingerprint(self, component: str) -> str:
-        """Changes with the component's weights or config, not with its location."""
+        """A hash that changes with the component's weights or config, not with its location."""
         config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
         notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes"
         hashes = [remembered_hash(path, notes, hash_file) for path in self.fetch(component)]
-        # A cache may hold encodings that were made from this same file without its scales.
-        return hash_values(config, hashes + ["scaled"] * bool(self.header and self.header.has_scales))
+        if self.header and self.header.has_scales:
+            hashes.append("scaled")  # A cache may hold encodings that were made from this file without its scales.
+        return hash_values(config, hashes)
 
     @property
     def name(self) -> str:
@@ -266,7 +265,7 @@ class BaseModel:
         return self.repository.name if path is None or self.is_pocket else Path(os.path.abspath(path)).name
 
     def sha256(self) -> str | None:
-        """Of the single file, by which Civitai knows a model, or of the UNet's file. A sharded UNet has none."""
+        """The hash of the single file, by which Civitai knows a model, or of the UNet's unless that is sharded."""
         files = self.fetch("unet")
         notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes-sha256"
         return remembered_hash(files[0], notes, sha256_of) if len(files) == 1 else None
@@ -307,16 +306,18 @@ class BaseModel:
     def _fill(
         self, model: Any, component: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype | None
     ) -> Any:
-        """Frozen, one tensor at a time, so that memory never holds the model twice. `stored` quantizes layers."""
+        """Give a skeleton frozen weights, one at a time so that none is held twice. `stored` quantizes layers."""
         if self._gives_skeletons:
             return model.to(dtype).requires_grad_(False).eval()
         read = self._reader(component)
         # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
-        parameters, unreleased = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0])), 0
+        parameters = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0]))
+        unreleased = 0
         reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
         for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
-            module, tensor = model.get_submodule(name), read(key)
+            module = model.get_submodule(name)
+            tensor = read(key)
             if tensor.shape != empty.shape:
                 raise TrainingError(
                     f"{component}: {key} has shape {list(tensor.shape)}, but its config says {list(empty.shape)}"
@@ -325,7 +326,8 @@ class BaseModel:
                 quantization.quantize(module, tensor, stored, dtype, device)
             else:
                 setattr(module, attribute, nn.Parameter(tensor.to(dtype).to(device), requires_grad=False))
-            if (unreleased := unreleased + tensor.nbytes) > RELEASE_EVERY:
+            unreleased += tensor.nbytes
+            if unreleased > RELEASE_EVERY:
                 unreleased = 0
                 release_host_memory()
         return model.eval().to(device)
@@ -340,7 +342,8 @@ class BaseModel:
             self.header.check_has(single_file_key("unet", key, self.configs["unet"]) for key in keys)
         else:
             self.repository.weight_names("unet")
-        self.precision.check_storage(stored := self._stored_dtype(self.precision.weight_dtype))
+        stored = self._stored_dtype(self.precision.weight_dtype)
+        self.precision.check_storage(stored)
         self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
 
     def plan_sampling(self, what: str, way_out: str, more_bytes: int = 0) -> int | None:
@@ -350,7 +353,7 @@ class BaseModel:
         return self.budget.plan_sampling(weights, self.vae_config, self.vae_dtype, what, way_out)
 
     def load_unet_encoder(self) -> UNet2DConditionModel:
-        """The UNet without its way up, unrounded and on the host: all that a new ControlNet copies."""
+        """The UNet without its up blocks, in fp32 and on the host: all that a new ControlNet copies."""
         unet = self.skeleton("unet")
         del unet.up_blocks
         self.fetch("unet", unrounded=True)
@@ -361,7 +364,8 @@ class BaseModel:
         if trainable and self.opts.frozen_dtype:
             raise TrainingError("--frozen_dtype applies to a frozen UNet, and this run trains the whole UNet")
         dtype = self._trainable_dtype if trainable else precision.weight_dtype
-        stored, shards = self._stored_dtype(dtype), ranks.weight_shards()
+        stored = self._stored_dtype(dtype)
+        shards = ranks.weight_shards()
         if not self._gives_skeletons:
             self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
         self.fetch("unet", unrounded=trainable)

@@ -20,6 +20,10 @@ class Totals(NamedTuple):
     metrics: dict[str, float]
     passes: int
 
+    @property
+    def images(self) -> list[str]:
+        return [name for name, _ in self.losses]
+
 
 @dataclass
 class Accumulation:
@@ -30,7 +34,7 @@ class Accumulation:
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
     fused_norms: list[Tensor] = field(default_factory=list)  # Of the gradients that backward has already dropped.
     fused_updates: set[str] = field(default_factory=set)  # The weights that backward has already updated.
-    in_backward: Tensor | None = None  # The losses, while their backward pass runs.
+    pending_losses: Tensor | None = None  # The losses, while their backward pass runs.
 
     def add(self, batch: Batch, losses: Tensor) -> None:
         self.batch_count += 1
@@ -65,9 +69,15 @@ class Accumulation:
 
     def undo(self) -> None:
         """Free the graph and put back buffers, such as BatchNorm's statistics, after running out of memory."""
-        if self.in_backward is not None:  # The script's variable would keep the graph through the next forward pass.
-            with suppress(RuntimeError):
-                torch.utils.swap_tensors(self.in_backward, self.in_backward.detach())
-            torch.zeros((), requires_grad=True).clone().backward()  # Clears what autograd's CPU queue still holds.
+        if self.pending_losses is not None:
+            _free_graph(self.pending_losses)
         for buffer, before in self.buffers_before:
             buffer.data = before
+
+
+def _free_graph(losses: Tensor) -> None:
+    """Detach the losses in place. The script's variable would else keep their graph through the next forward pass."""
+    with suppress(RuntimeError):
+        torch.utils.swap_tensors(losses, losses.detach())
+    # Autograd's CPU queue still holds the failed pass's tensors, until another backward pass runs.
+    torch.zeros((), requires_grad=True).clone().backward()

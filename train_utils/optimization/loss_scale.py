@@ -17,8 +17,9 @@ class LossScaleHistory:
     highest_working_scale: float = 0.0  # 0 until a step has worked.
     bad_images: list[str] = field(default_factory=list)  # Of steps that failed even at the lowest scale.
 
-    def record_good_step(self, scale: float) -> None:
+    def record_good_step(self, scale: float, images: Collection[str]) -> None:
         self.highest_working_scale = max(self.highest_working_scale, scale)
+        self.bad_images = [image for image in self.bad_images if image not in images]  # They only shared a bad step.
 
     def scale_after_bad_step(self, scale: float, images: Collection[str], *, is_loss_finite: bool) -> float | None:
         """The scale to go on with, or None if the step was an overflow, for which the scaler lowers it."""

@@ -155,7 +155,7 @@ class TrainingState:
         if "loss_scale_history" in values:
             self.loss_scale_history = LossScaleHistory(**values["loss_scale_history"])
         else:  # An old checkpoint has no history.
-            self.loss_scale_history.record_good_step(scale)
+            self.loss_scale_history.record_good_step(scale, [])
         if scale < MIN_LOSS_SCALE:  # Only in an old checkpoint.
             warn(f"the checkpoint's loss scale had fallen to {scale:g}, where fp16 gradients vanish; it starts afresh")
         elif values["scaler"]:

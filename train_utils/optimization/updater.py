@@ -105,7 +105,12 @@ class Updater:
             self._may_step = False
 
     def batches(self, step: int) -> Iterator[Batch]:
-        """Yield this rank's batches for an optimizer step. If memory runs out, they come again under a smaller plan."""
+        """Yield this rank's batches for an optimizer step, and all of them again if memory runs out.
+
+        `accumulate` and `backward` catch that error and only note it. When the script's loop asks for the next batch,
+        this generator sees the note, drops the step's gradients, checkpoints more blocks and starts over. Whatever
+        else the script does in that loop is then repeated too.
+        """
         self._can_repeat = ranks.count() == 1  # Other ranks would be waiting for this one's gradients.
         while True:
             batches = self.data.batches(step)
@@ -113,7 +118,7 @@ class Updater:
                 batch = None
                 with self._catching_out_of_memory():
                     batch = next(batches, None)
-                if batch is None:
+                if batch is None:  # There are no more, or loading one ran out of memory.
                     break
                 yield batch
             if not self._oom_message:
@@ -163,7 +168,11 @@ class Updater:
 
     @contextmanager
     def accumulate(self, batch: Batch) -> Iterator[None]:
-        """Wrap each batch's forward pass and `backward` in this. Running out of memory skips the rest of the block."""
+        """The context for one batch's forward pass and `backward`.
+
+        It seeds torch's global generator from the batch, so that dropout repeats on resuming. If the forward pass
+        runs out of memory, the rest of the block is skipped; see `batches`.
+        """
         if not self.has_started:
             check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
             self.has_started = True
@@ -186,9 +195,9 @@ class Updater:
             )
         self.memory.count_passes(batch.latents)
         with self._catching_out_of_memory(), self._stepping():
-            self._accumulation.in_backward = losses
+            self._accumulation.pending_losses = losses
             self._backward(batch.per_sample(losses, "the loss"), batch)
-            self._accumulation.in_backward = None
+            self._accumulation.pending_losses = None
 
     def _backward(self, losses: Tensor, batch: Batch) -> None:
         self.engine.backward(losses.sum() * batch.share)
@@ -208,6 +217,8 @@ class Updater:
 
     def step(self) -> StepResult:
         """Unscale, clip, step the optimizer and update the EMA, unless the loss or a gradient is not finite."""
+        if self._oom_message:
+            raise refuse("call updater.step() after the loop over updater.batches, which must now repeat this step")
         if not self._accumulation.batch_count:
             raise refuse("updater.step() has no gradients: call updater.backward(losses, batch) for each batch first")
         had_state = bool(self.optimizer.state)
@@ -242,15 +253,7 @@ class Updater:
             self._update()
             self._is_updating = False
 
-        next_scale = None
-        is_overflow = False
-        if engine.scales_loss and not is_finite:
-            images = [name for name, _ in totals.losses]
-            next_scale = state.loss_scale_history.scale_after_bad_step(
-                totals.loss_scale, images, is_loss_finite=math.isfinite(loss)
-            )
-            is_overflow = next_scale is None
-        engine.end_step(next_scale)
+        is_overflow = self._update_loss_scale(totals, loss, is_finite=is_finite)
 
         self._accumulation = Accumulation()
         self.scheduler_steps_at_update = state.scheduler_steps
@@ -281,13 +284,23 @@ class Updater:
         scale = totals.loss_scale if engine.scales_loss else None
         return StepResult(loss, lr, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
 
+    def _update_loss_scale(self, totals: Totals, loss: float, *, is_finite: bool) -> bool:
+        """Set fp16's loss scale for the next step, and zero the gradients. Returns whether this step overflowed."""
+        if is_finite or not self.engine.scales_loss:
+            self.engine.end_step(None)
+            return False
+        history = self.state.loss_scale_history
+        kept_scale = history.scale_after_bad_step(totals.loss_scale, totals.images, is_loss_finite=math.isfinite(loss))
+        self.engine.end_step(kept_scale)  # Without one, the scaler halves the scale, as it should after an overflow.
+        return kept_scale is None
+
     def _warn_of_unused_weights(self) -> None:
         if unused := self.engine.without_gradient():
             warn(f"the loss gave no gradient to {len(unused)} trainable weights, such as {unused[0]}")
 
     def _after_good_step(self, totals: Totals, lr: float) -> None:
         self.state.bad_steps = 0
-        self.state.loss_scale_history.record_good_step(totals.loss_scale)
+        self.state.loss_scale_history.record_good_step(totals.loss_scale, totals.images)
         if self._norm_limit:
             totals.metrics.update(self._norm_limit.apply())
         group = self.optimizer.param_groups[0]

@@ -270,7 +270,9 @@ class MemoryOptions:
         essential=True,
     )
     gradient_checkpointing: bool | None = option(
-        None, "Checkpoint every block, or with `false` none; by default as few as fit.", exact=False
+        None,
+        "Checkpoint every block, or with `false` none until memory runs out; by default as few as fit.",
+        exact=False,
     )
     frozen_dtype: Literal["fp16", "bf16", "fp8"] | None = option(
         None, "Quantize a frozen UNet: store it in this dtype, whatever the compute dtype."

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 
 from .. import ranks
 from ..checks.options import check_new_run, check_options, check_output_dir, check_paths
-from ..console import counted, progress, rescuer, say, shell_command
+from ..console import counted, progress, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
 from ..memory.budget import MemoryBudget
 from ..models.image_embedder import ImageEmbedder
@@ -23,6 +23,7 @@ from ..precision import devices
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
+from ..rescuer import rescuer
 from .checkpoint_folders import checkpoints_in
 from .checks import check_config_edits_are_used, check_snapshots_are_written
 from .metrics import AcceleratorTracker, Metrics, StepResult
