@@ -283,7 +283,7 @@ def test_a_scheduler_that_cannot_sample_the_schedule_is_refused():
     flow = type(pocket(prediction_type="flow").schedule)
     with pytest.raises(TrainingError, match="EulerDiscreteScheduler does not sample what FlowSchedule trains"):
         base.noise_schedule(kind=flow)
-    with pytest.raises(TrainingError, match="DDIMScheduler does not sample .* no clip_sample"):
+    with pytest.raises(TrainingError, match="DDIMScheduler does not sample .* clip_sample=False"):
         base.noise_schedule(scheduler=diffusers.DDIMScheduler.from_config(base.scheduler_config))
     with pytest.raises(TrainingError, match="pipelines cannot run FlowMatchHeunDiscreteScheduler"):
         pocket().noise_schedule(scheduler=diffusers.FlowMatchHeunDiscreteScheduler())
@@ -294,14 +294,17 @@ NOISING = "    noisy_latents = schedule.add_noise(batch.latents, input_noise, ti
 TARGET = "    target = schedule.target(batch.latents, noise, timesteps)\n"
 STRAIGHT = "    noisy_latents = batch.latents.lerp(noise, (timesteps.view(-1, 1, 1, 1) + 1) / 1000)\n"
 FLOW_BY_HAND = [(NOISING, STRAIGHT), (TARGET, "    target = noise - batch.latents\n")]
+FLIPPED = before("    noise = sample_noise", "batch.latents = batch.latents.flip(-1).roll(1, -2)")
 BYPASSES = {
     "flow": (FLOW_BY_HAND, "", "the model gets .* in its input"),
     "flow in a narrow range": (FLOW_BY_HAND, "--min_timestep 600 --max_timestep 610", r"target is -1.\d \* latents"),
-    "times from 0 to 1": ([("schedule.model_time(timesteps)", "timesteps / 1000")], FLOW, "in its input"),
+    "times from 0 to 1": ([("schedule.model_time(timesteps)", "timesteps / 1000")], FLOW, "told times up to 1"),
     "flow's target alone": (FLOW_BY_HAND[1:], "--ip_noise_gamma 0.1", r"target is -1.0 \* latents \+ 1.0 \* noise"),
     "the clean latents": ([(TARGET, "    target = batch.latents\n")], "--loss_type l1", r"is 1.0 \* latents \+ 0.0"),
     "the other sign": ([(TARGET, "    target = batch.latents - noise\n")], FLOW, r"is 1.0 \* latents - 1.0 \* noise"),
     "the noise for a v model": ([(TARGET, "    target = noise\n")], "--prediction_type v_prediction", "its target is"),
+    "flow on flipped latents": ([FLIPPED, *FLOW_BY_HAND], "", "in its input"),
+    "the clean latents, flipped": ([FLIPPED, (TARGET, "    target = batch.latents\n")], "", r"is 1.0 \* latents"),
     "torch's own noise": (
         [("sample_noise(batch, opts)", "batch.latents.clone().normal_()"), *FLOW_BY_HAND],
         "--mixed_precision bf16",
@@ -333,6 +336,38 @@ def test_an_unverified_loss_trains_and_is_only_warned_of_on_resuming(data, capsy
     run_copy("lora", [*FLOW_BY_HAND, declaring("verify=False")], data, "out", "--checkpointing_steps 3")
     out = run_copy("lora", FLOW_BY_HAND, data, "out", "--max_train_steps 4 --resume_from_checkpoint latest")
     assert "warning: the loss does not train" in capsys.readouterr().err and metrics(out, "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("edits", "extra", "is_checked"),
+    [
+        ([FLIPPED], "--noise_offset 0.2 --adaptive_noise_scale 0.2 --ip_noise_gamma 0.3 --loss_type huber", True),
+        ([], f"{FLOW} --multires_noise_iterations 4 --snr_gamma 5 --mixed_precision fp16", True),
+        ([before("    noise = sample_noise", "batch.latents = batch.latents.tanh()")], "", False),
+    ],
+)
+def test_a_sound_loss_trains_and_the_run_says_if_it_is_unchecked(edits, extra, is_checked, data, capsys):
+    assert metrics(run_copy("lora", edits, data, "out", extra), "step") == [1, 2, 3]
+    assert ("The loss is not checked" not in capsys.readouterr().out) == is_checked
+
+
+def test_a_lora_is_continued_with_its_recorded_objective_or_a_chosen_one(data, reference):
+    recorded = f"{FLOW} --flow_shift 2.5 --latent_scale 1.5"
+    start = f"--init_lora {reference('lora', recorded) / KOHYA_FILE}"
+    with pytest.raises(TrainingError, match=f"was trained with {recorded}. Add that"):
+        train("lora", data, "out", start)
+    with pytest.raises(TrainingError, match="was trained with --flow_shift 2.5. Add that"):
+        train("lora", data, "out", f"{start} {FLOW} --latent_scale 1.5")
+    assert header(train("lora", data, "same", f"{start} {recorded}") / LORA_FILE)["ss_discrete_flow_shift"] == "2.5"
+    other = train("lora", data, "other", f"{start} --prediction_type epsilon --latent_scale 1.5")
+    assert header(other / LORA_FILE)["modelspec.prediction_type"] == "epsilon"
+
+
+def test_converting_in_a_runs_folder_keeps_the_layout_and_the_objective(reference):
+    run = reference("lora", FLOW)
+    lora_tool.main(["convert", str(run / LORA_FILE), "new.safetensors", "--to", "kohya"])
+    torch.testing.assert_close(load_file("new.safetensors"), load_file(run / KOHYA_FILE))
+    assert header("new.safetensors")["modelspec.prediction_type"] == "flow"
 
 
 def test_distilling_from_another_model_is_not_taken_for_a_bypass(data):
@@ -376,9 +411,9 @@ def test_an_unmarked_model_stops_and_names_the_flag_on_photos_that_it_cannot_dra
         train("lora", PHOTOS, "out", flags)
     assert not Path("out").exists()
     train("lora", PHOTOS, "out", f"{flags} --prediction_type {prediction}")
-    assert "converts" not in capsys.readouterr().out
+    assert "converts" not in capsys.readouterr().err
     train("lora", PHOTOS, "back", f"{flags} --prediction_type epsilon")
-    assert f"predicts {prediction} so far, so this run converts it to epsilon" in capsys.readouterr().out
+    assert f"predicts {prediction} so far, so this run converts it to epsilon" in capsys.readouterr().err
 
 
 def test_no_class_images_are_generated_for_the_wrong_objective(converted, data):

@@ -2,7 +2,7 @@
 
 The loss is called with a stand-in for the model's forward pass, so no UNet runs. The stand-in sees what input the model
 would get, and the loss's gradient shows which prediction it wants. Only clear evidence counts: a loss that cannot be
-read in this way, such as one that ignores the images, passes.
+read in this way, such as one that encodes its own latents, passes with a note.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,6 +43,15 @@ class Call(NamedTuple):
     prediction: Tensor
 
 
+class Input(NamedTuple):
+    """What a probe has found of the latents in the model's input."""
+
+    probe: "Probe"
+    call: Call
+    factor: float
+    arranged: Tensor  # The latents as the script has flipped or moved them.
+
+
 @dataclass
 class PerfectModel:
     """It knows the clean latents, and so predicts the schedule's target exactly, plus an offset for each call."""
@@ -76,7 +85,11 @@ class Probe:
     schedule: NoiseSchedule
 
     def __post_init__(self) -> None:
-        self.latents = self.batch.normal("probe", *self.batch.latents.shape[1:])
+        # Uniform, so that rearranging them keeps their values but mixing them does not. Without a mean, which some
+        # kinds of noise depend on.
+        shape = self.batch.latents.shape[1:]
+        latents = 3.5 * self.batch.random("probe", lambda generator: torch.rand(shape, generator=generator))
+        self.latents = latents - latents.mean(dim=(2, 3), keepdim=True)
 
     def _run(self, stand_in: PerfectModel, latents: Tensor) -> Tensor:
         paired = Images({key: latents.clone() for key in self.batch.paired_latents})
@@ -90,30 +103,32 @@ class Probe:
         self._run(stand_in, latents)
         return stand_in.calls
 
-    def latents_in_input(self) -> tuple[float, Call] | None:
-        """By how much the latents are multiplied in the model's input. None unless the input is linear in them."""
+    def latents_in_input(self) -> Input | None:
+        """How the latents reach the model. None unless its input has a multiple of them, in any arrangement."""
+        values = self.latents.flatten().sort().values
         for call, without in zip(self._calls(self.latents), self._calls(0 * self.latents), strict=True):
             difference = call.noisy_latents - without.noisy_latents
-            factor = (difference * self.latents).mean() / self.latents.square().mean()
-            if (difference - factor * self.latents).std() < 0.02 * factor.abs():
-                return factor.item(), call
+            in_input = difference[:1].flatten().sort().values  # Sorted, since a script may flip or roll them.
+            factor = in_input.norm() / values.norm()
+            if in_input.shape == values.shape and (in_input - factor * values).std() < 0.02 * factor:
+                return Input(self, call, factor.item(), difference / factor)
         return None
 
-    def _slopes(self, scale: float, offsets: Sequence[Tensor | float]) -> list[Tensor]:
+    def _slopes(self, clean: Tensor, offsets: Sequence[Tensor | float]) -> list[Tensor]:
         """The sign of the loss's gradient for each call's prediction."""
-        stand_in = PerfectModel(self.schedule, scale * self.latents, offsets)
+        stand_in = PerfectModel(self.schedule, clean, offsets)
         loss = self._run(stand_in, self.latents)
         predictions = [call.prediction for call in stand_in.calls]
         return [gradient.sign() for gradient in torch.autograd.grad(loss, predictions, materialize_grads=True)]
 
-    def wanted_target(self, scale: float) -> str | None:
-        """The target that the loss wants, if it is clearly another than the schedule's. `scale` is the script's own."""
-        stand_in = PerfectModel(self.schedule, scale * self.latents)
+    def wanted_target(self, clean: Tensor) -> str | None:
+        """The target that the loss wants, if clearly not the schedule's. `clean` are the latents that it noises."""
+        stand_in = PerfectModel(self.schedule, clean)
         self._run(stand_in, self.latents)
         calls = stand_in.calls
 
-        below = self._slopes(scale, [-TARGET_TOLERANCE] * len(calls))
-        above = self._slopes(scale, [TARGET_TOLERANCE] * len(calls))
+        below = self._slopes(clean, [-TARGET_TOLERANCE] * len(calls))
+        above = self._slopes(clean, [TARGET_TOLERANCE] * len(calls))
         for before, after in zip(below, above, strict=True):
             counted = after != 0  # A mask may leave some elements out.
             if ((before < 0) & (after > 0)).sum() >= 0.9 * counted.sum():
@@ -122,10 +137,10 @@ class Probe:
         # Bisect each element's best prediction, which works for any kind of error, squared or not.
         offsets = [torch.zeros_like(call.prediction) for call in calls]
         for step in range(1, SEARCH_STEPS + 1):
-            slopes = self._slopes(scale, offsets)
+            slopes = self._slopes(clean, offsets)
             offsets = [offset - slope * SEARCH_RANGE / 2**step for offset, slope in zip(offsets, slopes, strict=True)]
         for call, offset, slope in zip(calls, offsets, above, strict=True):
-            if other := _other_target(call, call.prediction.detach() + offset, stand_in.latents, slope != 0):
+            if other := _other_target(call, call.prediction.detach() + offset, clean, slope != 0):
                 return other
         return None
 
@@ -154,31 +169,37 @@ def _formula(of_latents: float, of_noise: float) -> str:
     return f"{of_latents:z.1f} * latents {'-' if of_noise < -0.05 else '+'} {abs(of_noise):.1f} * noise"
 
 
-def _evidence(probes: Sequence[Probe]) -> str | None:
-    measured = [found for probe in probes if (found := probe.latents_in_input())]
-    if len(measured) < 2:
-        return None
-
+def _evidence(inputs: Sequence[Input], schedule: NoiseSchedule) -> str | None:
+    """What shows that the loss departs from the schedule, if anything does."""
     # A script may scale or mix its latents before it adds noise, so one factor for all timesteps is allowed.
-    factors = torch.tensor([factor for factor, _ in measured])
-    alphas = torch.tensor([call.mix.alpha.item() for _, call in measured])
+    factors = torch.tensor([found.factor for found in inputs])
+    alphas = torch.tensor([found.call.mix.alpha.item() for found in inputs])
     scale = (factors @ alphas / (alphas @ alphas)).item()
     if not (factors - scale * alphas).abs().max() < INPUT_TOLERANCE:
+        last_time = schedule.model_time(torch.tensor([schedule.length - 1], device=schedule.device)).item()
+        if last_time > 100 and all(found.call.time <= 1 for found in inputs):
+            return f"the model is told times up to 1, and the schedule's model_time goes up to {last_time:g}"
         worst = int((factors - alphas).abs().argmax())
         return (
-            f"at time {measured[worst][1].time:g} the model gets {factors[worst]:.2f} * latents in its input, and the "
+            f"at time {inputs[worst].call.time:g} the model gets {factors[worst]:.2f} * latents in its input, and the "
             f"schedule has {alphas[worst]:.2f} * latents"
         )
 
-    targets = [target for probe in probes if (target := probe.wanted_target(scale))]
+    targets = [target for found in inputs if (target := found.probe.wanted_target(scale * found.arranged))]
     return targets[0] if len(targets) >= 2 else None
 
 
 def loss_mismatch(loss_fn: LossFunction, model: nn.Module, batches: Sequence[Batch], schedule: NoiseSchedule) -> str:
     """A message on how the loss departs from the schedule, or an empty one. Each batch has one sample."""
+    unchecked = "The loss is not checked against the schedule, since"
     try:
-        evidence = _evidence([Probe(loss_fn, model, batch, schedule) for batch in batches])
+        probes = [Probe(loss_fn, model, batch, schedule) for batch in batches]
+        inputs = [found for probe in probes if (found := probe.latents_in_input())]
+        if len(inputs) < 2:
+            say(f"{unchecked} the model's input is not a mix of batch.latents and noise.")
+            return ""
+        evidence = _evidence(inputs, schedule)
     except Exception as error:  # If the loss itself is at fault, and not the stand-in, the first step will say so.
-        say(f"The loss cannot be checked against the schedule, since it fails on a stand-in model ({summary(error)}).")
+        say(f"{unchecked} it fails on a stand-in model ({summary(error)}).")
         return ""
     return f"the loss does not train the schedule's objective ({schedule}): {evidence}. {ADVICE}" if evidence else ""

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..console import say
+from ..console import warn
 from ..diffusion import NoiseSchedule, is_edm
 from ..diffusion.scheduler_configs import SDXL_SCHEDULER
 from ..errors import TrainingError
@@ -88,7 +88,10 @@ def check_model_fits(model: Denoiser, batches: Sequence[Batch], base: BaseModel)
     if measured in (None, schedule.prediction_type):
         return measured
     if base.opts.prediction_type or schedule.scheduler_class:
-        say(f"The model predicts {measured} so far, so this run converts it to {schedule.prediction_type}.")
+        warn(
+            f"the model predicts {measured} so far, so this run converts it to {schedule.prediction_type}, as the "
+            "command, a config or the script asks. That takes a long run"
+        )
         return measured
 
     advice = f"Pass --prediction_type {measured}"

@@ -106,8 +106,19 @@ def _add_dora_scales(adapter: Adapter, base: BaseModel) -> None:
             layers[name] = layer.with_both_scales(read(keys[f"{name}.weight"]))
 
 
+def _base_of_run(args: argparse.Namespace) -> BaseModel | None:
+    """The model of the run that the adapter lies in. kohya's names depend on its blocks, which may not be SDXL's."""
+    if not run_folder_of(Path(args.adapter).expanduser()):
+        return None
+    try:
+        return _base_model(args)
+    except TrainingError as error:
+        say(f"The run's base model is not at hand, so SDXL's layout is assumed ({error}).")
+        return None
+
+
 def _convert(args: argparse.Namespace) -> None:
-    base = _base_model(args) if args.base else None
+    base = _base_model(args) if args.base else _base_of_run(args)
     layouts = _layouts(base) if base else sdxl_skeletons()
     adapter = read_for(layouts, args.adapter)
     warn_of_unused_embeddings(args.adapter, (), "is not converted; load it beside the result")

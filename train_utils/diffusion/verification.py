@@ -36,9 +36,12 @@ def check_scheduler_fits(schedule: NoiseSchedule, sampler: str | None = None) ->
         mismatch = _mismatch(schedule, sampler)
     except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
         raise TrainingError(f"SDXL's pipelines cannot run {name}: {summary(error)}", on_every_rank=True) from error
-    if mismatch:
-        raise TrainingError(
-            f"{name} does not sample what {type(schedule).__name__} trains: {mismatch}. Give base.noise_schedule a "
-            "scheduler= with the same noise levels and prediction type, and no clip_sample; see docs/objectives.md",
-            on_every_rank=True,
-        )
+    if not mismatch:
+        return
+    if schedule.config.get("clip_sample") and sampler is None:
+        advice = "It clips the latents as if they were pixels; create it with clip_sample=False"
+    else:
+        advice = "Give base.noise_schedule a scheduler= with the same noise levels and prediction type"
+    raise TrainingError(
+        f"{name} does not sample what {type(schedule).__name__} trains: {mismatch}. {advice}", on_every_rank=True
+    )

@@ -82,7 +82,7 @@ class Validation:
         is_known = self.base.is_pocket and not continues_an_adapter(model)  # The built-in model predicts epsilon.
         with self.updater.evaluating(), ranks.together(), self.precision.autocast(), seeded_at("probes"):
             batches = self.data.probe_batches(PROBES)
-            problem = loss_mismatch(self.loss, model, batches, schedule)
+            problem = loss_mismatch(self.loss, model, batches, schedule) if self.data.has_images else ""
             if not (problem or is_known or self.run.resumed):
                 check_model_fits(model, batches, self.base)
         if problem and not self.run.resumed:

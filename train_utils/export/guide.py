@@ -99,8 +99,8 @@ def sampling_notes(base: BaseModel) -> list[str]:
         )
     elif schedule.scheduler_class:
         lines.append(
-            f"It is to be sampled with {schedule.scheduler_class.__name__} and the prediction type "
-            f"{schedule.prediction_type}. In ComfyUI, choose those in a ModelSamplingDiscrete node and the sampler."
+            f"Sample it with {schedule.scheduler_class.__name__}, as the code in `README.md` does. Other programs need "
+            f"the same sampler, prediction type ({schedule.prediction_type}) and noise levels, and no file says so."
         )
     if base.latent_options:
         values = " and ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in base.latent_options.items())

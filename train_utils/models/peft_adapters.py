@@ -18,6 +18,7 @@ from ..console import say, warn
 from ..errors import TrainingError
 from ..files import hash_values, is_reserved_on_windows
 from ..formats.adapter_files import Adapter, bundled_words, read_adapter
+from ..formats.header import Header
 from ..formats.single_file import open_tensors
 from ..options.adapter import LayerOptions
 from ..options.specs import optional_group
@@ -110,6 +111,8 @@ class InitialLora:
         if location:
             self.adapter = read_for({name: base.layout(name) for name in ADAPTED_COMPONENTS}, location)
             warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
+            if file_of(location).is_file():  # A textual inversion has none.
+                base.check_can_continue(Header(file_of(location)))
         adapts_text = any(component != "unet" for component in self.adapter)
         if adapts_text and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")

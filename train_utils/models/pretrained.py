@@ -195,6 +195,8 @@ class BaseModel:
         self.schedule = schedule
         self.verifies_objective = verify
         say(f"Prediction type: {schedule}, from {self.objective_source}")
+        if self.opts.dry_run and not self.is_pocket:
+            say("A real run also measures what the model predicts, which needs its weights.")
         return schedule
 
     def use_scheduler(self, config: Mapping[str, Any], scheduler_class: type | None = None) -> None:
@@ -209,6 +211,31 @@ class BaseModel:
             raise TrainingError(
                 f"--prediction_type is {self.opts.prediction_type}, but {self.objective_source} is for "
                 f"{self.schedule.prediction_type}",
+                on_every_rank=True,
+            )
+
+    def check_can_continue(self, header: Header) -> None:
+        """Stop a new run that would change an adapter's recorded objective without a flag that asks for it."""
+        if self.opts.resume_from_checkpoint or self.schedule.scheduler_class:
+            return
+        recorded: dict[str, object] = dict(header.numeric_options())
+        prediction_type, _ = header.prediction() or ("", "")
+        if prediction_type in ("v_prediction", "flow"):  # An epsilon LoRA is commonly moved to another model.
+            recorded = {"prediction_type": prediction_type, **recorded}
+        if self.opts.prediction_type not in (None, "flow"):
+            recorded.pop("flow_shift", None)
+
+        schedule = self.schedule
+        in_use = {"prediction_type": schedule.prediction_type, "flow_shift": schedule.flow_shift, **self.latent_options}
+        flags = [
+            f"--{name} {value}"
+            for name, value in recorded.items()
+            if getattr(self.opts, name) is None and in_use.get(name) != value
+        ]
+        if flags:
+            raise TrainingError(
+                f"{header.path} was trained with {' '.join(flags)}. Add that to go on in the same way, or give other "
+                "values to change it",
                 on_every_rank=True,
             )
 
