@@ -43,6 +43,7 @@ from .support import (
     replayed,
     run_copy,
     script_path,
+    skip_probes,
     train,
     trained,
     validation_image,
@@ -386,7 +387,7 @@ def test_a_module_alone_is_exported(data):
         (ADAPTER, ""),
         ("import LoraExport", "import ModelExport"),
         (
-            "LoraExport(run, updater, base, data, unet=unet, text_encoders=text_encoders)",
+            "LoraExport(run, updater, base, data, unet=model.unet, text_encoders=model.text_encoders)",
             "ModelExport(run, updater, base, data, model=model.norm)",
         ),
     ]
@@ -400,7 +401,7 @@ def test_the_plan_follows_a_loss_that_calls_the_model_twice(data, monkeypatch, c
     monkeypatch.setattr(budget.devices, "memory_in_use", lambda _: 0)
     monkeypatch.setattr(budget, "HEADROOM", 1)
     once = run([], data, "once", "--resolution 128")[1].plan
-    edit = before("    errors = ", "prediction = prediction + model(noise, timesteps, batch)")
+    edit = before("    errors = ", "prediction = (prediction + model(noisy_latents, timesteps, batch)) / 2")
     twice = run([edit], data, "twice", f"--resolution 128 --max_memory {1.001 * once.estimate / 2**20:.3f}MiB")[1].plan
     assert "calls the model 2 times" in capsys.readouterr().out
     assert len(once.checkpointed) == 0 < len(twice.checkpointed) and twice.estimate <= twice.limit
@@ -469,7 +470,7 @@ def test_a_second_images_latents_have_the_scale_of_the_first(table):
         table,
         batches=batches,
     )
-    batch = batches[0]
+    batch = batches[-1]
     better = scaled_latents(Image.open(table / "better.png"), batch.normal("latents of better", 4, 8, 8))
     own = scaled_latents(Image.open(table / "a.png"), batch.normal("latents", 4, 8, 8))
     torch.testing.assert_close((batch.paired_latents["better"], batch.latents), (better, (own + better) / 2))
@@ -490,14 +491,14 @@ def test_a_transform_is_applied_though_the_cache_holds_the_plain_image(table):
     batches = []
     run([*recipe("An image transform"), before("    errors = ", "batches.append(batch)")], table, batches=batches)
     grey = ImageOps.grayscale(Image.open(table / "a.png"))
-    torch.testing.assert_close(batches[0].latents, scaled_latents(grey, batches[0].normal("latents", 4, 8, 8)))
+    torch.testing.assert_close(batches[-1].latents, scaled_latents(grey, batches[-1].normal("latents", 4, 8, 8)))
     with pytest.raises(SystemExit):
         run(recipe("An image transform"), table, "dry", "--dry_run")
     assert np.ptp(np.array(Image.open("dry/dry_run.png")), axis=-1).max() == 0
 
 
-def test_a_random_transform_resumes_exactly(data):
-
+def test_a_random_transform_resumes_exactly(data, monkeypatch):
+    skip_probes(monkeypatch)
     angles = []
 
     def turn(image):
@@ -619,7 +620,7 @@ WIDER = "unet.conv_out = nn.Sequential(unet.conv_out, nn.Conv2d(4, 4, 1))"
 
 def test_a_whole_model_that_its_config_does_not_describe_is_refused(data):
     with recorded_updates() as updates, pytest.raises(TrainingError, match=r"conv_out\S+ is not as its config"):
-        run([before(OPTIMIZER, f"unet = model.unet; {WIDER}")], data, name="fine_tune")
+        run([before("    optimizer = ", f"unet = model.unet; {WIDER}")], data, name="fine_tune")
     assert not updates
 
 

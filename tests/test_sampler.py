@@ -61,8 +61,10 @@ def test_without_guidance_an_edit_keeps_its_image(text_scale, image_scale, expec
     assert seen == [expected, expected]
 
 
-@pytest.mark.parametrize("steps", [14, 21, 61])
-@pytest.mark.parametrize("sampler", [None, *SAMPLERS])
+@pytest.mark.parametrize(
+    ("sampler", "steps"),
+    [(name, steps) for name in (None, *SAMPLERS) for steps in (14, 21, 50 if name == "lcm" else 61)],  # LCM's most.
+)
 def test_every_sampler_reaches_the_clean_image_with_zero_terminal_snr(sampler, steps):
     base = pocket(prediction_type="v_prediction", zero_terminal_snr=True)
     scheduler, seen = base.schedule.scheduler(sampler), []

@@ -18,6 +18,7 @@ from ..diffusion import NoiseSchedule
 from ..diffusion.schedule import Coefficients
 from ..errors import summary
 from ..loading.batch import Batch, Images
+from ..models.peft_adapters import adapters_restored
 
 LossFunction = Callable[[nn.Module, Batch], Tensor]
 
@@ -95,7 +96,8 @@ class Probe:
         paired = Images({key: latents.clone() for key in self.batch.paired_latents})
         batch = replace(self.batch, latents=latents.clone(), paired_latents=paired, metrics={})
         torch.manual_seed(0)  # A loss that uses torch's own generator must get the same noise each time.
-        with patch.object(self.model, "forward", stand_in), torch.enable_grad():
+        # A loss that fails on the stand-in may do so between switching adapters off and on.
+        with patch.object(self.model, "forward", stand_in), adapters_restored(self.model), torch.enable_grad():
             return self.loss_fn(self.model, batch).sum()
 
     def _calls(self, latents: Tensor) -> list[Call]:

@@ -200,21 +200,42 @@ def add_text_adapters(
     encoders.freeze_unused()
 
 
+def _switchable_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
+
+
+@contextmanager
+def _switches_restored(layers: Sequence[Any]) -> Iterator[None]:
+    were_off = [layer.disable_adapters for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, was_off in zip(layers, were_off, strict=True):
+            peft_private.switch_off(layer, was_off)
+
+
 @contextmanager
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
     """Inside it, `model` computes as its base model does, without gradients: a reference pass."""
-    kinds = BaseTunerLayer | AuxiliaryTrainingWrapper
-    layers = {layer: layer.disable_adapters for layer in model.modules() if isinstance(layer, kinds)}
+    layers = _switchable_layers(model)
     if not layers:
         raise TrainingError("adapters_disabled: the model has no adapter")
-    try:
+    with _switches_restored(layers), torch.no_grad():
         for layer in layers:
             peft_private.switch_off(layer, True)
-        with torch.no_grad():
+        yield
+
+
+@contextmanager
+def adapters_restored(model: nn.Module) -> Iterator[None]:
+    """Afterwards, the adapters are on or off as they were, and the same weights are trainable."""
+    trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    try:
+        with _switches_restored(_switchable_layers(model)):
             yield
     finally:
-        for layer, was_off in layers.items():
-            peft_private.switch_off(layer, was_off)
+        for parameter, was_trainable in trainable.items():
+            parameter.requires_grad_(was_trainable)
 
 
 @contextmanager
