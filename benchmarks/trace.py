@@ -27,6 +27,7 @@ from train_utils.evaluation import Validation
 from train_utils.memory.guard import MemoryGuard
 from train_utils.models import BaseModel
 from train_utils.optimization import Updater
+from train_utils.rescuer import rescuer
 
 from .allocator import EMPTY_CACHE, Event, fits, smallest_limit
 from .tally import Tally
@@ -139,6 +140,7 @@ def main(result: str, script: str, *flags: str) -> None:
             if isinstance(instance, Updater):
                 updaters.append(instance)
                 if instance.steps_done == steps:
+                    rescuer.forget()  # Or the checkpoint that it writes would be traced too.
                     raise Finished
                 trace.tally = Tally() if instance.steps_done == steps - 1 else None
             return original(instance, *args, **kwargs) if before else outcome
