@@ -288,6 +288,10 @@ def test_a_scheduler_that_cannot_sample_the_schedule_is_refused():
     with pytest.raises(TrainingError, match="pipelines cannot run FlowMatchHeunDiscreteScheduler"):
         pocket().noise_schedule(scheduler=diffusers.FlowMatchHeunDiscreteScheduler())
     check_scheduler_fits(pocket().schedule, "lcm")
+    scheduler = pocket().schedule.scheduler()
+    scheduler.register_to_config(spacing=print)
+    with pytest.raises(TrainingError, match="could not record the scheduler's config"):
+        pocket().noise_schedule(scheduler=scheduler)
 
 
 NOISING = "    noisy_latents = schedule.add_noise(batch.latents, input_noise, timesteps)\n"

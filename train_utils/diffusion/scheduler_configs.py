@@ -1,5 +1,6 @@
 """Reading and writing diffusers' scheduler configs, which is how a model's files state its objective."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,4 +60,7 @@ def config_of(scheduler: Any) -> dict[str, Any]:
     """A scheduler's config in the types of JSON, with its class and without diffusers' private notes."""
     values = {key: value for key, value in scheduler.config.items() if not key.startswith("_")}
     plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
-    return {"_class_name": type(scheduler).__name__, **plain}
+    try:
+        return json.loads(json.dumps({"_class_name": type(scheduler).__name__, **plain}))
+    except TypeError as error:
+        raise TrainingError(f"the exports could not record the scheduler's config: {error}") from error
