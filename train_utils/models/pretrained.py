@@ -335,7 +335,7 @@ class BaseModel:
     ) -> Any:
         """Give a skeleton frozen weights, one at a time so that none is held twice. `stored` quantizes layers."""
         if self._gives_skeletons:
-            return model.to(dtype).requires_grad_(False).eval()
+            return model.requires_grad_(False).eval()
         read = self._reader(component)
         # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
         parameters = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0]))
