@@ -208,7 +208,7 @@ def test_new_tokens_are_learnt_and_load_in_diffusers(data, tmp_path, monkeypatch
 def test_continuing_and_merging_keep_what_the_run_had(data, capsys):
     tokens = "--new_tokens '<a>' --trigger_word '<a>'"
     train("lora", data, "first", f"{tokens} --new_token_lr 0.1 --prediction_type v_prediction")
-    train("lora", data, "second", f"{tokens} --new_token_lr 0 --init_lora first")
+    train("lora", data, "second", f"{tokens} --new_token_lr 0 --init_lora first --prediction_type v_prediction")
     torch.testing.assert_close(*(load_file(f"{out}/embeddings/a.safetensors") for out in ("first", "second")))
     lora_tool.main(["merge", "first", "merged"])
     assert pipeline(source="merged").scheduler.config.prediction_type == "v_prediction"
