@@ -62,7 +62,7 @@ class Demos:
         out, module = Path(tempfile.mkdtemp(dir=self.folder)), script(name)
         words = f"--num_validation_images 0 --report_to none --device cpu {flags} {self.flags}".split()
         words += ["--output_dir", str(out), "--encoding_cache_dir", str(self.folder / "cache")]
-        defaults = demos.demo(name, lesson or getattr(module, "lesson", None))
+        defaults = demos.demo(name, lesson or getattr(module, "demo_data", None))
         module.main(parse_options(module.Options, words, defaults=defaults))
         return out
 
@@ -148,7 +148,7 @@ def instruct_pix2pix(run: Demos, flags: str = "") -> Figures:
 
 def dpo(run: Demos) -> Figures:
     def swapped(folder: Path) -> dict[str, Any]:
-        pairs = script("dpo").lesson(folder)
+        pairs = script("dpo").demo_data(folder)
         return pairs | {"train_data_dir": pairs["rejected_data_dir"], "rejected_data_dir": pairs["train_data_dir"]}
 
     before, figures = generate(pipeline(), WITHOUT_GROUND), {}

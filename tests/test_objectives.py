@@ -19,6 +19,7 @@ from train_utils.diffusion.samplers import FLOW_SAMPLERS
 from train_utils.diffusion.verification import check_scheduler_fits
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket.demos import scenes, write_image
+from train_utils.pocket.shapes import BACKGROUNDS
 from train_utils.testing import smoke_test
 
 from .support import (
@@ -478,10 +479,12 @@ def test_the_pocket_model_converted_to_flow_draws_its_prompts():
     assert shape_scores.share_in_colour(after, wanted) >= 11 / 12
     assert shape_scores.share_on_ground(after, [scene.background for scene in wanted]) >= 11 / 12
 
-    def roughness(images):
-        return np.mean([np.abs(image[0] - shape_scores.ground_of(image)).mean() for image in images])
+    def ground_error(images):
+        """The epsilon model gives the right colours as flow too, but washed out."""
+        grounds = [BACKGROUNDS[scene.background] for scene in wanted]
+        return np.abs(np.array(list(map(shape_scores.ground_of, images))) - grounds).mean()
 
-    assert roughness(after) < roughness(before_) / 2
+    assert ground_error(after) < ground_error(before_) / 3
     sample.main(["out", "--output_dir", "samples", "--device", "cpu"])
     for index in range(12):
         assert_same_image(pixels(f"samples/out-p{index}-0.png"), after[index])
