@@ -59,5 +59,7 @@ if __name__ == "__main__":
 
         # On a CPU it would spend two minutes compiling an operator that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It refuses fp16 on a processor without that arithmetic, where torch's slower kernels still work.
+        type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
     for job in json.loads(Path(sys.argv[1]).read_text()):
         run_job(*job)
