@@ -12,7 +12,7 @@ The measures hold on any image, even one that the model could not draw:
 The response is how much of a change in the noise comes out in the prediction.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import mean
 from typing import NamedTuple
 
@@ -25,8 +25,7 @@ from ..diffusion.scheduler_configs import SDXL_SCHEDULER
 from ..errors import TrainingError
 from ..loading.batch import Batch
 from ..models import BaseModel
-
-Denoiser = Callable[[Tensor, Tensor, Batch], Tensor]
+from ..sampling.denoising import Denoiser
 
 IMAGES = 3
 LOW_NOISE = 250

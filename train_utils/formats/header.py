@@ -95,9 +95,15 @@ class Header:
         return PREDICTION_TYPES.get(self.metadata[key].lower(), self.metadata[key]), f"{key} in the file's header"
 
     @property
+    def prediction_type(self) -> str | None:
+        """What the file says that the model predicts, or None if it does not say."""
+        stated = self.prediction()
+        return stated[0] if stated else None
+
+    @property
     def has_zero_terminal_snr(self) -> bool:
         """kohya records its flag for epsilon models too, whose samplers never use that schedule."""
-        is_v = (self.prediction() or ("",))[0] == "v_prediction"
+        is_v = self.prediction_type == "v_prediction"
         return "ztsnr" in self.shapes or (is_v and self.metadata.get("ss_zero_terminal_snr") == "True")
 
     def numeric_options(self) -> dict[str, float]:
@@ -106,7 +112,7 @@ class Header:
         for option, key in {"flow_shift": SHIFT_KEY, **LATENT_KEYS}.items():
             with suppress(KeyError, ValueError):  # kohya writes "None" for what is not set.
                 found[option] = float(self.metadata[key])
-        if (self.prediction() or ("",))[0] != "flow":  # kohya records its default shift for every model.
+        if self.prediction_type != "flow":  # kohya records its default shift for every model.
             found.pop("flow_shift", None)
         for option, value in found.items():
             if not math.isfinite(value) or (value <= 0 and option != "latent_offset"):

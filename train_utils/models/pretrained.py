@@ -219,7 +219,7 @@ class BaseModel:
         if self.opts.resume_from_checkpoint or self.schedule.scheduler_class:
             return
         recorded: dict[str, object] = dict(header.numeric_options())
-        prediction_type, _ = header.prediction() or ("", "")
+        prediction_type = header.prediction_type
         if prediction_type in ("v_prediction", "flow"):  # An epsilon LoRA is commonly moved to another model.
             recorded = {"prediction_type": prediction_type, **recorded}
         if self.opts.prediction_type not in (None, "flow"):

@@ -19,7 +19,7 @@ def _header_of(path: Path) -> Header | None:
 
 def _with_objective(options: dict[str, Any], header: Header) -> dict[str, Any]:
     """The header wins, since the folder's config may be a later run's."""
-    prediction_type, _ = header.prediction() or ("", "")
+    prediction_type = header.prediction_type
     options = options | header.numeric_options()
     if prediction_type in ("v_prediction", "flow"):
         options["prediction_type"] = prediction_type

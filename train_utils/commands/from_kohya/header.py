@@ -77,7 +77,7 @@ def settings_in_header(path: Path, report: Report) -> dict[str, Any]:
         "lr_scheduler": recorded.get("lr_scheduler", "constant").partition(":")[0],
         "network_train_unet_only": "te" not in parts or None,
         "network_train_text_encoder_only": "un" not in parts or None,
-        "v_parameterization": (header.prediction() or [""])[0] == "v_prediction" or None,
+        "v_parameterization": header.prediction_type == "v_prediction" or None,
         "caption_extension": ".txt",
     }
     report.notes.append(f"A header does not record {NOT_RECORDED}. Add any of kohya's flags after the file's name.")

@@ -16,12 +16,11 @@ from ...models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ...models.pretrained import read_config
 from ...run.checkpoint_folders import checkpoints_in
 from ...run.output_folder import read_record, run_folder_of
-from ...run.provenance import options_of
+from ...run.provenance import FILES, options_of
 from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
 
 Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
 SIDE_MODELS: tuple[Kind, ...] = ("ControlNetModel", "T2IAdapter")
-FILES = "[!.]*.safetensors"
 
 
 @dataclass(frozen=True)
