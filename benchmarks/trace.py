@@ -156,7 +156,8 @@ def main(result: str, script: str, *flags: str) -> None:
         ends_phase("step", Updater, "step"),
         ends_phase("validation", Validation, "sample_baseline"),
         ends_phase("validation", Validation, "sample_if_due"),
-        patch.object(Validation, "_check_objective", lambda _: None),  # It reads values, and a trace has none.
+        # It reads values, and a trace has none.
+        patch("train_utils.evaluation.validation.check_objective", lambda *_: None),
         no_init_weights(),
     ):
         model = write_configs(SIZES["real"], Path(folder, "model"))

@@ -211,7 +211,7 @@ def spy_on_updater(monkeypatch, name, before=None):
 
 def skip_probes(monkeypatch):
     """Without the checks of the objective: they call the loss and the model too, and notice a mislabelled model."""
-    monkeypatch.setattr("train_utils.evaluation.validation.Validation._check_objective", lambda _: None)
+    monkeypatch.setattr("train_utils.evaluation.validation.check_objective", lambda *_: None)
 
 
 def with_third_step_inside(context, monkeypatch):

@@ -1,5 +1,6 @@
 """Writing files whole or not at all, reading people's text files, and content hashes."""
 
+import hashlib
 import os
 import platform
 import re
@@ -181,11 +182,8 @@ def hash_values(*values: object) -> str:
 
 
 def hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as handle:
-        while chunk := handle.read(1 << 22):
-            digest.update(chunk)
-    return digest.hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def free_bytes(folder: Path) -> int:

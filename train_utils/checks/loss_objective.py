@@ -64,11 +64,10 @@ class PerfectModel:
 
     def __call__(self, noisy_latents: Tensor, times: Tensor, *_: object, **__: object) -> Tensor:
         times = torch.as_tensor(times, device=noisy_latents.device).flatten()
-        timestep = self.schedule.timesteps_at(times[:1])
-        mix = Coefficients(*(table[timestep] for table in self.schedule.coefficients))
+        mix = self.schedule.coefficients_at(times[0])
         noisy_latents = noisy_latents.detach().float()
-        noise = (noisy_latents - mix.alpha * self.latents) / mix.sigma
-        prediction = mix.target_alpha * self.latents + mix.target_sigma * noise
+        noise = mix.noise_in(noisy_latents, self.latents)
+        prediction = mix.target(self.latents, noise)
         if torch.is_grad_enabled():  # Otherwise it is a teacher's or a reference pass.
             offset = self.offsets[len(self.calls)] if self.offsets else 0.0
             prediction = (prediction + offset).requires_grad_()

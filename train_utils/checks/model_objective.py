@@ -98,9 +98,9 @@ def check_model_fits(model: Denoiser, batches: Sequence[Batch], base: BaseModel)
         advice += ", with --zero_terminal_snr if its page asks for that (ztsnr)"
     elif measured == "flow":
         advice += ", with the --flow_shift that its page gives"
-    if is_edm({"_class_name": base.stored_scheduler}):
+    if is_edm({"_class_name": base.objective.stored_scheduler}):
         advice += ", or --edm_config use if it is an EDM model"
     raise TrainingError(
         f"measured on your images, the model predicts {measured}, and not {schedule.prediction_type} as taken from "
-        f"{base.objective_source}. {advice}. To convert it instead, pass --prediction_type {schedule.prediction_type}"
+        f"{base.objective.source}. {advice}. To convert it instead, pass --prediction_type {schedule.prediction_type}"
     )

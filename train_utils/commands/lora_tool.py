@@ -71,7 +71,7 @@ def _base_model(args: argparse.Namespace) -> BaseModel:
     precision = AutocastManager("no", "cpu")
     base = BaseModel(opts, precision, MemoryBudget(opts, precision))
     if declared := declared_scheduler_of(Path(args.adapter).expanduser()):
-        base.use_scheduler(declared)
+        base.objective.use_scheduler(declared)
     return base
 
 

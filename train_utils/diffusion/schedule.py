@@ -28,6 +28,13 @@ class Coefficients(NamedTuple):
     def determinant(self) -> Tensor:
         return self.alpha * self.target_sigma - self.sigma * self.target_alpha
 
+    def noise_in(self, noisy_latents: Tensor, latents: Tensor) -> Tensor:
+        """The noise that a model's input holds, given the clean latents."""
+        return (noisy_latents - self.alpha * latents) / self.sigma
+
+    def target(self, latents: Tensor, noise: Tensor) -> Tensor:
+        return self.target_alpha * latents + self.target_sigma * noise
+
 
 def per_sample(table: Tensor, timesteps: Tensor) -> Tensor:
     """Look up each sample's value, in a shape that multiplies its latents."""
@@ -101,6 +108,11 @@ class NoiseSchedule:
         """The nearest timestep to each of the model's times: the inverse of `model_time`."""
         times = self.model_time(torch.arange(self.length, device=self.device))
         return (model_times.reshape(-1, 1).float() - times).abs().argmin(dim=1)
+
+    def coefficients_at(self, model_time: Tensor) -> Coefficients:
+        """The coefficients for one of the model's times, on the host."""
+        timestep = self.timesteps_at(model_time.to(self.device))[0]
+        return Coefficients(*(table[timestep].cpu() for table in self.coefficients))
 
     def estimates(self, noisy_latents: Tensor, prediction: Tensor, timesteps: Tensor) -> tuple[Tensor, Tensor]:
         """The clean latents and the noise that a prediction implies. `add_noise` on them is a DDIM step."""

@@ -19,12 +19,11 @@ def _mismatch(schedule: NoiseSchedule, sampler: str | None) -> str | None:
     set_steps(scheduler, STEPS)
     latents = start * scheduler.init_noise_sigma
     for time in scheduler.timesteps:
-        timestep = schedule.timesteps_at(time.to(schedule.device))
-        alpha, sigma, target_alpha, target_sigma = (table[timestep].item() for table in schedule.coefficients)
-        noise = (scheduler.scale_model_input(latents, time) - alpha * image) / sigma
-        if sigma > LEAST_SIGMA and not abs(noise.std() - 1) < TOLERANCE:
+        mix = schedule.coefficients_at(time)
+        noise = mix.noise_in(scheduler.scale_model_input(latents, time), image)
+        if mix.sigma > LEAST_SIGMA and not abs(noise.std() - 1) < TOLERANCE:
             return f"at time {time:g}, the model gets {noise.std():.2f} times the noise that it was trained on"
-        latents = step(scheduler, target_alpha * image + target_sigma * noise, time, latents, generator)
+        latents = step(scheduler, mix.target(image, noise), time, latents, generator)
     error = (latents - image).std()
     return None if error < TOLERANCE else f"a perfect model's image is off by {error:.2f} standard deviations"
 

@@ -77,7 +77,7 @@ def _generate(opts: TrainOptions, base: BaseModel, data: TrainingData, paths: li
     release_memory(base.device)
     model = precision.prepare(_Untrained(base.load_unet()))
     vae = base.load_vae()
-    if base.verifies_objective and not base.is_pocket:
+    if base.objective.verify and not base.is_pocket:
         # Images sampled for the wrong objective would stay in the folder, and spoil every later run.
         probe = guidance_batch(base, prompt, texts).part(slice(1))
         probes = [replace(probe, latents=_latents_of(example, vae, data)) for example in data.examples[:IMAGES]]
@@ -101,8 +101,7 @@ def _in_precision(base: BaseModel, name: str, *, use_autocast: bool) -> BaseMode
     allow_mps_bf16 = base.precision.allow_mps_bf16
     precision = AutocastManager(name, base.device, use_autocast=use_autocast, allow_mps_bf16=allow_mps_bf16)
     other = BaseModel(base.opts, precision, MemoryBudget(base.opts, precision))
-    other.schedule = base.schedule
-    other.verifies_objective = base.verifies_objective
+    other.objective = base.objective
     return other
 
 

@@ -11,11 +11,7 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..batches import Batch, TrainingData
-from ..checks.loss_objective import PROBES, loss_mismatch
-from ..checks.model_objective import check_model_fits
 from ..console import advice_for, listed, say, shell_command, warn
-from ..diffusion.objectives import schedule_class
-from ..diffusion.verification import check_scheduler_fits
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_flags import continues_an_adapter
@@ -23,12 +19,12 @@ from ..models.text import Text
 from ..optimization import Updater
 from ..options.due_steps import validation_interval
 from ..precision.devices import release_memory
-from ..randomness import seeded_at
 from ..run import Run, Saved
 from ..sampling.denoising import parameters, sample_latents
 from ..sampling.images import sample_rows
 from ..sampling.prompts import Prompt
 from .comparison import BASE_LABEL, Column
+from .objective_check import check_objective
 from .page import Page
 from .report import OWN_LIKENESS, Report
 from .scorer import Scorer
@@ -68,27 +64,7 @@ class Validation:
         self.image_guidance = image_guidance or {}
         self.images_per_prompt = run.opts.num_validation_images
         self._has_opened = False
-        if base.verifies_objective:
-            self._check_objective()
-
-    def _check_objective(self) -> None:
-        """The model, the loss and the sampler must all mean the same objective. A resumed run goes on as it began."""
-        schedule = self.base.schedule
-        if type(schedule) is not schedule_class(schedule.config):  # A sampler by name knows only the config.
-            for sampler in filter(None, {prompt.sampler for prompt in self.data.prompts}):
-                check_scheduler_fits(schedule, sampler)
-
-        model = self.updater.module
-        is_known = self.base.is_pocket and not continues_an_adapter(model)  # The built-in model predicts epsilon.
-        with self.updater.evaluating(), ranks.together(), self.precision.autocast(), seeded_at("probes"):
-            batches = self.data.probe_batches(PROBES)
-            problem = loss_mismatch(self.loss, model, batches, schedule) if self.data.has_images else ""
-            if not (problem or is_known or self.run.resumed):
-                check_model_fits(model, batches, self.base)
-        if problem and not self.run.resumed:
-            raise TrainingError(problem, on_every_rank=True)
-        if problem:
-            warn(problem)
+        check_objective(run, updater, base, data, loss)
 
     # What follows from the data is made on first use: resuming may still change which images are held out.
 

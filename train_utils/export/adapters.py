@@ -171,18 +171,18 @@ class LoraExport(Export):
     def _write_as(self, formats: list[str], folder: Path) -> list[str]:
         files = list(self.peft_folders)
         for path, (part, name) in self.peft_folders.items():
-            write_peft(folder / path, self.parts[part], name, self.base.header_for_loading())
+            write_peft(folder / path, self.parts[part], name, self.base.objective.header())
         if self.adapters and not self.peft_folders:
             adapter = {part: self._layers(part, name) for part, name in self.adapters}
             if LORA_FILE in formats:
-                write_diffusers(folder / LORA_FILE, adapter, self.base.header_for_loading())
+                write_diffusers(folder / LORA_FILE, adapter, self.base.objective.header())
             if KOHYA_FILE in formats:
                 write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
             files += formats
         embeddings = self._embeddings()
         for word, file in embedding_files(embeddings).items():
             vectors = {name: rows.float().clone() for name, rows in embeddings[word].items()}
-            write_tensors(folder / file, vectors, self.base.header_for_loading())
+            write_tensors(folder / file, vectors, self.base.objective.header())
             files.append(file)
         return files
 

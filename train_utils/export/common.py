@@ -122,7 +122,7 @@ class Export(ABC):
     def _header(self) -> dict[str, str]:
         """Build a weight file's metadata. It goes wherever the file goes, so it holds no caption, file name or path."""
         width, height = self.data.image_size
-        for_loading = {"modelspec.resolution": f"{width}x{height}", **self.base.header_for_loading()}
+        for_loading = {"modelspec.resolution": f"{width}x{height}", **self.base.objective.header()}
         if self.opts.no_metadata:
             return for_loading
         names = {"modelspec.title": self.name, "ss_output_name": self.name, **OWN_MARK}

@@ -117,15 +117,15 @@ class Usage:
         base = self.base
         config = base.schedule.config
         code = ""
-        is_stored_class = config["_class_name"] == base.stored_scheduler
+        is_stored_class = config["_class_name"] == base.objective.stored_scheduler
         if base.schedule.scheduler_class or base.schedule.flow_shift or not is_stored_class:
             code += self._declared_scheduler()
         elif base.schedule.prediction_type != "epsilon" or base.opts.prediction_type:
             keys = ("prediction_type", "rescale_betas_zero_snr", "timestep_spacing")
             settings = ", ".join(f"{key}={config[key]!r}" for key in keys if key in config)
             code += f"pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, {settings})\n"
-        if base.vae_settings:
-            settings = ", ".join(f"{key}={value!r}" for key, value in base.vae_settings.items())
+        if base.objective.vae_settings:
+            settings = ", ".join(f"{key}={value!r}" for key, value in base.objective.vae_settings.items())
             code += f"pipe.vae.register_to_config({settings})\n"
         return code
 

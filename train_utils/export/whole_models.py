@@ -116,5 +116,5 @@ def write_single_file(
         component_dtype = torch.float32 if name == "vae" else (dtype or torch.float16)
         weights = rounded(weights_of(model), component_dtype, name)
         tensors |= single_file.component_tensors(name, weights, base.configs[name])
-    header = {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.header_for_loading(), **metadata}
+    header = {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.objective.header(), **metadata}
     write_tensors(path, tensors, header)

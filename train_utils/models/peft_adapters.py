@@ -112,7 +112,7 @@ class InitialLora:
             self.adapter = read_for({name: base.layout(name) for name in ADAPTED_COMPONENTS}, location)
             warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
             if file_of(location).is_file():  # A textual inversion has none.
-                base.check_can_continue(Header(file_of(location)))
+                base.objective.check_can_continue(Header(file_of(location)))
         adapts_text = any(component != "unet" for component in self.adapter)
         if adapts_text and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")

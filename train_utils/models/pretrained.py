@@ -17,17 +17,12 @@ from torch import Tensor, nn
 
 from .. import ranks
 from ..console import progress, say
-from ..diffusion import NoiseSchedule, is_edm
-from ..diffusion.losses import check_weightings
-from ..diffusion.objectives import schedule_class
-from ..diffusion.samplers import diffusers_class
-from ..diffusion.scheduler_configs import config_of, flow_scheduler, flow_shift_of
-from ..diffusion.timesteps import timestep_density
-from ..diffusion.verification import check_scheduler_fits
+from ..diffusion import NoiseSchedule
+from ..diffusion.scheduler_configs import config_of
 from ..errors import TrainingError
 from ..files import cache_root, hash_file, hash_values, read_text
 from ..formats import single_file
-from ..formats.header import LATENT_KEYS, Header
+from ..formats.header import Header
 from ..formats.sgm import single_file_key
 from ..memory.budget import VAE_TILE, MemoryBudget
 from ..options import TrainOptions
@@ -38,7 +33,7 @@ from ..speed import quantization
 from ..speed.stacks import joint_weight_of
 from .latents import use_tiles
 from .locate import POCKET, Repository
-from .stated_objective import latent_options, stated_objective, vae_settings
+from .objective import Objective
 from .text import TextEncoders, Tokenizers
 from .weight_files import folder_reader, remembered_hash, sha256_of
 
@@ -97,16 +92,9 @@ class BaseModel:
             raise TrainingError("--vae_precision fp16 needs a VAE with `force_upcast: false`; SDXL's own overflows")
         precision.check_dtype(self.vae_dtype)
 
-        # Validation and the exports ask `schedule` for the objective. `noise_schedule` makes it the script's.
-        in_folder = read_config(self.folder / "scheduler" / "scheduler_config.json")
-        self.stored_scheduler = in_folder.get("_class_name", "")  # The one that diffusers would load.
-        config, self.objective_source = stated_objective(in_folder, self.header, self.vae_config, opts)
-        self.schedule = schedule_class(config)(config, self.device)
-        self.verifies_objective = True
-        is_flow = self.schedule.prediction_type == "flow"
-        self.latent_options = latent_options(self.header, self.vae_config, opts, is_flow=is_flow)
-        self.vae_settings = vae_settings(self.latent_options, self.vae_config["latent_channels"])
-        self.vae_config |= self.vae_settings
+        scheduler_config = read_config(self.folder / "scheduler" / "scheduler_config.json")
+        self.objective = Objective(scheduler_config, self.header, self.vae_config, opts, self.device)
+        self.vae_config |= self.objective.vae_settings
 
         self.fingerprint = cache(self._fingerprint)
         self.weight_count = cache(self._weight_count)
@@ -161,6 +149,11 @@ class BaseModel:
         self.configs["vae"] = read_config(folder / subfolder / "config.json")
 
     @property
+    def schedule(self) -> NoiseSchedule:
+        """The schedule that validation and the exports follow: the script's, once it has called `noise_schedule`."""
+        return self.objective.schedule
+
+    @property
     def scheduler_config(self) -> dict[str, Any]:
         return self.schedule.config
 
@@ -181,68 +174,12 @@ class BaseModel:
         Without `verify`, nothing checks that the scheduler, the loss and the model fit the schedule.
         """
         if scheduler is not None:
-            self.use_scheduler(config_of(scheduler), type(scheduler))
-        config = self.schedule.config
-        schedule = (kind or schedule_class(config, edm_loss=edm))(config, self.device, min_timestep, max_timestep)
-        schedule.scheduler_class = self.schedule.scheduler_class
-        density = timestep_density(schedule.length, schedule.flow_shift, self.opts)
-        if density is not None:
-            schedule.set_density(density)
-
-        check_weightings(schedule, self.opts, edm_loss=edm or is_edm(config))
-        if verify and (kind or scheduler is not None):
-            check_scheduler_fits(schedule)
-        self.schedule = schedule
-        self.verifies_objective = verify
-        say(f"Prediction type: {schedule}, from {self.objective_source}")
+            self.objective.use_scheduler(config_of(scheduler), type(scheduler))
+        self.objective.prepare_for_training(min_timestep, max_timestep, edm=edm, kind=kind, verify=verify)
+        say(f"Prediction type: {self.schedule}, from {self.objective.source}")
         if self.opts.dry_run and not self.is_pocket:
             say("A real run also measures what the model predicts, which needs its weights.")
-        return schedule
-
-    def use_scheduler(self, config: Mapping[str, Any], scheduler_class: type | None = None) -> None:
-        """Take the scheduler that a script declares in place of the model's own. Its class is by default diffusers'."""
-        if config.get("_class_name") == "FlowMatchEulerDiscreteScheduler":
-            config = flow_scheduler(flow_shift_of(config) or 1.0)
-            scheduler_class = None
-        self.schedule = schedule_class(config)(config, self.device)
-        self.schedule.scheduler_class = scheduler_class or diffusers_class(config)
-        self.objective_source = f"the script's {config['_class_name']}"
-        if self.opts.prediction_type not in (None, self.schedule.prediction_type):
-            raise TrainingError(
-                f"--prediction_type is {self.opts.prediction_type}, but {self.objective_source} is for "
-                f"{self.schedule.prediction_type}",
-                on_every_rank=True,
-            )
-
-    def check_can_continue(self, header: Header) -> None:
-        """Stop a new run that would change an adapter's recorded objective without a flag that asks for it."""
-        if self.opts.resume_from_checkpoint or self.schedule.scheduler_class:
-            return
-        recorded: dict[str, object] = dict(header.numeric_options())
-        prediction_type = header.prediction_type
-        if prediction_type in ("v_prediction", "flow"):  # An epsilon LoRA is commonly moved to another model.
-            recorded = {"prediction_type": prediction_type, **recorded}
-        if self.opts.prediction_type not in (None, "flow"):
-            recorded.pop("flow_shift", None)
-
-        schedule = self.schedule
-        in_use = {"prediction_type": schedule.prediction_type, "flow_shift": schedule.flow_shift, **self.latent_options}
-        flags = [
-            f"--{name} {value}"
-            for name, value in recorded.items()
-            if getattr(self.opts, name) is None and in_use.get(name) != value
-        ]
-        if flags:
-            raise TrainingError(
-                f"{header.path} was trained with {' '.join(flags)}. Add that to go on in the same way, or give other "
-                "values to change it",
-                on_every_rank=True,
-            )
-
-    def header_for_loading(self) -> dict[str, str]:
-        """What every exported file records, since it cannot be sampled rightly without."""
-        latents = {LATENT_KEYS[name]: str(value) for name, value in self.latent_options.items()}
-        return self.schedule.header() | latents
+        return self.schedule
 
     @cached_property
     def tokenizers(self) -> Tokenizers:

@@ -109,7 +109,7 @@ class Sampling:
         self.budget.prepare_for_loading()
         self.model = self._model(source.weights[-1] if self.is_whole else None)
         if not flags.prediction_type and (declared := declared_scheduler_of(source.weights[-1].path)):
-            self.model.use_scheduler(declared)
+            self.model.objective.use_scheduler(declared)
         if not (source.run_folder or flags.size):
             side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
             self.opts = replace(self.opts, resolution=side)
