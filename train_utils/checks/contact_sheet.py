@@ -2,24 +2,22 @@
 
 import base64
 import io
-import math
-import textwrap
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import jinja2
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 
 from ..dataset.examples import MASK_LABEL
+from ..image_grid import LIGHT_GREY, image_grid, label
 from ..loading.loader import Loader, Sample
 
 TILE = 224  # An image's side in pixels.
-LABEL = 76  # The height of the text below it.
 COLUMNS = 6
 GAP = 8
-FONT = ImageFont.load_default(12)  # It has no accents and no other scripts, so the page is the one to read.
+FONT_SIZE = 12
 
 
 class Tile(NamedTuple):
@@ -71,30 +69,18 @@ def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:
     return template.render(tiles=[(data_url(tile.image, TILE), tile) for tile in tiles], facts=facts)
 
 
-def _fits(line: str) -> bool:
-    return FONT.getlength(line) <= TILE
-
-
-def _label(tile: Tile) -> list[str]:
-    """Fit the name and the caption to a tile's width: the longest end of the name, and the widest wrapping."""
-    titles = (f"{tile.name[-length:]}  {tile.bucket}" for length in range(32, 0, -1))
-    title = next(title for title in titles if _fits(title))
-    wrappings = (textwrap.wrap(tile.caption, width, max_lines=4, placeholder="...") for width in range(44, 3, -1))
-    caption_lines = next(lines for lines in wrappings if all(map(_fits, lines)))
-    return [title, *caption_lines]
+def _at_the_bottom(image: Image.Image) -> Image.Image:
+    """A square tile whose image touches the label below it."""
+    tile = Image.new("RGB", (TILE, TILE), LIGHT_GREY)
+    tile.paste(image, (0, TILE - image.height))
+    return tile
 
 
 def as_image(tiles: Sequence[Tile]) -> Image.Image:
-    columns = min(COLUMNS, len(tiles))
-    rows = math.ceil(len(tiles) / columns)
-    cell_width = TILE + GAP
-    cell_height = TILE + LABEL + GAP
-    sheet = Image.new("RGB", (columns * cell_width + GAP, rows * cell_height + GAP), (225, 225, 225))
-    pen = ImageDraw.Draw(sheet)
-    for index, tile in enumerate(tiles):
-        row, column = divmod(index, columns)
-        left = GAP + column * cell_width
-        top = GAP + row * cell_height
-        sheet.paste(tile.image, (left, top + TILE - tile.image.height))
-        pen.multiline_text((left, top + TILE + 3), "\n".join(_label(tile)), "black", FONT, spacing=2)
-    return sheet
+    rows = []
+    for start in range(0, len(tiles), COLUMNS):
+        in_row = tiles[start : start + COLUMNS]
+        rows.append([_at_the_bottom(tile.image) for tile in in_row])
+        rows.append([label(f"{tile.name}  {tile.bucket}", TILE, FONT_SIZE, most_lines=3) for tile in in_row])
+        rows.append([label(tile.caption, TILE, FONT_SIZE, most_lines=4) for tile in in_row])
+    return image_grid(rows, TILE, GAP)

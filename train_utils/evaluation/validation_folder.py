@@ -9,6 +9,7 @@ from PIL import Image, ImageOps
 
 from ..errors import TrainingError
 from ..files import hash_values, read_text, write_png
+from ..image_grid import image_grid
 from ..run.record import Record, RunFiles
 from ..sampling.prompts import Prompt, ValidationInput
 from .comparison import Column
@@ -98,16 +99,12 @@ def columns_in(record: Record, prompts: int, images_per_prompt: int, start_label
 
 
 def _sheet(columns: Sequence[Sequence[Image.Image | None]], resolution: int) -> Image.Image:
-    rows = [row for row in zip(*columns, strict=True) if any(row)]
     side = min(384, max(128, resolution))
-    gap = 4
-    pitch = side + gap
-    sheet = Image.new("RGB", (len(columns) * pitch + gap, len(rows) * pitch + gap), (200, 200, 200))
-    for y, cells in enumerate(rows):
-        for x, cell in enumerate(cells):
-            if cell:  # A prompt that was added on resuming has no image from step 0.
-                sheet.paste(ImageOps.contain(cell, (side, side)), (gap + x * pitch, gap + y * pitch))
-    return sheet
+    rows = []
+    for images in zip(*columns, strict=True):
+        if any(images):  # A prompt that was added on resuming has no image from step 0.
+            rows.append([ImageOps.contain(image, (side, side)) if image else None for image in images])
+    return image_grid(rows, side, gap=4, background=(200, 200, 200))
 
 
 def write_before_after(
