@@ -214,6 +214,13 @@ def test_resuming_never_starts_the_demo(data, reference):
     assert_same_bits(resume("killed"), reference("lora", "--rank 2"))
 
 
+def test_unsetting_an_option_in_the_runs_config_counts_as_an_edit(data):
+    config = train("lora", data, "out", "--checkpointing_steps 3 --snr_gamma 5") / "config.toml"
+    config.write_text(config.read_text().replace("snr_gamma = 5.0", 'snr_gamma = "none"'))
+    with pytest.raises(TrainingError, match="you have changed snr_gamma in"):
+        run_main("lora", split(f"--output_dir out {RESUME} --max_train_steps 4"))
+
+
 def test_an_edit_to_the_runs_config_is_used_or_stops_the_resumed_run(data):
     config = train("lora", data, "out", "--checkpointing_steps 3") / "config.toml"
     config.write_text(config.read_text().replace("max_train_steps = 3", "max_train_steps = 4"))

@@ -100,7 +100,7 @@ def check_model_flags(opts: TrainOptions, base: BaseModel) -> None:
         warn_of_no_effect(opts, ["zero_terminal_snr"], "on flow, which ends in pure noise as it is")
     if distribution_of(opts, base.schedule.flow_shift) != "logit_normal":
         warn_of_no_effect(opts, ["logit_mean", "logit_std"], "without --timestep_distribution logit_normal")
-    is_strict = not (opts.resume_from_checkpoint or base.is_pocket)
+    is_strict = not (opts.is_resumed or base.is_pocket)
     check_patterns(optional_group(AdapterFlags, opts), base.layout, is_strict=is_strict)
 
 

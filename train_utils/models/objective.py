@@ -77,7 +77,7 @@ class Objective:
 
     def check_can_continue(self, header: Header) -> None:
         """Stop a new run that would change an adapter's recorded objective without a flag that asks for it."""
-        if self.opts.resume_from_checkpoint or self.schedule.scheduler_class:
+        if self.opts.is_resumed or self.schedule.scheduler_class:
             return
         recorded: dict[str, object] = dict(header.numeric_options())
         prediction_type = header.prediction_type

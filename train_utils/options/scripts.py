@@ -57,6 +57,12 @@ class TrainOptions(
             values = merge(earlier.options, passed, specs)
             self.default_to(**values)
             vars(self)["_passed"] = frozenset(values)
+            vars(self)["_is_resumed"] = True
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether there is a checkpoint to go on from. `latest` in a folder without one starts a new run."""
+        return vars(self).get("_is_resumed", False)
 
     def __post_init__(self) -> None:
         self._take_from_checkpoint()

@@ -133,9 +133,12 @@ class Spec:
         is_free_text = self.kind is str and not self.choices
         return self.is_optional and not is_free_text and UNSET not in self.choices
 
+    def is_unset_by(self, value: Any) -> bool:
+        return self.can_be_unset and isinstance(value, str) and value.lower() == UNSET
+
     def convert(self, value: Any) -> Any:
         """Check a flag's text or a TOML value, and return it in the declared type."""
-        if self.can_be_unset and isinstance(value, str) and value.lower() == UNSET:
+        if self.is_unset_by(value):
             return None
         if self.container is None:
             return self._convert_one(value)

@@ -4,7 +4,7 @@ from ..errors import TrainingError
 from ..formats.checkpoint import Checkpoint
 from ..options import TrainOptions, refuse_if
 from ..options.parser import given_names, stored_values
-from ..options.specs import UNSET
+from ..options.specs import specs_of
 from .record import CONFIG_FILE, Record
 from .unrecorded_folders import config_in
 
@@ -15,11 +15,15 @@ def check_config_edits_are_used(opts: TrainOptions, record: Record, resumed: Che
         return
     in_use = stored_values(opts)
     stored = resumed.state["options"]
-    config = config_in(record.folder)
+    specs = specs_of(type(opts))
     not_given = in_use.keys() - given_names(opts) - {"output_dir"}
-    ignored = [
-        name for name in config.keys() & not_given if config[name] not in (in_use[name], stored.get(name), UNSET)
-    ]
+    ignored = []
+    for name, value in config_in(record.folder).items():
+        if name not in not_given:
+            continue
+        meant = None if specs[name].is_unset_by(value) else value
+        if meant not in (in_use[name], stored.get(name, in_use[name])):
+            ignored.append(name)
     refuse_if(
         ignored,
         f"you have changed {', '.join(sorted(ignored))} in {record.folder / CONFIG_FILE}, which is not read unless "
