@@ -10,6 +10,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -171,6 +172,21 @@ def test_flow_and_its_latents_follow_the_weights_everywhere(name, data):
     if name == "lora":
         lora_tool.main(["merge", alone, "merged", *base])
         assert_same_image(by_sample("merged", *AS_IN_VALIDATION), expected)
+
+
+@pytest.mark.parametrize("name", ["lora", "fine_tune"])
+def test_each_file_in_a_folder_is_sampled_with_its_own_objective(name, data):
+    objectives = {"a": "", "b": "--prediction_type v_prediction", "c": f"{FLOW} --flow_shift 2 --latent_scale 1.5"}
+    Path("files").mkdir()
+    for stem, flags in objectives.items():
+        out = train(name, data, stem, f"{flags} --save_precision fp32 --snapshot_steps 3", validate=True)
+        shutil.copy(next((out / "snapshots").iterdir()), f"files/{stem}.safetensors")
+    sample.main(["files", "--base", "pocket", "--device", "cpu", *AS_IN_VALIDATION])
+    for stem in objectives:
+        assert_same_image(pixels(f"samples/{stem}-p0-0.png"), validation_image(stem, 3))
+        assert ("Shift: 2" in Image.open(f"samples/{stem}-p0-0.png").text["parameters"]) == (stem == "c")
+    # A LoRA's header speaks for its base model, and a whole model's only for itself.
+    assert_same_image(pixels("samples/base-model-p0-0.png"), validation_image("c" if name == "lora" else "a", 0))
 
 
 @pytest.mark.quick
@@ -361,6 +377,8 @@ def test_a_lora_is_continued_with_its_recorded_objective_or_a_chosen_one(data, r
     start = f"--init_lora {reference('lora', recorded) / KOHYA_FILE}"
     with pytest.raises(TrainingError, match=f"was trained with {recorded}. Add that"):
         train("lora", data, "out", start)
+    with pytest.raises(TrainingError, match=f"was trained with {recorded}. Add that"):
+        train("lora", data, "out", f"{start} --resume_from_checkpoint latest")  # With no checkpoint, it is a new run.
     with pytest.raises(TrainingError, match="was trained with --flow_shift 2.5. Add that"):
         train("lora", data, "out", f"{start} {FLOW} --latent_scale 1.5")
     assert header(train("lora", data, "same", f"{start} {recorded}") / LORA_FILE)["ss_discrete_flow_shift"] == "2.5"

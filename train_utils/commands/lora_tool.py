@@ -29,9 +29,7 @@ from ..options.specs import specs_of
 from ..pocket.architecture import sdxl_skeletons
 from ..precision.manager import AutocastManager
 from ..run.output_folder import run_folder_of
-from ..run.provenance import declared_scheduler_of, options_of
-
-OF_THE_OBJECTIVE = ("prediction_type", "zero_terminal_snr", "flow_shift", "latent_scale", "latent_offset")
+from ..run.provenance import OF_THE_OBJECTIVE, declared_scheduler_of, options_of
 
 
 def _parser() -> argparse.ArgumentParser:

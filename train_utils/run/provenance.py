@@ -9,6 +9,7 @@ from .output_folder import run_folder_of
 from .unrecorded_folders import config_in
 
 FILES = "[!.]*.safetensors"
+OF_THE_OBJECTIVE = ("prediction_type", "zero_terminal_snr", "flow_shift", "latent_scale", "latent_offset")
 
 
 def _header_of(path: Path) -> Header | None:

@@ -217,6 +217,12 @@ def _prepare(
     )
 
 
+def check_samplers(prompts: Sequence[Prompt], schedule: NoiseSchedule) -> None:
+    """Stop before any weights load if the schedule lacks a prompt's sampler, or cannot take its number of steps."""
+    for sampler, steps in {(prompt.sampler, prompt.steps) for prompt in prompts}:
+        set_steps(schedule.scheduler(sampler), steps)
+
+
 def prepare_prompts(
     inputs: Sequence[ValidationInput],
     opts: TrainOptions,
@@ -228,8 +234,7 @@ def prepare_prompts(
     """Settle and check the inputs. With `--score`, the class prompt comes last, with the first one's settings."""
     specs_by_key = {spec.key: spec for spec in specs}
     prompts = [_prepare(given, opts, specs_by_key, buckets, multiple) for given in inputs]
-    for sampler, steps in {(prompt.sampler, prompt.steps) for prompt in prompts}:
-        set_steps(schedule.scheduler(sampler), steps)  # What the scheduler refuses is better known now.
+    check_samplers(prompts, schedule)
     texts = [text for prompt in prompts for text in (prompt.text, prompt.negative)]
     check_prompts_are_filled(texts, opts.tolerate)
     if syntax := [match for text in texts for match in GENERATOR_SYNTAX.findall(text)]:

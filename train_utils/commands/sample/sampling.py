@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from PIL import Image
 from ...console import counted, say
 from ...dataset.cache import Cache
 from ...dataset.find import find_examples, open_cache
-from ...errors import TrainingError
 from ...evaluation.comparison import BASE_LABEL, Column
 from ...evaluation.page import PRIVATE, Page
 from ...evaluation.scorer import Scorer
@@ -25,18 +25,17 @@ from ...models.image_embedder import ImageEmbedder
 from ...models.peft_adapters import warn_of_unused_embeddings
 from ...options import TrainOptions, refuse_if
 from ...options.data import source_of
-from ...options.groups import SDXL
 from ...precision import devices
 from ...precision.manager import AutocastManager
 from ...precision.unused_gpu import check_gpu_is_used
 from ...run.output_folder import is_run_folder
-from ...run.provenance import declared_scheduler_of
 from ...run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
 from ...sampling.denoising import parameters
 from ...sampling.prompt_files import names_a_file
 from ...sampling.prompts import (
     Prompt,
     ValidationInput,
+    check_samplers,
     encode_images,
     inputs_from_flags,
     prepare_prompts,
@@ -45,8 +44,9 @@ from ...sampling.prompts import (
 from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
-from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
-from .weights import SIDE_MODELS, Source, Weights
+from .models import Models
+from .options import SampleOptions
+from .weights import SIDE_MODELS, Source
 
 GRID = "grid.png"
 SCORES = "scores.json"
@@ -107,15 +107,13 @@ class Sampling:
         self.precision = _precision(self.opts)
         self.budget = MemoryBudget(self.opts, self.precision)
         self.budget.prepare_for_loading()
-        self.model = self._model(source.weights[-1] if self.is_whole else None)
-        if not flags.prediction_type and (declared := declared_scheduler_of(source.weights[-1].path)):
-            self.model.objective.use_scheduler(declared)
+        self.models = Models(flags, source, self.opts, self.precision, self.budget)
+        self.model = self.models.open(self.models.choice_for(source.weights[-1]))  # It settles sizes and inputs.
         if not (source.run_folder or flags.size):
             side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
             self.opts = replace(self.opts, resolution=side)
-        words = source.run.get("new_tokens", ())
-        self.model.add_tokens(words, source.run.get("new_token_init", ""))
         if self.kind == "adapter":
+            words = source.run.get("new_tokens", ())
             warn_of_unused_embeddings(str(source.weights[-1].path), words, "is not used, since no run names its word")
         channels = self.model.configs["unet"]["in_channels"]
         self.paired = paired_images(flags, source.run, channels, has_side_model=self.kind in SIDE_MODELS)
@@ -131,27 +129,6 @@ class Sampling:
             "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
         )
         refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
-
-    def _model(self, whole: Weights | None) -> BaseModel:
-        """Open the base model, or the `whole` model in its place."""
-        opts = self.opts
-        if whole:  # It has its own VAE. A single file takes its configs from the model that it was trained from.
-            overrides: dict[str, Any] = dict.fromkeys(OF_THE_BASE_MODEL)
-            overrides["variant"] = self.flags.variant
-            overrides["pretrained_vae_model_name_or_path"] = self.flags.vae
-            overrides["pretrained_model_name_or_path"] = str(whole.path)
-            if self.has_base and not self.flags.model_config:
-                overrides["model_config"] = str(self._model(None).folder) if whole.path.is_file() else SDXL
-            opts = replace(opts, **overrides)
-        latents = 1 if self.kind in SIDE_MODELS else None
-        try:
-            return BaseModel(opts, self.precision, self.budget, input_latents=latents)
-        except TrainingError as error:  # It names the scripts' flags, and this command's differ.
-            message = str(error)
-            for flag in ("base", "vae"):
-                source = f"--{flag}" if getattr(self.flags, flag) else f"give --{flag} in place of the run's"
-                message = message.replace(f"--{AS_IN_TRAINING[flag]}", source)
-            raise TrainingError(message, exit_code=error.exit_code) from error
 
     def _recorded_inputs(self) -> list[ValidationInput]:
         """Read the prompts that the run recorded, in place of its prompts file, which may have moved or changed."""
@@ -225,21 +202,28 @@ class Sampling:
             scale = self.source.run.get("validation_image_guidance_scale", 1.5)
         return {spec.key: scale for spec in self.paired if "vae_mode" in spec.forms}
 
-    def _images(self, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
-        encodings = Encodings(self.opts, self.model, Cache(self.opts))
-        for prompt in self.prompts:
-            encode_images(prompt, self.paired, encodings)
-        encodings.release("vae")
+    def _by_model(self, variants: Sequence[Variant]) -> list[tuple[BaseModel, list[Variant]]]:
+        """Group neighbours that can share a loaded UNet. What a later model would refuse is better known now."""
+        groups = []
+        for choice, group in groupby(variants, lambda variant: self.models.choice_for(variant.weights)):
+            model = self.models.open(choice)
+            check_samplers(self.prompts, model.schedule)
+            groups.append((model, list(group)))
+        return groups
 
-        def images_of(base: BaseModel, variants: Sequence[Variant]) -> Iterator[list[list[Image.Image]]]:
-            generation = Generation(base, self.prompts, self.opts.num_validation_images, self._image_guidance())
-            return generation.images(variants)
+    def _images(self, variants: Sequence[Variant]) -> Iterator[tuple[BaseModel, list[list[Image.Image]]]]:
+        """Yield each variant's images, by prompt and seed, with the model that made them."""
+        for model, group in self._by_model(variants):
+            encodings = Encodings(self.opts, model, Cache(self.opts))
+            for prompt in self.prompts:
+                encode_images(prompt, self.paired, encodings)
+            encodings.release("vae")
 
-        if self.is_whole:  # Each variant is a base model of its own.
-            for variant in variants:
-                yield from images_of(self._model(variant.weights), [Variant(variant.label)])
-        else:
-            yield from images_of(self.model, variants)
+            if self.is_whole:  # Its weights are the model's own, with nothing on top.
+                group = [Variant(variant.label) for variant in group]
+            generation = Generation(model, self.prompts, self.opts.num_validation_images, self._image_guidance())
+            for rows in generation.images(group):
+                yield model, rows
 
     def _notes(self, variant: Variant) -> dict[str, object]:
         """Say, for a PNG's metadata, which weights made it."""
@@ -258,12 +242,12 @@ class Sampling:
         paths = [path for column in columns for row in column.images for path in row]
         summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, REPORT_FILE, PRIVATE)]
         earlier = [path for path in (*paths, *summaries) if path.exists()]
-        for variant, column, rows in zip(variants, columns, self._images(variants), strict=True):
+        for variant, column, (model, rows) in zip(variants, columns, self._images(variants), strict=True):
             _set_aside(earlier, self.folder)  # Only now that there are new ones.
             earlier = []
             for prompt, row, files in zip(self.prompts, rows, column.images, strict=True):
                 for number, (image, path) in enumerate(zip(row, files, strict=True)):
-                    record = parameters(self.model, prompt, number, self._image_guidance(), self._notes(variant))
+                    record = parameters(model, prompt, number, self._image_guidance(), self._notes(variant))
                     write_png(path, image, parameters=record)
         if len(columns) == 1 and not self.scorer:
             others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
