@@ -56,7 +56,7 @@ def page() -> str:
         lines.append(f"## {title}\n")
         users = sorted({script for by_script in options.values() for script in by_script})
         if users != scripts:
-            lines.append(f"For {' and '.join(f'`{script}.py`' for script in users)}.\n")
+            lines.append(f"For {', '.join(f'`{script}.py`' for script in users)}.\n")
         lines += [entry(by_script, users) for by_script in options.values()]
         lines.append("")
     return "\n".join(lines)
