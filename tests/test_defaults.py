@@ -14,7 +14,22 @@ from train_utils.options.length import FOR_AN_ADAPTER
 from train_utils.options.parser import to_toml
 from train_utils.pocket.demos import demo
 
-from .support import ROOT, assert_same_bits, make_tagged_dataset, metrics, only_posix, run_main, script, split, train
+from .support import (
+    ROOT,
+    assert_same_bits,
+    flags_for,
+    make_tagged_dataset,
+    metrics,
+    only_posix,
+    python,
+    run_copy,
+    run_main,
+    script,
+    script_path,
+    split,
+    succeeded,
+    train,
+)
 from .test_ownership import stop_at
 from .test_runs import RESUME
 
@@ -212,6 +227,33 @@ def test_resuming_never_starts_the_demo(data, reference):
     for name in ("config.toml", "metrics.jsonl"):
         shutil.copy(reference("lora", "--rank 2") / name, "killed")
     assert_same_bits(resume("killed"), reference("lora", "--rank 2"))
+
+
+def test_a_run_is_not_resumed_without_its_scripts_own_options(data):
+    own_flag = [("    output_dir: str =", "    mean_weight: float = 0.5\n    output_dir: str =")]
+    out = run_copy("lora", own_flag, data, "out", "--checkpointing_steps 3")
+    with pytest.raises(TrainingError, match="checkpoint-3 is from a script with options that .* lacks: --mean_weight"):
+        run_main("lora", split(f"--output_dir out {RESUME}"))
+    shutil.rmtree(out / "checkpoint-3")
+    with pytest.raises(TrainingError, match="config.toml is from a script with options that .* lacks: --mean_weight"):
+        run_main("lora", split(f"--output_dir out {RESUME}"))
+
+
+def test_resuming_with_a_script_of_another_name_says_so(data, capsys):
+    shutil.copy(script_path("lora"), "mine.py")
+    succeeded(python("mine.py", *flags_for("lora", data, "out", "--checkpointing_steps 3")))
+    run_main("lora", split(f"--output_dir out {RESUME}"))
+    assert "trained by mine.py, and train_sdxl_lora.py goes on with its own loss" in capsys.readouterr().err
+
+
+def test_the_demo_names_the_scripts_defaults_that_it_replaces(capsys):
+    @dataclass(frozen=True, kw_only=True)
+    class Options(script("lora").Options):
+        validation_inference_steps: int = 4
+        validation_guidance_scale: float = 1.0
+
+    parse_options(Options, ["--validation_guidance_scale", "2"], defaults=demo("lora"))
+    assert "the script's own defaults, it takes --validation_inference_steps 15.\n" in capsys.readouterr().out
 
 
 def test_unsetting_an_option_in_the_runs_config_counts_as_an_edit(data):

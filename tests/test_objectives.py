@@ -252,6 +252,44 @@ def test_the_recipes_own_schedule_trains_what_the_flag_does(data):
     assert_same_bits(own, train("lora", data, "flag", f"{FLOW} --flow_shift 2"))
 
 
+@pytest.mark.parametrize("title", ["Another scheduler", "Your own schedule", "LCM distillation"])
+def test_a_copys_run_goes_on_only_with_its_declared_objective(title, data):
+    edits = recipe(title, "objectives.md")
+    out = run_copy("lora", edits, data, "out", "--checkpointing_steps 3")
+    result = (out / KOHYA_FILE).read_bytes()
+    resume = "--resume_from_checkpoint latest --max_train_steps 4"
+    with pytest.raises(TrainingError, match="Resume with th(at|e) script"):
+        train("lora", data, "out", resume)
+    assert (out / KOHYA_FILE).read_bytes() == result
+    with pytest.raises(TrainingError, match="was trained (with --prediction_type flow|by a script that declares)"):
+        train("lora", data, "new", f"--init_lora {out / KOHYA_FILE}")
+    converted = train("lora", data, "new", f"--init_lora {out / KOHYA_FILE} --prediction_type epsilon")
+    assert "scheduler_config" not in header(converted / KOHYA_FILE)
+    assert metrics(run_copy("lora", edits, data, "out", resume), "step") == [1, 2, 3, 4]
+
+
+def test_a_plain_run_is_resumed_with_another_sampler_but_not_another_objective(data):
+    train("lora", data, "out", "--checkpointing_steps 3")
+    resume = "--resume_from_checkpoint latest --max_train_steps 4"
+    with pytest.raises(
+        TrainingError, match="trained as epsilon, .* go on as flow, shift 2, from the script's FlowMatch"
+    ):
+        run_copy("lora", recipe("Your own schedule", "objectives.md"), data, "out", resume)
+    unipc = declaring("scheduler=__import__('diffusers').UniPCMultistepScheduler.from_config(base.scheduler_config)")
+    assert metrics(run_copy("lora", [unipc], data, "out", resume), "step") == [1, 2, 3, 4]
+
+
+def test_a_flag_that_contradicts_a_declared_scheduler_stops_training_and_wins_in_sample(data):
+    edits = recipe("Your own schedule", "objectives.md")
+    with pytest.raises(TrainingError, match="--flow_shift is 5.0, but the script's FlowMatchEuler.* is for 2.0"):
+        run_copy("lora", edits, data, "out", "--flow_shift 5")
+    own = run_copy("lora", edits, data, "own")
+    by_flag = train("lora", data, "flag", f"{FLOW} --flow_shift 2")
+    shifted = [*AS_IN_VALIDATION, "--flow_shift", 5]
+    assert_same_image(by_sample(own, *shifted), by_sample(by_flag, *shifted))
+    assert np.abs(by_sample(own, *shifted) - by_sample(own, *AS_IN_VALIDATION)).max() > 5
+
+
 def declaring(arguments):
     return "opts.max_timestep)", f"opts.max_timestep, {arguments})"
 
@@ -320,6 +358,11 @@ BYPASSES = {
     "flow": (FLOW_BY_HAND, "", "the model gets .* in its input"),
     "flow in a narrow range": (FLOW_BY_HAND, "--min_timestep 600 --max_timestep 610", r"target is -1.\d \* latents"),
     "times from 0 to 1": ([("schedule.model_time(timesteps)", "timesteps / 1000")], FLOW, "told times up to 1"),
+    "reversed time": (
+        [("schedule.model_time(timesteps)", "1000 - timesteps")],
+        f"{FLOW} --min_timestep 700 --max_timestep 710",
+        "input is not the schedule's for the time that it is told",
+    ),
     "flow's target alone": (FLOW_BY_HAND[1:], "--ip_noise_gamma 0.1", r"target is -1.0 \* latents \+ 1.0 \* noise"),
     "the clean latents": ([(TARGET, "    target = batch.latents\n")], "--loss_type l1", r"is 1.0 \* latents \+ 0.0"),
     "the other sign": ([(TARGET, "    target = batch.latents - noise\n")], FLOW, r"is 1.0 \* latents - 1.0 \* noise"),

@@ -22,6 +22,8 @@ from ..options.scripts import LIBRARY_OPTIONS
 from ..options.specs import as_stored, specs_of
 from ..run import Run
 from ..run.checkpoint_folders import mark_best, prune
+from ..run.checks import script_name
+from ..run.resume_point import ways_on
 from .rescue import Rescue
 from .script_state import pack_state, restore_state
 
@@ -83,6 +85,8 @@ class Checkpoints:
             return
         if resumed.step > self.total_steps:
             raise TrainingError(f"the checkpoint is at step {resumed.step}, past --max_train_steps {self.total_steps}")
+        if "objective" in resumed.state:  # No release could declare one, so their checkpoints do not say.
+            self.data.base.objective.check_can_resume(resumed.state["objective"], ways_on([resumed.folder]))
         self._keep_split(resumed.state)
         changes = self._changes_since(resumed)
         is_same = not changes and resumed.state["total_steps"] == self.total_steps
@@ -150,6 +154,8 @@ class Checkpoints:
             "step": step,
             "total_steps": self.total_steps,
             "options": stored_values(self.run.resolved_options),
+            "script_name": script_name(self.opts),
+            "objective": self.data.base.objective.record(),
             "inputs": self.inputs,
             "checkpointed_blocks": plan.checkpointed,
             "best": self.best,

@@ -28,9 +28,9 @@ TARGET_TOLERANCE = 0.2
 SEARCH_RANGE = 8.0  # How far from the schedule's target the best prediction is looked for.
 SEARCH_STEPS = 8
 ADVICE = (
-    "Validation, `sample` and the exported files follow the schedule, so they would be wrong. For rectified flow or "
-    "v-prediction, pass --prediction_type and call the schedule's add_noise, model_time and target. Declare another "
-    "objective with base.noise_schedule(kind=, scheduler=); docs/objectives.md shows how"
+    "Validation, `sample` and the exported files follow the schedule, so they would be wrong. Call the schedule's "
+    "add_noise, model_time and target, which --prediction_type turns into rectified flow or v-prediction. Declare "
+    "another objective with base.noise_schedule(kind=, scheduler=); docs/objectives.md shows how"
 )
 
 
@@ -187,7 +187,16 @@ def _evidence(inputs: Sequence[Input], schedule: NoiseSchedule) -> str | None:
         )
 
     targets = [target for found in inputs if (target := found.probe.wanted_target(scale * found.arranged))]
-    return targets[0] if len(targets) >= 2 else None
+    if len(targets) < 2:
+        return None
+    # The target is read in terms of the schedule's input, so with another input a right target looks wrong too.
+    noise_std = max(found.call.noise.std().item() for found in inputs)
+    if max(abs(scale - 1), abs(noise_std - 1)) > TARGET_TOLERANCE:
+        return (
+            "the model's input is not the schedule's for the time that it is told, so look at that time and at how "
+            f"noise is added. Read as the schedule's input, {targets[0]}"
+        )
+    return targets[0]
 
 
 def loss_mismatch(loss_fn: LossFunction, model: nn.Module, batches: Sequence[Batch], schedule: NoiseSchedule) -> str:

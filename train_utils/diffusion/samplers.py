@@ -69,7 +69,10 @@ def make_scheduler(name: str | None, config: Config, default_class: Any = None) 
         sampler = _sampler(name, config)
         settings = {**config, "use_karras_sigmas": False, **sampler.settings}
         return getattr(diffusers, sampler.scheduler).from_config(settings)
-    return (default_class or diffusers_class(config)).from_config(config)
+    kind = default_class or diffusers_class(config)
+    # A config keeps the settings of the scheduler that it was made from, of which diffusers would warn each time.
+    known = {name for owner in kind.__mro__ for name in inspect.signature(owner.__init__).parameters}
+    return kind.from_config({key: value for key, value in config.items() if key in known or key.startswith("_")})
 
 
 def diffusers_class(config: Config) -> Any:

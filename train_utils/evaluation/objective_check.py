@@ -5,7 +5,6 @@ from ..batches import TrainingData
 from ..checks.loss_objective import PROBES, LossFunction, loss_mismatch
 from ..checks.model_objective import check_model_fits
 from ..console import warn
-from ..diffusion.objectives import schedule_class
 from ..diffusion.verification import check_scheduler_fits
 from ..errors import TrainingError
 from ..models import BaseModel
@@ -20,8 +19,7 @@ def check_objective(run: Run, updater: Updater, base: BaseModel, data: TrainingD
     if not base.objective.verify:
         return
     schedule = base.schedule
-    has_custom_formulas = type(schedule) is not schedule_class(schedule.config)
-    if has_custom_formulas:  # A sampler that a prompt names knows only the config.
+    if base.objective.has_custom_formulas:  # A sampler that a prompt names knows only the config.
         for sampler in {prompt.sampler for prompt in data.prompts if prompt.sampler}:
             check_scheduler_fits(schedule, sampler)
 

@@ -1,5 +1,8 @@
 """What a model is trained and sampled for: its noise schedule, and the scale of its latents."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 
 from ..diffusion import NoiseSchedule, is_edm
@@ -43,18 +46,31 @@ class Objective:
 
     def use_scheduler(self, config: Config, scheduler_class: type | None = None) -> None:
         """Take the scheduler that a script declares in place of the model's own. Its class is by default diffusers'."""
-        if config.get("_class_name") == "FlowMatchEulerDiscreteScheduler":
+        self.source = f"the script's {config['_class_name']}"
+        if config["_class_name"] == "FlowMatchEulerDiscreteScheduler":
             config = flow_scheduler(flow_shift_of(config) or 1.0)
             scheduler_class = None
         self.schedule = schedule_class(config)(config, self.device)
         self.schedule.scheduler_class = scheduler_class or diffusers_class(config)
-        self.source = f"the script's {config['_class_name']}"
-        if self.opts.prediction_type not in (None, self.schedule.prediction_type):
-            raise TrainingError(
-                f"--prediction_type is {self.opts.prediction_type}, but {self.source} is for "
-                f"{self.schedule.prediction_type}",
-                on_every_rank=True,
-            )
+        self._check_flags_agree()
+
+    def _check_flags_agree(self) -> None:
+        """A declared scheduler takes the place of the flags, so one that says otherwise would be ignored."""
+        schedule = self.schedule
+        declared: dict[str, object] = {"prediction_type": schedule.prediction_type}
+        if schedule.flow_shift:
+            declared["flow_shift"] = schedule.flow_shift
+        else:
+            declared["zero_terminal_snr"] = schedule.has_zero_terminal_snr
+        for name, value in declared.items():
+            given = getattr(self.opts, name)
+            if given and given != value:
+                raise TrainingError(f"--{name} is {given}, but {self.source} is for {value}", on_every_rank=True)
+
+    @property
+    def has_custom_formulas(self) -> bool:
+        """Whether the schedule's class is not the one that its scheduler config implies."""
+        return type(self.schedule) is not schedule_class(self.schedule.config)
 
     def prepare_for_training(
         self, min_timestep: int, max_timestep: int | None, *, edm: bool, kind: type[NoiseSchedule] | None, verify: bool
@@ -79,8 +95,17 @@ class Objective:
         """Stop a new run that would change an adapter's recorded objective without a flag that asks for it."""
         if self.opts.is_resumed or self.schedule.scheduler_class:
             return
-        recorded: dict[str, object] = dict(header.numeric_options())
         prediction_type = header.prediction_type
+        declared = header.declared_scheduler()
+        if declared and prediction_type != "flow" and not self.opts.prediction_type:  # Flags can say all of flow.
+            raise TrainingError(
+                f"{header.path} was trained by a script that declares {declared.get('_class_name')}, with the "
+                f"prediction type {prediction_type}. Go on with that script, or pass --prediction_type "
+                f"{self.schedule.prediction_type} to train it with this one's objective",
+                on_every_rank=True,
+            )
+
+        recorded: dict[str, object] = dict(header.numeric_options())
         if prediction_type in ("v_prediction", "flow"):  # An epsilon LoRA is commonly moved to another model.
             recorded = {"prediction_type": prediction_type, **recorded}
         if self.opts.prediction_type not in (None, "flow"):
@@ -97,6 +122,23 @@ class Objective:
             raise TrainingError(
                 f"{header.path} was trained with {' '.join(flags)}. Add that to go on in the same way, or give other "
                 "values to change it",
+                on_every_rank=True,
+            )
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint keeps for `check_can_resume`."""
+        return {"schedule": str(self.schedule), "is_declared": self.schedule.scheduler_class is not None}
+
+    def check_can_resume(self, before: Mapping[str, Any], advice: str) -> None:
+        """A checkpoint's options restore what flags have said, but only its script knows what that has declared."""
+        now = self.record()
+        is_no_longer_declared = before["is_declared"] and not now["is_declared"]
+        is_declared_otherwise = now["is_declared"] and now["schedule"] != before["schedule"]
+        if is_no_longer_declared or is_declared_otherwise:
+            origin = "a scheduler that its script declared" if before["is_declared"] else "no declared scheduler"
+            raise TrainingError(
+                f"the checkpoint was trained as {before['schedule']}, with {origin}. This script would go on as "
+                f"{self.schedule}, from {self.source}. Resume with the script that began the run. {advice}",
                 on_every_rank=True,
             )
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import os
 import re
 import sys
@@ -20,7 +21,14 @@ from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
 from .merging import merge
 from .recipes import find_config, is_recipe, recipe_names
-from .resuming import find_earlier_run, is_written_by_a_run, names_data, with_former_values, with_usual_names
+from .resuming import (
+    check_options_are_known,
+    find_earlier_run,
+    is_written_by_a_run,
+    names_data,
+    with_former_values,
+    with_usual_names,
+)
 from .specs import UNSET, Spec, as_stored, specs_of
 from .suggestions import hint_for
 from .trial import MODEL
@@ -252,6 +260,7 @@ def _over_config_of_run(given: Mapping[str, Any], specs: Mapping[str, Spec], def
     is_for_another_model = MODEL in given and given[MODEL] != table.get(MODEL)
     if is_for_another_model or not is_written_by_a_run(table):
         return dict(given)
+    check_options_are_known(table, specs, path)
     say(f"Options that are not given are taken from {path}.")
     stored = with_former_values({name: table[name] for name in table.keys() & specs.keys()}, specs)
     return merge(stored | {"output_dir": folder}, given, specs, say)
@@ -270,6 +279,17 @@ def _over_checkpoint(
     if differing := sorted(name for name in kept if as_stored(given[name]) != earlier.options[name]):
         say(f"So are these, in place of the recipe's values, unless a flag gives them: {listed(differing)}.")
     return merge(earlier.options, {name: given[name] for name in given.keys() - kept}, specs, say)
+
+
+def _name_replaced_defaults(cls: type, specs: Mapping[str, Spec], filled: Mapping[str, Any]) -> None:
+    """Say which of the defaults that a script has changed give way to a demo's values."""
+    replaced = []
+    for name, value in filled.items():
+        declarations = [owner for owner in cls.__mro__ if name in inspect.get_annotations(owner)]
+        if len(declarations) > 1 and value != specs[name].default and not specs[name].rules.creates:
+            replaced.append(f"--{name} {value}")
+    if replaced:
+        say(f"In place of the script's own defaults, it takes {' '.join(replaced)}.")
 
 
 def parse_options(
@@ -293,6 +313,7 @@ def parse_options(
     if filled:
         if values == given and "output_dir" in filled:  # A demo has its own folder, which may hold the checkpoint.
             values = _over_checkpoint(given, from_recipes, specs, filled["output_dir"])
+        _name_replaced_defaults(cls, specs, {name: filled[name] for name in filled if name not in values})
         values = merge(filled, values, specs)
 
     opts = cls(**values)

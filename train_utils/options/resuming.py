@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..console import listed
 from ..errors import TrainingError
 from .specs import Spec, as_stored
 from .trial import MODEL, POCKET
@@ -48,6 +49,16 @@ def with_former_values(stored: Mapping[str, Any], specs: Mapping[str, Spec]) -> 
         if spec.rules.formerly is not None and spec.default is not None
     }
     return former | dict(stored)
+
+
+def check_options_are_known(stored: Mapping[str, Any], specs: Mapping[str, Spec], where: Path) -> None:
+    """Refuse to go on without some of a run's options. Those that were off or unset are not missed."""
+    if unknown := [f"--{name}" for name, value in stored.items() if value and name not in specs]:
+        raise TrainingError(
+            f"{where} is from a script with options that this one lacks: {listed(unknown)}. Resume with that script, "
+            "or declare them in this one's Options",
+            on_every_rank=True,
+        )
 
 
 def _candidates(wanted: str, output_dir: Path) -> list[Path]:

@@ -1,12 +1,32 @@
 """Mistakes that show only beside the output folder, or in how a script uses its run."""
 
+import sys
+from pathlib import Path
+
+from ..console import warn
 from ..errors import TrainingError
 from ..formats.checkpoint import Checkpoint
 from ..options import TrainOptions, refuse_if
 from ..options.parser import given_names, stored_values
+from ..options.resuming import check_options_are_known
 from ..options.specs import specs_of
 from .record import CONFIG_FILE, Record
 from .unrecorded_folders import config_in
+
+
+def script_name(opts: TrainOptions) -> str | None:
+    """The name of the file that defines these options, or None if there is none, as in a notebook."""
+    file = getattr(sys.modules.get(type(opts).__module__), "__file__", None)
+    return Path(file).name if file else None
+
+
+def check_script_can_resume(opts: TrainOptions, resumed: Checkpoint) -> None:
+    """A copy's loss and flags are in the copy, so another script would train something else."""
+    check_options_are_known(resumed.state["options"], specs_of(type(opts)), resumed.folder)
+    before = resumed.state.get("script_name")
+    now = script_name(opts)
+    if before and now and before != now:
+        warn(f"this run was trained by {before}, and {now} goes on with its own loss and model")
 
 
 def check_config_edits_are_used(opts: TrainOptions, record: Record, resumed: Checkpoint) -> None:

@@ -25,7 +25,7 @@ from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
 from ..rescuer import rescuer
 from .checkpoint_folders import checkpoints_in
-from .checks import check_config_edits_are_used, check_snapshots_are_written
+from .checks import check_config_edits_are_used, check_script_can_resume, check_snapshots_are_written
 from .metrics import AcceleratorTracker, Metrics, StepResult
 from .output import OutputFolder
 from .output_folder import read_record
@@ -99,6 +99,7 @@ class Run:
         if self.resumed is None:
             check_new_run(opts)
         else:
+            check_script_can_resume(opts, self.resumed)
             check_config_edits_are_used(opts, read_record(self.output_dir), self.resumed)
         if not opts.dry_run:
             self.output.check_is_free()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...diffusion.scheduler_configs import flow_shift_of
 from ...errors import TrainingError
 from ...memory.budget import MemoryBudget
 from ...models import BaseModel
@@ -56,6 +57,8 @@ class Models:
         scheduler_config = None
         if recorded_in and not self.flags.prediction_type:
             scheduler_config = declared_scheduler_of(recorded_in)
+        if scheduler_config and flow_shift_of(scheduler_config) and self.flags.flow_shift:
+            scheduler_config["flow_shift"] = self.flags.flow_shift
         return ModelChoice(whole_model, objective, scheduler_config)
 
     def open(self, choice: ModelChoice) -> BaseModel:
