@@ -102,9 +102,8 @@ def sampling_notes(base: BaseModel) -> list[str]:
             f"Sample it with {schedule.scheduler_class.__name__}, as the code in `README.md` does. Other programs need "
             f"the same sampler, prediction type ({schedule.prediction_type}) and noise levels, and no file says so."
         )
-    if base.objective.latent_options:
-        values = " and ".join(
-            f"{name.replace('_', ' ')} {value:g}" for name, value in base.objective.latent_options.items()
-        )
+    latent_options = base.objective.latent_options
+    if latent_options:
+        values = " and ".join(f"{name.replace('_', ' ')} {value:g}" for name, value in latent_options.items())
         lines.append(f"It was trained with {values}. ComfyUI assumes SDXL's scale of 0.13025, and no offset.")
     return lines
