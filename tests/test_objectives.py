@@ -275,8 +275,11 @@ def test_a_plain_run_is_resumed_with_another_sampler_but_not_another_objective(d
         TrainingError, match="trained as epsilon, .* go on as flow, shift 2, from the script's FlowMatch"
     ):
         run_copy("lora", recipe("Your own schedule", "objectives.md"), data, "out", resume)
-    unipc = declaring("scheduler=__import__('diffusers').UniPCMultistepScheduler.from_config(base.scheduler_config)")
-    assert metrics(run_copy("lora", [unipc], data, "out", resume), "step") == [1, 2, 3, 4]
+    unipc = [
+        before("class Denoiser", "from diffusers import UniPCMultistepScheduler"),
+        declaring("scheduler=UniPCMultistepScheduler.from_config(base.scheduler_config)"),
+    ]
+    assert metrics(run_copy("lora", unipc, data, "out", resume), "step") == [1, 2, 3, 4]
 
 
 def test_a_flag_that_contradicts_a_declared_scheduler_stops_training_and_wins_in_sample(data):

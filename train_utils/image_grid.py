@@ -31,11 +31,15 @@ def label(text: str, width: int, font_size: int, most_lines: int) -> Image.Image
 def image_grid(
     rows: Sequence[Row], column_width: int, gap: int, background: tuple[int, int, int] = LIGHT_GREY
 ) -> Image.Image:
-    """Each row is as high as its highest cell. None leaves a cell empty, and a wider cell spans the next columns."""
+    """Paste rows of images into one image.
+
+    Each row is as high as its highest cell. None leaves a cell empty, and a wider cell spans the next columns.
+    """
     heights = [max(cell.height for cell in row if cell) for row in rows]
     columns = max(map(len, rows))
-    size = (gap + columns * (column_width + gap), gap + sum(height + gap for height in heights))
-    grid = Image.new("RGB", size, background)
+    grid_width = gap + columns * (column_width + gap)
+    grid_height = gap + sum(height + gap for height in heights)
+    grid = Image.new("RGB", (grid_width, grid_height), background)
 
     top = gap
     for row, height in zip(rows, heights, strict=True):

@@ -72,7 +72,8 @@ def make_scheduler(name: str | None, config: Config, default_class: Any = None) 
     kind = default_class or diffusers_class(config)
     # A config keeps the settings of the scheduler that it was made from, of which diffusers would warn each time.
     known = {name for owner in kind.__mro__ for name in inspect.signature(owner.__init__).parameters}
-    return kind.from_config({key: value for key, value in config.items() if key in known or key.startswith("_")})
+    settings = {key: value for key, value in config.items() if key in known or key.startswith("_")}
+    return kind.from_config(settings)
 
 
 def diffusers_class(config: Config) -> Any:

@@ -110,7 +110,7 @@ class NoiseSchedule:
         return (model_times.reshape(-1, 1).float() - times).abs().argmin(dim=1)
 
     def coefficients_at(self, model_time: Tensor) -> Coefficients:
-        """The coefficients for one of the model's times, on the host."""
+        """The coefficients for one of the model's times, as scalars that mix with tensors on any device."""
         timestep = self.timesteps_at(model_time.to(self.device))[0]
         return Coefficients(*(table[timestep].cpu() for table in self.coefficients))
 

@@ -19,7 +19,7 @@ from .stated_objective import latent_options, stated_objective, vae_settings
 
 
 class Objective:
-    """It starts as the model's files and the flags state it. A script may then declare another.
+    """A model's objective, as its files and the flags state it, until a script declares another.
 
     `scheduler_config` is the one in the model's folder, and `header` is that of its single file.
     """
@@ -55,7 +55,7 @@ class Objective:
         self._check_flags_agree()
 
     def _check_flags_agree(self) -> None:
-        """A declared scheduler takes the place of the flags, so one that says otherwise would be ignored."""
+        """Stop on a flag that contradicts the declared scheduler, since it would be ignored."""
         schedule = self.schedule
         declared: dict[str, object] = {"prediction_type": schedule.prediction_type}
         if schedule.flow_shift:
@@ -130,7 +130,10 @@ class Objective:
         return {"schedule": str(self.schedule), "is_declared": self.schedule.scheduler_class is not None}
 
     def check_can_resume(self, before: Mapping[str, Any], advice: str) -> None:
-        """A checkpoint's options restore what flags have said, but only its script knows what that has declared."""
+        """Stop if this script would change the objective that a checkpoint has recorded as `before`.
+
+        The checkpoint's options restore what flags have said, but not what its script has declared.
+        """
         now = self.record()
         is_no_longer_declared = before["is_declared"] and not now["is_declared"]
         is_declared_otherwise = now["is_declared"] and now["schedule"] != before["schedule"]

@@ -286,7 +286,9 @@ def _name_replaced_defaults(cls: type, specs: Mapping[str, Spec], filled: Mappin
     replaced = []
     for name, value in filled.items():
         declarations = [owner for owner in cls.__mro__ if name in inspect.get_annotations(owner)]
-        if len(declarations) > 1 and value != specs[name].default and not specs[name].rules.creates:
+        is_redeclared = len(declarations) > 1  # By the script, over the library's own field.
+        is_path = specs[name].rules.creates  # A demo's own output folder is no surprise.
+        if is_redeclared and not is_path and value != specs[name].default:
             replaced.append(f"--{name} {value}")
     if replaced:
         say(f"In place of the script's own defaults, it takes {' '.join(replaced)}.")
@@ -313,7 +315,8 @@ def parse_options(
     if filled:
         if values == given and "output_dir" in filled:  # A demo has its own folder, which may hold the checkpoint.
             values = _over_checkpoint(given, from_recipes, specs, filled["output_dir"])
-        _name_replaced_defaults(cls, specs, {name: filled[name] for name in filled if name not in values})
+        not_given = {name: value for name, value in filled.items() if name not in values}
+        _name_replaced_defaults(cls, specs, not_given)
         values = merge(filled, values, specs)
 
     opts = cls(**values)

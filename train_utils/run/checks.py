@@ -21,7 +21,7 @@ def script_name(opts: TrainOptions) -> str | None:
 
 
 def check_script_can_resume(opts: TrainOptions, resumed: Checkpoint) -> None:
-    """A copy's loss and flags are in the copy, so another script would train something else."""
+    """Stop if this script lacks some of the run's options, and warn if it has another name: its loss may differ."""
     check_options_are_known(resumed.state["options"], specs_of(type(opts)), resumed.folder)
     before = resumed.state.get("script_name")
     now = script_name(opts)

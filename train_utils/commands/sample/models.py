@@ -17,6 +17,11 @@ from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
 from .weights import SIDE_MODELS, Source, Weights
 
 
+def has_base(flags: SampleOptions, source: Source) -> bool:
+    """Whether a base model is known, from the weights' run or from --base."""
+    return bool(source.run_folder or flags.base)
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     """What tells two models apart. Weights with equal choices share one loaded UNet."""
@@ -35,18 +40,21 @@ class Models:
     opts: TrainOptions
     precision: AutocastManager
     budget: MemoryBudget
-    _opened: list[tuple[ModelChoice, BaseModel]] = field(default_factory=list)
+    _opened: list[tuple[ModelChoice, BaseModel]] = field(default_factory=list, init=False)
 
     def choice_for(self, weights: Weights | None) -> ModelChoice:
-        """Each file is sampled as it would be alone. None means the base model, for comparison."""
+        """The model that these weights would be sampled on alone. None asks for the base model, for comparison."""
         if weights:
-            return self._choice(weights.path if weights.kind == "whole model" else None, recorded_in=weights.path)
+            whole_model = weights.path if weights.kind == "whole model" else None
+            return self._choice(whole_model, recorded_in=weights.path)
+
+        # An adapter's objective holds for its base too, and so does a run's. A foreign whole model's does not.
         last = self.source.weights[-1]
         was_trained_on_base = last.kind != "whole model" or self.source.run_folder
         return self._choice(None, recorded_in=last.path if was_trained_on_base else None)
 
     def _choice(self, whole_model: Path | None, recorded_in: Path | None) -> ModelChoice:
-        """A flag comes first, then what the weights record, and then what the model's own files say."""
+        """Settle the objective: a flag comes first, then what the weights record, and then the model's own files."""
         recorded = options_of(recorded_in) if recorded_in else {}
         specs = specs_of(TrainOptions)
         objective = {}
@@ -62,6 +70,7 @@ class Models:
         return ModelChoice(whole_model, objective, scheduler_config)
 
     def open(self, choice: ModelChoice) -> BaseModel:
+        """The chosen model. An equal choice gets the same object again."""
         for earlier_choice, model in self._opened:
             if earlier_choice == choice:
                 return model
@@ -77,13 +86,15 @@ class Models:
         return model
 
     def _options_for_whole_model(self, path: Path) -> dict[str, Any]:
-        """It has its own VAE. A single file takes its configs from the model that it was trained from."""
+        """The options that put a whole model, with its own VAE, in the base model's place.
+
+        A single file takes its configs from the model that it was trained from.
+        """
         options: dict[str, Any] = dict.fromkeys(OF_THE_BASE_MODEL)
         options["variant"] = self.flags.variant
         options["pretrained_vae_model_name_or_path"] = self.flags.vae
         options["pretrained_model_name_or_path"] = str(path)
-        has_base = self.source.run_folder or self.flags.base
-        if has_base and not self.flags.model_config:
+        if has_base(self.flags, self.source) and not self.flags.model_config:
             options["model_config"] = str(self._base_model(self.opts).folder) if path.is_file() else SDXL
         return options
 

@@ -44,7 +44,7 @@ from ...sampling.prompts import (
 from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
-from .models import Models
+from .models import Models, has_base
 from .options import SampleOptions
 from .weights import SIDE_MODELS, Source
 
@@ -100,7 +100,7 @@ class Sampling:
         self.kind = source.weights[0].kind
         self.opts = flags.over(source.run)
         self.is_whole = self.kind == "whole model"
-        self.has_base = bool(source.run_folder or flags.base)
+        self.has_base = has_base(flags, source)
         self._check_flags()
         self.folder = _output_folder(flags.output_dir)
 
