@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from PIL import ImageFilter
 
+from train_utils.adapters.stored import LORA_FILE
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.peft_adapters import LORA_FILE
 from train_utils.options import parse_options
 from train_utils.pocket import demos
 from train_utils.pocket.shapes import BACKGROUNDS, COLOURS

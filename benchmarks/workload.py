@@ -13,7 +13,7 @@ from torch import nn
 
 from train_utils.dataset.decoding import decode, on_background
 from train_utils.dataset.listing import Listing
-from train_utils.export.whole_models import write_model
+from train_utils.export.whole_models import Part, write_model
 from train_utils.files import atomic
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.pocket import architecture
@@ -70,7 +70,7 @@ def random_model(size_name: str, mixed_precision: str, folder: Path) -> Path:
         with atomic(path, durable=False) as scratch:
             write_configs(SIZES[size_name], scratch)
             for name, model in _components(SIZES[size_name]):
-                write_model(scratch / name, nn.Module.to(model, dtype))
+                write_model(scratch / name, Part.of(nn.Module.to(model, dtype)))
     return path
 
 

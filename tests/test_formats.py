@@ -17,8 +17,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError, lora_tool
+from train_utils.adapters.layer import layers_of
+from train_utils.adapters.writing import kohya_tensors
 from train_utils.export.usage import POCKET_CODE
-from train_utils.formats.adapter_files import kohya_tensors
 from train_utils.models import TEXT_TARGETS, UNET_TARGETS, add_adapter
 from train_utils.models.adapter_weights import collect_layers
 from train_utils.models.locate import POCKET_MODEL
@@ -68,7 +69,9 @@ def test_names_and_shapes_at_real_size_are_kohyas():
         for row in csv.DictReader(file, delimiter="\t"):
             expected |= {f"{row['module']}.{part}.weight": row[part] for part in ("lora_down", "lora_up")}
             expected[f"{row['module']}.alpha"] = ""
-    tensors = kohya_tensors({name: collect_layers(m, "default") for name, m in models.items()}, models["unet"].config)
+    tensors = {}
+    for place, layer in layers_of({name: collect_layers(model, "default") for name, model in models.items()}):
+        tensors |= kohya_tensors(place, layer, models["unet"].config)
     assert len(expected) == 3 * 1052
     assert {key: "x".join(map(str, tensor.shape)) for key, tensor in tensors.items()} == expected
 
@@ -179,8 +182,8 @@ def test_converting_at_real_size_needs_no_base_and_a_foreign_tensor_is_named():
     assert "unet.down_blocks.1.attentions.0.transformer_blocks.0.attn1.to_q.lora_A.weight" in load_file(
         "out.safetensors"
     )
-    save_file({**tensors, "lora_unet_double_blocks_0.alpha": torch.ones(())}, "in.safetensors")
-    with pytest.raises(TrainingError, match="double_blocks_0.alpha is not"):
+    save_file({**tensors, "lora_unet_new_block_0.lora_up.weight": torch.ones(4, 4)}, "in.safetensors")
+    with pytest.raises(TrainingError, match="lora_unet_new_block_0 belong to no layer"):
         lora_tool.main(["convert", "in.safetensors", "other.safetensors", "--to", "diffusers"])
 
 
@@ -313,22 +316,6 @@ def test_a_lokr_with_another_factor_merges_and_continues(data):
             after, before = (weights(model)[f"{module}.weight"].float() for model in (f"merged{index}", POCKET_MODEL))
             second = tensor(module, "lokr_w2_a") @ tensor(module, "lokr_w2_b")
             assert relative((after - before).flatten(1), torch.kron(tensor(module, "lokr_w1"), second)) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("parts", "feature"),
-    [
-        ({"lora_down.weight": (2, 64), "lora_up.weight": (64, 2), "dora_scale": (1, 64)}, "normalized over inputs"),
-        ({"lokr_w1": (8, 8), "lokr_w2": (8, 8), "dora_scale": (64, 1)}, "LoKr with dora_wd"),
-        ({"w_norm": (64,)}, "train_norm"),
-        ({"lora_mid.weight": (2, 2, 3, 3)}, "use_tucker"),
-        ({"lokr_w1_a": (8, 2)}, "decompose_both"),
-    ],
-)
-def test_other_lycoris_features_are_refused_by_name(parts, feature):
-    save_lycoris({QUERY: parts})
-    with pytest.raises(TrainingError, match=feature):
-        lora_tool.main(["merge", "theirs.safetensors", "merged", "--base", "pocket"])
 
 
 def test_exclamation_marks_can_be_read_as_comfyui_does_and_escaped_brackets_are_named(data, capsys):

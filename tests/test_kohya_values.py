@@ -16,9 +16,9 @@ import torch
 from peft import LoHaConfig, LoKrConfig, LoraConfig
 from torch import nn
 
+from train_utils.adapters.writing import kohya_name
 from train_utils.commands.from_kohya.blocks import BLOCKS
 from train_utils.diffusion import NoiseSchedule, perturbed, prediction_error, sample_noise, snr_weights
-from train_utils.formats.adapter_files import kohya_name
 from train_utils.formats.sgm import unet_name
 from train_utils.loading.buckets import Buckets
 from train_utils.models import TEXT_TARGETS, UNET_TARGETS, TextEncoders, add_adapter, add_text_adapters

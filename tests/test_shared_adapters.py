@@ -10,10 +10,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError, lora_tool
-from train_utils.formats.adapter_files import kohya_name
-from train_utils.models.adapter_weights import adapter_layers, with_layers
+from train_utils.adapters.names import Modules
+from train_utils.adapters.reading import AdapterReader
+from train_utils.adapters.writing import kohya_name
+from train_utils.models.adapter_weights import adapter_layers
+from train_utils.models.applied_adapters import with_layers
 from train_utils.models.locate import POCKET_MODEL
-from train_utils.models.peft_adapters import read_for
 
 from .support import LORA_FILE, flat, latents_of, pipeline, relative, spy_on_updater, train, weights
 
@@ -93,7 +95,7 @@ def test_sampling_reads_a_dora_alike_from_both_files(strength, reference):
     parts = {name: getattr(pipe, name) for name in COMPONENTS}
     results = []
     for file in (LORA_FILE, KOHYA_FILE):
-        adapter = read_for(parts, str(reference("lora", DORA) / file))
+        adapter = AdapterReader(reference("lora", DORA) / file, Modules(parts)).read()
         with with_layers(pipe.unet, adapter["unet"], strength):
             results.append(latents_of(pipe))
     assert relative(results[1], results[0]) < 1e-5 and relative(latents_of(pipe), results[0]) > 1e-3

@@ -24,13 +24,13 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
+from .adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from .console import advice_for, clear_errors, say
 from .errors import TrainingError, summary
 from .evaluation.validation_images import image_path
 from .export.card import loading_code
 from .export.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 from .formats.checkpoint import Checkpoint
-from .models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from .options import ClassOptions, TrainOptions
 from .options.specs import optional_group, specs_of
 from .options.trial import POCKET, POCKET_RESOLUTION, names_other_weights

@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from .. import ranks
+from ..adapters.stored import KOHYA_FILE
 from ..console import shell_command
 from ..errors import Aborted, Diverged, summary
-from ..models.peft_adapters import KOHYA_FILE
 from ..optimization import Updater
 from ..run import Run
 from ..run.checkpoint_folders import checkpoints_in

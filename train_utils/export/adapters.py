@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,14 @@ import peft
 from diffusers import UNet2DConditionModel
 from torch import nn
 
+from ..adapters.layer import AdapterLayer, layers_of
+from ..adapters.peft_settings import PEFT_CONFIG, PEFT_FILE
+from ..adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
+from ..adapters.writing import write_diffusers, write_kohya
 from ..batches import TrainingData
 from ..console import say
 from ..errors import TrainingError
 from ..files import atomic, write_tensors
-from ..formats.adapter_files import AdapterLayer, write_diffusers, write_kohya
 from ..loading.captions import tags_of
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_weights import (
@@ -25,7 +27,7 @@ from ..models.adapter_weights import (
     fits_lora_files,
     trained_adapters,
 )
-from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER, embedding_files
+from ..models.peft_adapters import embedding_files
 from ..models.pretrained import read_config
 from ..optimization import Updater
 from ..options.adapter import AdapterFlags
@@ -59,9 +61,9 @@ def write_peft(folder: Path, model: Any, adapter_name: str, header: dict[str, st
         prefix = "base_model.model."
     with atomic(folder) as scratch:
         model.peft_config[adapter_name].save_pretrained(scratch)
-        write_config(scratch / "adapter_config.json", read_config(scratch / "adapter_config.json"))
+        write_config(scratch / PEFT_CONFIG, read_config(scratch / PEFT_CONFIG))
         named = {prefix + key: tensor.clone() for key, tensor in tensors.items()}
-        write_tensors(scratch / "adapter_model.safetensors", named, header)
+        write_tensors(scratch / PEFT_FILE, named, header)
 
 
 class LoraExport(Export):
@@ -146,7 +148,9 @@ class LoraExport(Export):
 
     def _layers(self, part: str, name: str) -> dict[str, AdapterLayer]:
         layers = collect_layers(self.parts[part], name)
-        return {key: replace(layer, tensors=rounded(layer.tensors, self.dtype, part)) for key, layer in layers.items()}
+        for layer in layers.values():
+            layer.tensors = dict(rounded(layer.tensors, self.dtype, part))
+        return layers
 
     @property
     def _formats(self) -> list[str]:
@@ -175,9 +179,9 @@ class LoraExport(Export):
         if self.adapters and not self.peft_folders:
             adapter = {part: self._layers(part, name) for part, name in self.adapters}
             if LORA_FILE in formats:
-                write_diffusers(folder / LORA_FILE, adapter, self.base.objective.header())
+                write_diffusers(folder / LORA_FILE, layers_of(adapter), self.base.objective.header())
             if KOHYA_FILE in formats:
-                write_kohya(folder / KOHYA_FILE, adapter, self.base.configs["unet"], self._kohya_metadata())
+                write_kohya(folder / KOHYA_FILE, layers_of(adapter), self.base.configs["unet"], self._kohya_metadata())
             files += formats
         embeddings = self._embeddings()
         for word, file in embedding_files(embeddings).items():

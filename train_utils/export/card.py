@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from huggingface_hub import ModelCardData
 
+from ..adapters.stored import LORA_FILE
 from ..batches import TrainingData
 from ..console import counted
-from ..models.peft_adapters import LORA_FILE
 from ..models.pretrained import BaseModel
 from ..run import Saved
 from ..run.settings import Setting

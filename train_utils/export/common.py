@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from .. import ranks
+from ..adapters.stored import ADAPTED_COMPONENTS
 from ..batches import TrainingData
 from ..console import listed, say, warn
 from ..errors import TrainingError, summary
 from ..files import link_or_copy, rename, write_tensors
 from ..formats.header import OWN_MARK
 from ..models import BaseModel, TextEncoders
-from ..models.peft_adapters import ADAPTED_COMPONENTS
 from ..models.text import ESCAPED_BRACKET
 from ..optimization import Updater
 from ..precision.manager import DTYPES

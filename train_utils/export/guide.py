@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ..console import shell_command
 from ..models import BaseModel
-from ..models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 
 SINGLE_FILE = "model.safetensors"
 MODEL_FILE = "diffusion_pytorch_model.safetensors"

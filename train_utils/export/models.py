@@ -18,7 +18,7 @@ from .common import Export, components
 from .guide import MODEL_FILE, SINGLE_FILE
 from .structure import as_configured, first_difference
 from .usage import SIDE_MODELS, Usage
-from .whole_models import rounded, weights_of, write_model, write_pipeline, write_single_file
+from .whole_models import Part, rounded, weights_of, write_model, write_pipeline, write_single_file
 
 
 class _WholeExport(Export):
@@ -63,7 +63,7 @@ class ModelExport(_WholeExport):
     def _write(self, folder: Path) -> list[str]:
         model = self.parts["model"]
         if isinstance(model, ModelMixin):
-            return write_model(folder, model, self.dtype, self._header())
+            return write_model(folder, Part.of(model), self.dtype, self._header())
         write_tensors(folder / MODEL_FILE, rounded(weights_of(model), self.dtype, "the module"))
         return [MODEL_FILE]
 
@@ -94,14 +94,17 @@ class PipelineExport(_WholeExport):
         self.single_file = single_file
         super().__init__(run, updater, base, data, components(unet, text_encoders))
 
+    def _trained_parts(self) -> dict[str, Part]:
+        return {name: Part.of(model) for name, model in self.parts.items()}
+
     def _write(self, folder: Path) -> list[str]:
-        files = write_pipeline(folder, self.base, self.parts, self.pipeline_class, self.dtype)
+        files = write_pipeline(folder, self.base, self._trained_parts(), self.pipeline_class, self.dtype)
         if self.single_file:
             files += self._write_snapshot(folder)
         return files
 
     def _write_snapshot(self, folder: Path) -> list[str]:
-        write_single_file(folder / SINGLE_FILE, self.base, self.parts, self._header(), self.dtype)
+        write_single_file(folder / SINGLE_FILE, self.base, self._trained_parts(), self._header(), self.dtype)
         return [SINGLE_FILE]
 
     def snapshot_bytes(self) -> int:

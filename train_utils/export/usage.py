@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..adapters.stored import LORA_FILE
 from ..batches import CONTROL_MAKERS
 from ..diffusion.samplers import diffusers_class
 from ..models.locate import POCKET_MODEL, Repository
-from ..models.peft_adapters import LORA_FILE
 from ..models.pretrained import BaseModel
 from .guide import EXTRA_FILE, LYCORIS, MODEL_FILE
 

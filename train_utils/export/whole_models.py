@@ -4,17 +4,19 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..diffusion import NoiseSchedule
 from ..errors import TrainingError
-from ..files import atomic, write_tensors, write_text
+from ..files import atomic, write_text
 from ..formats import single_file
-from ..formats.adapter_files import model_spec
+from ..formats.header import model_spec
+from ..formats.tensor_stream import writing_tensors
 from ..models.pretrained import COMPONENTS, BaseModel, read_config
+from ..models.weight_files import LazyWeights
 from ..private import torch_private
 
 PATH_KEY = re.compile(r".*name_or_path|.*_file")
@@ -26,16 +28,20 @@ def weights_of(model: nn.Module) -> dict[str, Tensor]:
     return parameters | torch_private.persistent_buffers(model)
 
 
-def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str) -> dict[str, Tensor]:
-    """Move weights to the CPU, in `dtype` or else as they are. `name` is their owner's, for the error."""
-    stored = {}
-    for key, weight in weights.items():
+def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str) -> LazyWeights:
+    """The weights on the CPU, in `dtype` or else as they are. `name` is their owner's, for the error."""
+
+    def round_one(key: str) -> Tensor:
+        weight = weights[key]
         stored_dtype = dtype if dtype and weight.is_floating_point() else weight.dtype
-        stored[key] = weight.to(stored_dtype).cpu()
+        stored = weight.to(stored_dtype).cpu()
         # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
-        if dtype == torch.float16 and not stored[key].isfinite().all() and weight.isfinite().all():
+        was_narrowed = stored_dtype == torch.float16 != weight.dtype
+        if was_narrowed and not stored.isfinite().all() and weight.isfinite().all():
             raise TrainingError(f"the weights of {name} do not fit in fp16, so they are not written")
-    return stored
+        return stored
+
+    return LazyWeights(weights, round_one)
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
@@ -44,29 +50,43 @@ def write_config(path: Path, config: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(shared, indent=2) + "\n")
 
 
+class Part(NamedTuple):
+    """A component to be written."""
+
+    model: Any  # For its config. It needs no weights.
+    weights: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Part":
+        return cls(model, weights_of(model))
+
+
 def write_model(
-    folder: Path, model: Any, dtype: torch.dtype | None = None, metadata: Mapping[str, str] | None = None
+    folder: Path, part: Part, dtype: torch.dtype | None = None, metadata: Mapping[str, str] | None = None
 ) -> list[str]:
     """Write what `save_pretrained` would, each file whole or not at all."""
+    model = part.model
     is_clip = not hasattr(model, "to_json_string")
     name = "model.safetensors" if is_clip else "diffusion_pytorch_model.safetensors"
-    weights = rounded(weights_of(model), dtype, type(model).__name__)
+    with writing_tensors(folder / name) as file:
+        file.metadata |= metadata or {}
+        for key, weight in rounded(part.weights, dtype, type(model).__name__).items():
+            lacks_level = is_clip and not key.startswith("text_")  # Every version of transformers reads it with one.
+            file.add({f"text_model.{key}" if lacks_level else key: weight})
     config = json.loads((model.config if is_clip else model).to_json_string())
-    if is_clip:  # Every version of transformers reads the names with `text_model.`.
-        weights = {key if key.startswith("text_") else f"text_model.{key}": value for key, value in weights.items()}
+    if is_clip:
         config["dtype"] = "float32"
-    write_tensors(folder / name, weights, metadata)
     write_config(folder / "config.json", config)
     return ["config.json", name]
 
 
-def _all_components(base: BaseModel, trained: Mapping[str, nn.Module]) -> Iterator[tuple[str, Any]]:
-    """Yield each component. Untrained ones are read again, one at a time: the run has released or rounded them."""
+def _all_components(base: BaseModel, changed: Mapping[str, Part]) -> Iterator[tuple[str, Part]]:
+    """Yield each component. The unchanged ones come from their files, since a run has released or rounded them."""
     for name in COMPONENTS:
-        if name in trained:
-            yield name, trained[name]
+        if name in changed:
+            yield name, changed[name]
         else:
-            yield name, base.load(name, torch.float32, torch.device("cpu"))
+            yield name, Part(base.layout(name), rounded(base.weights(name), torch.float32, name))
 
 
 def _diffusers_scheduler(schedule: NoiseSchedule) -> str:
@@ -79,13 +99,13 @@ def _diffusers_scheduler(schedule: NoiseSchedule) -> str:
 def write_pipeline(
     folder: Path,
     base: BaseModel,
-    trained: Mapping[str, nn.Module],
+    changed: Mapping[str, Part],
     pipeline_class: str,
     dtype: torch.dtype | None = None,
 ) -> list[str]:
     """Write a pipeline's folder and return the names in it. The VAE stays in fp32, whatever `dtype` is."""
-    for name, model in _all_components(base, trained):
-        write_model(folder / name, model, None if name == "vae" else dtype)
+    for name, part in _all_components(base, changed):
+        write_model(folder / name, part, None if name == "vae" else dtype)
     tokenizers = dict(zip(("tokenizer", "tokenizer_2"), base.tokenizers.pair, strict=True))
     for name, tokenizer in tokenizers.items():
         with atomic(folder / name) as scratch:
@@ -106,15 +126,16 @@ def write_pipeline(
 def write_single_file(
     path: Path,
     base: BaseModel,
-    trained: Mapping[str, nn.Module],
+    changed: Mapping[str, Part],
     metadata: Mapping[str, str],
     dtype: torch.dtype | None = None,
 ) -> None:
     """Write one checkpoint file, by default in fp16 as such files are shared. The VAE would overflow, so it is fp32."""
-    tensors = base.schedule.markers(base.vae_config)
-    for name, model in _all_components(base, trained):
-        component_dtype = torch.float32 if name == "vae" else (dtype or torch.float16)
-        weights = rounded(weights_of(model), component_dtype, name)
-        tensors |= single_file.component_tensors(name, weights, base.configs[name])
-    header = {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.objective.header(), **metadata}
-    write_tensors(path, tensors, header)
+    with writing_tensors(path) as file:
+        file.metadata |= {**model_spec("stable-diffusion-xl-v1-base", path.stem), **base.objective.header(), **metadata}
+        file.add(base.schedule.markers(base.vae_config))
+        for name, part in _all_components(base, changed):
+            component_dtype = torch.float32 if name == "vae" else (dtype or torch.float16)
+            weights = rounded(part.weights, component_dtype, name)
+            for key, tensor in single_file.component_tensors(name, weights, base.configs[name]):
+                file.add({key: tensor})

@@ -33,6 +33,17 @@ PREDICTION_TYPES = {
 }
 
 
+def model_spec(architecture: str, title: str) -> dict[str, str]:
+    """The entries that Stability's ModelSpec requires of a header."""
+    return {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": architecture,
+        "modelspec.implementation": "sgm",
+        "modelspec.title": title,
+        "modelspec.resolution": "1024x1024",
+    }
+
+
 class Header:
     def __init__(self, path: Path) -> None:
         self.path = path

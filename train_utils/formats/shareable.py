@@ -6,7 +6,8 @@ kohya's headers also hold captions, folder names, comments and dates. So text is
 import re
 from collections.abc import Mapping
 
-from .header import OWN_MARK
+from ..diffusion.schedule import SCHEDULER_KEY, SHIFT_KEY
+from .header import LATENT_KEYS, OWN_MARK
 
 # Numbers, lists of them, and Python's constants.
 NOT_TEXT = re.compile(r"[-+\d.e, ()\[\]]+|True|False|None")
@@ -31,6 +32,29 @@ TEXT_SETTINGS = (
     "ss_sd_model_hash",
     "ss_vae_hash",
 )
+# What says which model an adapter is for, and how that is sampled.
+OF_THE_MODEL = (
+    "modelspec.prediction_type",
+    "ss_sd_model_name",
+    "ss_v_parameterization",
+    "ss_zero_terminal_snr",
+    SCHEDULER_KEY,
+    SHIFT_KEY,
+    *LATENT_KEYS.values(),
+)
+# What describes the file's format and nothing else. A writer sets these anew.
+OF_THE_FORMAT = (
+    "format",
+    "lora_adapter_metadata",
+    "modelspec.architecture",
+    "modelspec.implementation",
+    "modelspec.sai_model_spec",
+    "ss_base_model_version",
+    "train_utils.dora_scale",
+)
+COMMENT = "ss_training_comment"
+# kohya's resizing notes the trained rank at the start of the comment. The rest of that is the maker's.
+RESIZED = re.compile(r"(?:resized|Dynamic resize with \w+: [\d.]+) from (\d+)")
 TRIGGER = "modelspec.trigger_phrase"
 # The arguments of an optimizer or a network may name a file, as LyCORIS' `preset` does.
 NAMES_A_FILE = re.compile(r"[/\\]|\.toml")
@@ -43,7 +67,19 @@ def shareable_settings(header: Mapping[str, str]) -> dict[str, str]:
             kept[key] = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
         elif key == TRIGGER or OWN_MARK.get(key) == value or _is_setting(key, value):
             kept[key] = value
+        elif key == COMMENT and (trained_ranks := RESIZED.findall(value)):
+            kept[key] = f"resized from {trained_ranks[-1]}"  # Each resizing puts its note first.
     return kept
+
+
+def private_entries(header: Mapping[str, str]) -> dict[str, str]:
+    """The entries that `shareable_settings` leaves out or shortens."""
+    kept = shareable_settings(header)
+    return {
+        key: value
+        for key, value in sorted(header.items())
+        if key not in OF_THE_FORMAT and kept.get(key) != value and value not in ("", "None")
+    }
 
 
 def _is_setting(key: str, value: str) -> bool:

@@ -1,7 +1,7 @@
 """A whole SDXL model in one .safetensors file, read and written one component at a time."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,20 +50,21 @@ def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> C
     return read
 
 
-def component_tensors(component: str, state: Mapping[str, Tensor], config: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Convert a component's `state_dict` to a single file's names and shapes: the inverse of `component_reader`."""
-    tensors = {}
-    for key, tensor in state.items():
+def component_tensors(
+    component: str, state: Mapping[str, Tensor], config: Mapping[str, Any]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield a component's `state_dict` in a single file's names and shapes: the inverse of `component_reader`."""
+    for key in state:
         third = _third_of_in_proj(component, key)
-        if third is not None:
-            if third > 0:  # The key and the value are written with the query.
-                continue
-            tensor = torch.cat([state[key.replace(".q_proj.", f".{letter}_proj.")] for letter in "qkv"])
+        if third in (1, 2):  # The key and the value are written with the query.
+            continue
+        tensor = state[key]
+        if third == 0:
+            tensor = torch.cat([tensor, *(state[key.replace(".q_proj.", f".{letter}_proj.")] for letter in "kv")])
         elif component == "vae" and "attentions" in key and tensor.ndim == 2:
             tensor = tensor[:, :, None, None]
         elif key == "text_projection.weight":
             tensor = tensor.T
-        tensors[single_file_key(component, key, config)] = tensor
+        yield single_file_key(component, key, config), tensor
     if component == "text_encoder_2":  # Unused by SDXL, but its original code expects it.
-        tensors["conditioner.embedders.1.model.logit_scale"] = torch.tensor(100.0).log()
-    return tensors
+        yield "conditioner.embedders.1.model.logit_scale", torch.tensor(100.0).log()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 from peft.tuners.lokr.layer import factorization
 from torch import nn
 
+from ..adapters.layer import AdapterLayer
 from ..console import warn
 from ..errors import TrainingError
-from ..formats.adapter_files import AdapterLayer
 from ..options import TrainOptions
 from ..options.adapter import AdapterFlags, LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
@@ -42,10 +42,7 @@ class StoredLayer(NamedTuple):
 
 
 def record_origin(model: nn.Module, component: str, stored: Mapping[str, AdapterLayer], *, took_options: bool) -> None:
-    shapes_only = {}
-    for name, layer in stored.items():
-        tensors = {part: tensor.to("meta") for part, tensor in layer.tensors.items()}
-        shapes_only[name] = dataclasses.replace(layer, tensors=tensors)
+    shapes_only = {name: layer.to("meta") for name, layer in stored.items()}
     vars(model).setdefault(ORIGINS, []).append(Origin(component, shapes_only, took_options))
 
 

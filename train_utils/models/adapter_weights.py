@@ -2,9 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import peft
@@ -13,20 +11,24 @@ from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
+from ..adapters.layer import BIAS_DIFF, INPUT_MAGNITUDE, KIND_TITLES, AdapterLayer, has_peft_form
+from ..adapters.peft_settings import PLAIN_INITS, peft_settings
 from ..errors import TrainingError
-from ..formats.adapter_files import AdapterLayer, is_complete, peft_settings
 from ..private import peft_private
 
 FILE_KINDS = (peft.LoraConfig, peft.LoHaConfig, peft.LoKrConfig)
-# The others, such as PiSSA and OLoRA, also change the base weights.
-PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+def refuse_fp8(model: nn.Module) -> None:
+    if any(parameter.element_size() == 1 for parameter in model.parameters()):
+        raise TrainingError("--frozen_dtype fp8 works with plain LoRA only; use --frozen_dtype fp16")
 
 
 def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
     """Add a peft adapter to `model`, in fp32. Weights that the script has made trainable stay so."""
     is_plain = type(config) is peft.LoraConfig and not config.use_dora and config.init_lora_weights in PLAIN_INITS
-    if not is_plain and any(p.element_size() == 1 for p in model.parameters()):
-        raise TrainingError("--frozen_dtype fp8 works with plain LoRA only; use --frozen_dtype fp16")
+    if not is_plain:
+        refuse_fp8(model)
     trainable = {parameter for parameter in model.parameters() if parameter.requires_grad}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*already found a `peft_config`.*")
@@ -99,42 +101,60 @@ def fits_lora_files(model: Any, adapter_name: str) -> bool:
         if not parts:
             continue
         is_other_variant = not is_dora and adapter_name in getattr(layer, "lora_variant", ())
-        if is_other_variant or not is_complete(parts) or not isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d):
+        if (
+            is_other_variant
+            or not has_peft_form(parts)
+            or not isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d)
+        ):
             return False
         weights_in_layers += len(parts)
     return weights_in_layers == len(adapter_parameters(model, adapter_name))
 
 
-def _adopt_lokr_shapes(module: Any, stored: Mapping[str, Tensor], adapter_name: str) -> None:
-    """Give a LoKr layer the shapes of the stored factors, if their Kronecker product has the weight's shape.
+def module_named(model: nn.Module, name: str) -> Any:
+    """Find a module by its name in an adapter, which lacks the `text_model.` level of some text encoders."""
+    is_outer = hasattr(model, name.partition(".")[0])
+    return model.get_submodule(name if is_outer else f"text_model.{name}")
 
-    A file does not say its `factor`, so peft may have chosen other shapes.
-    """
-    weight = module.get_base_layer().weight
-    first = stored["lokr_w1"]
-    second = stored["lokr_w2"] if "lokr_w2" in stored else stored["lokr_w2_a"] @ stored["lokr_w2_b"]
-    if len(first) * len(second) == len(weight) and first.numel() * second.numel() == weight.numel():
-        for part in ("lokr_w1", "lokr_w2", "lokr_w2_a", "lokr_w2_b"):
-            getattr(module, part).clear()
-        for part, tensor in stored.items():
-            getattr(module, part)[adapter_name] = nn.Parameter(torch.empty_like(tensor, device=weight.device))
+
+def what_peft_lacks(model: nn.Module, layers: Mapping[str, AdapterLayer]) -> str | None:
+    """What these layers have that one peft adapter cannot hold, if anything."""
+    for name, layer in layers.items():
+        if layer.kind == "full" or BIAS_DIFF in layer.tensors:
+            return f"whole differences of weights or biases, as LyCORIS' train_norm and algo=full give ({name})"
+        if INPUT_MAGNITUDE in layer.tensors:
+            return f"a DoRA over inputs ({name})"
+        if layer.is_dora and layer.kind != "lora":
+            return f"a {KIND_TITLES[layer.kind]} with a DoRA's magnitudes ({name})"
+        if not isinstance(module_named(model, name), nn.Linear | nn.Conv2d | BaseTunerLayer):
+            return f"a layer that is neither linear nor a convolution ({name})"
+    titles = {"DoRA" if layer.is_dora else KIND_TITLES[layer.kind] for layer in layers.values()}
+    return f"a mix of {' and '.join(sorted(titles))} layers" if len(titles) > 1 else None
+
+
+def _adopt_lokr_shapes(module: Any, stored: Mapping[str, Tensor], adapter_name: str) -> None:
+    """Give a LoKr layer the shapes of the stored factors. A file does not say its `factor`, so peft's may differ."""
+    device = module.get_base_layer().weight.device
+    for part in ("lokr_w1", "lokr_w2", "lokr_w2_a", "lokr_w2_b"):
+        getattr(module, part).clear()
+    for part, tensor in stored.items():
+        getattr(module, part)[adapter_name] = nn.Parameter(torch.empty_like(tensor, device=device))
 
 
 def _config_for(layers: Mapping[str, AdapterLayer], dropout: float) -> Any:
-    kinds = {layer.kind for layer in layers.values()}
+    kind = next(iter(layers.values())).kind
     settings = peft_settings(layers)
-    if len(kinds) > 1:
-        raise TrainingError(f"an adapter that mixes {' and '.join(sorted(kinds))} in one model is not supported")
-    if kinds == {"lora"}:
+    if kind == "lora":
         return peft.LoraConfig(**settings, lora_dropout=dropout, init_lora_weights="gaussian")
     shared = {name: value for name, value in settings.items() if name not in ("lora_alpha", "use_dora")}
-    lycoris = peft.LoHaConfig if kinds == {"loha"} else peft.LoKrConfig
+    lycoris = peft.LoHaConfig if kind == "loha" else peft.LoKrConfig
     return lycoris(**shared, alpha=settings["lora_alpha"], rank_dropout=dropout)
 
 
 def load_layers(
     model: nn.Module, layers: Mapping[str, AdapterLayer], dropout: float = 0.0, adapter_name: str = "default"
 ) -> None:
+    """Add the layers as a peft adapter. `what_peft_lacks` must have found nothing in them."""
     inject(model, _config_for(layers, dropout), adapter_name)
     modules = adapter_layers(model)
     for name, stored in layers.items():
@@ -144,7 +164,7 @@ def load_layers(
         parameters = _parts(modules[name], adapter_name)
         model_shapes = {part: parameter.shape for part, parameter in parameters.items()}
         stored_shapes = {part: tensor.shape for part, tensor in layer.tensors.items()}
-        if model_shapes != stored_shapes:
+        if model_shapes != stored_shapes:  # The script may have changed the layer.
             raise TrainingError(f"the adapter's tensors for {name} do not fit this model")
         with torch.no_grad():
             for part, parameter in parameters.items():
@@ -166,38 +186,3 @@ def collect_layers(model: nn.Module, adapter_name: str) -> dict[str, AdapterLaye
         layer.alpha = round(scale * layer.rank, 10)
         layers[name] = layer.with_both_scales(module.get_base_layer().weight)
     return layers
-
-
-def merge_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength: float = 1.0) -> None:
-    """Add the adapter's update to `model`'s own weights."""
-    load_layers(model, layers)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, BaseTunerLayer):
-            plain = module.get_base_layer()
-            before = plain.weight.detach().clone()
-            module.merge()
-            plain.weight.data = before.lerp(plain.weight.data, strength)
-            model.set_submodule(name, plain)
-
-
-def _towards_base(strength: float, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return layer.get_base_layer()(inputs[0]).to(output.dtype).lerp(output, strength)
-
-
-@contextmanager
-def with_layers(model: nn.Module, layers: Mapping[str, AdapterLayer], strength: float = 1.0) -> Iterator[None]:
-    """Apply `layers` to `model` inside the context. Its own weights are never changed, so nothing rounds."""
-    try:
-        load_layers(model, layers)
-        if strength != 1:
-            for name, module in adapter_layers(model).items():
-                if layers[name].is_dora:  # A DoRA's update is not proportional to its scale.
-                    module.register_forward_hook(partial(_towards_base, strength))
-                else:
-                    module.scaling["default"] *= strength
-        yield
-    finally:
-        for name, module in list(model.named_modules()):
-            if isinstance(module, BaseTunerLayer):
-                model.set_submodule(name, module.get_base_layer())
-        vars(model).pop("peft_config", None)

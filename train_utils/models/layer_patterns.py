@@ -9,12 +9,12 @@ from typing import Any
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
+from ..adapters.stored import ADAPTED_COMPONENTS
 from ..console import warn
 from ..errors import TrainingError
 from ..options.adapter import LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
 
-ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")
 PATTERN_OPTIONS = ("target_pattern", "exclude_pattern", "rank_pattern", "alpha_pattern")
 
 _UNET_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0")

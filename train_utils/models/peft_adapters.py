@@ -3,7 +3,7 @@
 import platform
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,27 +14,26 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from ..console import say, warn
+from ..adapters.layer import Adapter
+from ..adapters.names import Modules
+from ..adapters.reading import AdapterReader
+from ..adapters.stored import ADAPTED_COMPONENTS, PICKLES, StoredTensors, embeddings_beside, files_of
+from ..console import listed, say, warn
 from ..errors import TrainingError
 from ..files import hash_values, is_reserved_on_windows
-from ..formats.adapter_files import Adapter, bundled_words, read_adapter
 from ..formats.header import Header
 from ..formats.single_file import open_tensors
 from ..options.adapter import LayerOptions
 from ..options.specs import optional_group
 from ..private import peft_private
 from .adapter_flags import record_origin
-from .adapter_weights import FILE_KINDS, inject, load_layers
+from .adapter_weights import FILE_KINDS, inject, load_layers, what_peft_lacks
 from .kohya_adapters import add_dropouts, start_as_kohya
-from .layer_patterns import ADAPTED_COMPONENTS, config_for_layers
 from .layer_patterns import TEXT_TARGETS as TEXT_TARGETS
 from .layer_patterns import UNET_TARGETS as UNET_TARGETS
+from .layer_patterns import config_for_layers
 from .pretrained import BaseModel
 from .text import TextEncoders
-
-LORA_FILE = "pytorch_lora_weights.safetensors"
-KOHYA_FILE = "pytorch_lora_weights_kohya.safetensors"
-PEFT_FOLDER = "peft"
 
 
 def _plain_name(word: str) -> str:
@@ -75,29 +74,21 @@ def folder_of(location: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def file_of(location: str) -> Path:
-    path = Path(location).expanduser()
-    if not path.is_dir():
-        return path
-    if not (path / LORA_FILE).exists() and (path / KOHYA_FILE).exists():
-        return path / KOHYA_FILE
-    return path / LORA_FILE
-
-
 def warn_of_unused_embeddings(location: str, used_words: Sequence[str], consequence: str) -> None:
     folder = folder_of(location)
     used = {_stored_embedding(folder, word, used_words) for word in used_words}
-    for path in sorted(set(folder.glob("embeddings/*.safetensors")) - used):
-        warn(f"{path} lies beside the adapter but {consequence}")
-    for word in bundled_words(file_of(location)):
-        warn(f"the embedding {word}, which is bundled in {location}, is not read; it still works from that file")
+    unused = [str(path) for path in embeddings_beside(folder) if path not in used]
+    if len(unused) == 1:
+        warn(f"the embedding {unused[0]} lies beside the adapter but {consequence}")
+    elif unused:
+        warn(f"the embeddings {listed(unused)} lie beside the adapter, but each {consequence}")
+    for path in files_of(location):
+        for word in StoredTensors(path).bundled_words:
+            warn(f"the embedding {word}, which is bundled in {location}, is not read; it still works from that file")
 
 
-def read_for(skeletons: Mapping[str, nn.Module], location: str) -> Adapter:
-    path = Path(location).expanduser()
-    if (path / PEFT_FOLDER).is_dir() and not (path / LORA_FILE).exists():
-        raise TrainingError(f"{path} holds an adapter in peft's own format, which only peft loads; see its README.md")
-    return read_adapter(file_of(location), skeletons)
+def modules_of(base: BaseModel) -> Modules:
+    return Modules({name: base.layout(name) for name in ADAPTED_COMPONENTS})
 
 
 class InitialLora:
@@ -108,14 +99,22 @@ class InitialLora:
     ) -> None:
         self.location = location
         self.adapter: Adapter = {}
-        if location:
-            self.adapter = read_for({name: base.layout(name) for name in ADAPTED_COMPONENTS}, location)
-            warn_of_unused_embeddings(location, new_tokens, "is not used; name its word in --new_tokens")
-            if file_of(location).is_file():  # A textual inversion has none.
-                base.objective.check_can_continue(Header(file_of(location)))
-        adapts_text = any(component != "unet" for component in self.adapter)
-        if adapts_text and not train_text_encoder:
+        if not location:
+            return
+        reader = AdapterReader(location, modules_of(base))
+        self.adapter = reader.read()
+        for component, layers in self.adapter.items():
+            if feature := what_peft_lacks(base.layout(component), layers):
+                raise TrainingError(
+                    f"--init_lora {location} has {feature}, which peft cannot train. Build it into the model with "
+                    "`python -m train_utils.lora_tool merge`, and train a new adapter on the result"
+                )
+        if set(self.adapter) != {"unet"} and not train_text_encoder:
             raise TrainingError(f"--init_lora {location} adapts the text encoders too; add --train_text_encoder")
+        warn_of_unused_embeddings(location, new_tokens, "is not used; its word would be one of --new_tokens")
+        first_file = reader.files[0].path
+        if first_file.suffix.lower() not in PICKLES:  # Those have no header.
+            base.objective.check_can_continue(Header(first_file))
 
 
 @torch.no_grad()

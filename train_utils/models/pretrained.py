@@ -35,7 +35,7 @@ from .latents import use_tiles
 from .locate import POCKET, Repository
 from .objective import Objective
 from .text import TextEncoders, Tokenizers
-from .weight_files import folder_reader, remembered_hash, sha256_of
+from .weight_files import LazyWeights, folder_reader, remembered_hash, sha256_of
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
@@ -264,6 +264,21 @@ class BaseModel:
             return single_file.component_reader(files[0], component, self.configs[component])
         return folder_reader(files)
 
+    def weights(self, component: str) -> LazyWeights:
+        """The component's `state_dict` in its stored dtypes. Each tensor is read from its file when it is asked for."""
+        read = self._reader(component)
+        shapes = {key: parameter.shape for key, parameter in self.layout(component).named_parameters()}
+
+        def checked(key: str) -> Tensor:
+            tensor = read(key)
+            if tensor.shape != shapes[key]:
+                raise TrainingError(
+                    f"{component}: {key} has shape {list(tensor.shape)}, but its config says {list(shapes[key])}"
+                )
+            return tensor
+
+        return LazyWeights(shapes, checked)
+
     def load(self, component: str, dtype: torch.dtype, device: torch.device) -> Any:
         return self._fill(self.skeleton(component), component, dtype, device, None)
 
@@ -273,19 +288,15 @@ class BaseModel:
         """Give a skeleton frozen weights, one at a time so that none is held twice. `stored` quantizes layers."""
         if self._gives_skeletons:
             return model.requires_grad_(False).eval()
-        read = self._reader(component)
+        weights = self.weights(component)
         # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
         parameters = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0]))
         unreleased = 0
         reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
-        for key, empty in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
+        for key, _ in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module = model.get_submodule(name)
-            tensor = read(key)
-            if tensor.shape != empty.shape:
-                raise TrainingError(
-                    f"{component}: {key} has shape {list(tensor.shape)}, but its config says {list(empty.shape)}"
-                )
+            tensor = weights[key]
             if stored and attribute == "weight" and quantization.can_quantize(name, module):
                 quantization.quantize(module, tensor, stored, dtype, device)
             else:

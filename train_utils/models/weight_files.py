@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,26 @@ from ..formats import quantized
 from ..formats.single_file import open_tensors
 
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """A `state_dict` that holds nothing: `make` gives a tensor each time that it is asked for."""
+
+    def __init__(self, keys: Iterable[str], make: Callable[[str], Tensor]) -> None:
+        self._keys = dict.fromkeys(keys)
+        self._make = make
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._make(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:

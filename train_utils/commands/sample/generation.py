@@ -10,12 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ...adapters.layer import Adapter
+from ...adapters.names import Modules
+from ...adapters.reading import AdapterReader
 from ...console import say
-from ...formats.adapter_files import Adapter
 from ...models import BaseModel
-from ...models.adapter_weights import with_layers
-from ...models.layer_patterns import ADAPTED_COMPONENTS
-from ...models.peft_adapters import load_embeddings, read_for
+from ...models.applied_adapters import with_layers
+from ...models.peft_adapters import load_embeddings, modules_of
 from ...models.text import Text
 from ...precision.devices import release_memory
 from ...sampling.denoising import sample_latents
@@ -54,12 +55,12 @@ class Generation:
         self.image_guidance = guidance
 
     @cached_property
-    def _layouts(self) -> dict[str, nn.Module]:
-        return {name: self.base.layout(name) for name in ADAPTED_COMPONENTS}
+    def _modules(self) -> Modules:
+        return modules_of(self.base)
 
     def _adapter(self, variant: Variant) -> Adapter:
         weights = variant.weights
-        return read_for(self._layouts, str(weights.path)) if weights and weights.kind == "adapter" else {}
+        return AdapterReader(weights.path, self._modules).read() if weights and weights.kind == "adapter" else {}
 
     @contextmanager
     def _adapted(self, parts: Mapping[str, nn.Module], variant: Variant) -> Iterator[None]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from ...adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ...console import listed, say
 from ...errors import TrainingError
 from ...export.guide import EXTRA_FILE, MODEL_FILE
 from ...files import check_path, read_text
 from ...formats.single_file import open_tensors
-from ...models.peft_adapters import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from ...models.pretrained import read_config
 from ...run.checkpoint_folders import checkpoints_in
 from ...run.output_folder import read_record, run_folder_of

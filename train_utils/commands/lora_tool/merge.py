@@ -1,0 +1,78 @@
+"""`lora_tool merge`."""
+
+import argparse
+import math
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from ...adapters.reading import AdapterReader
+from ...console import progress, say
+from ...export.whole_models import Part, write_pipeline, write_single_file
+from ...files import atomic
+from ...models.peft_adapters import modules_of, warn_of_unused_embeddings
+from ...models.pretrained import COMPONENTS, BaseModel
+from ...models.weight_files import LazyWeights
+from ...precision.manager import DTYPES
+from .account import Account, size_of, squared_norm
+from .base import Base, place_of
+
+PIPELINES = {8: "StableDiffusionXLInstructPix2PixPipeline", 9: "StableDiffusionXLInpaintPipeline"}  # By input channels.
+
+
+class Merging:
+    """Works out each of the merged model's tensors as it is written, so that only that one is in memory."""
+
+    def __init__(self, model: BaseModel, adapter: AdapterReader, strength: float, dtype: torch.dtype) -> None:
+        self.model = model
+        self.adapter = adapter
+        self.strength = strength
+        self.dtype = dtype
+        self.account = Account()
+
+    def part(self, component: str, bar: tqdm) -> Part:
+        weights = self.model.weights(component)
+
+        def merged(key: str) -> Tensor:
+            bar.update()
+            return self._merged(component, key, weights[key])
+
+        return Part(self.model.layout(component), LazyWeights(weights, merged))
+
+    def _merged(self, component: str, key: str, before: Tensor) -> Tensor:
+        place = place_of(component, key)
+        if place not in self.adapter.layers:
+            return before
+        layer = self.adapter.layer(place)
+        formula = layer.adapted_bias if key.endswith(".bias") else layer.adapted
+        after = formula(before, self.strength)
+        # A weak adapter can vanish in the rounding of the model's far larger weights.
+        energy = squared_norm(after - before)
+        if math.isfinite(energy):  # Many merges have NaN in CLIP-L's unused last layer.
+            self.account.add(place, energy, min(squared_norm(after.to(self.dtype) - after), energy))
+        return after
+
+
+def merge(args: argparse.Namespace) -> None:
+    """Write a whole model with the adapter built in."""
+    model = Base(args, args.adapter).model
+    adapter = AdapterReader(args.adapter, modules_of(model))
+    warn_of_unused_embeddings(args.adapter, (), "is not merged; load it beside the result")
+    say(f"Merging into {model.name}.")
+
+    is_one_file = args.output.suffix.lower() == ".safetensors"
+    dtype = DTYPES[args.save_precision or ("fp16" if is_one_file else "fp32")]
+    merging = Merging(model, adapter, args.strength, dtype)
+    components = dict.fromkeys(place.component for place in adapter.layers)
+    tensor_count = sum(len(model.weights(component)) for component in components)
+    with progress(None, "Merging", total=tensor_count, unit="tensor", delay=2) as bar:
+        parts = {component: merging.part(component, bar) for component in components}
+        if is_one_file:
+            write_single_file(args.output, model, parts, {}, dtype)
+        else:
+            pipeline_class = PIPELINES.get(model.configs["unet"]["in_channels"], "StableDiffusionXLPipeline")
+            with atomic(args.output.resolve()) as folder:
+                write_pipeline(folder, model, parts, pipeline_class, dtype)
+    files = {path for component in COMPONENTS for path in model.fetch(component)}
+    merging.account.report(args.output, sum(map(size_of, files)))
