@@ -6,6 +6,7 @@ from pathlib import Path
 from ..console import say
 from ..errors import TrainingError
 from . import layout
+from .archives import refuse_packed
 from .caption_files import CaptionFiles
 from .examples import CAPTION_FILES, FOLDER_NAMES, Example, Found, LocalImage, Request, clean_captions
 from .listing import UNSUPPORTED_IMAGES, Listing, suffix_of, without_suffix
@@ -29,6 +30,9 @@ def read_folder(listing: Listing, request: Request) -> Found:
         beside.name_the_rest()
         found.unused = beside.unused
         listing = Listing(root / "train", excluded, request.subset_folders)
+
+    if not listing.images and not request.is_class:  # An empty folder of class images is about to be filled.
+        refuse_packed(listing, f"{listing.root} holds no images")
 
     masks_and_controls = layout.masks_and_controls_in(listing, request)
     images = [name for name in listing.images if name not in masks_and_controls]

@@ -9,14 +9,16 @@ from typing import Any
 
 import pyarrow
 
+from ..console import shell_command
 from ..errors import TrainingError, summary
 from ..files import hash_values, stamp_of
 from ..options.data import DatasetOptions
 from ..options.groups import CacheOptions
+from .archives import how_to_unpack, packed_archives, refuse_packed
 from .cache import Cache
 from .examples import Example, Found, Request, choose_column, clean_captions, composed
 from .folders import read_folder
-from .listing import SHARD_SUFFIXES, Listing, existing_folder
+from .listing import SHARD_SUFFIXES, Listing, existing_folder, suffix_of
 from .shards import check_shards, shards_in
 
 SHARD_CAPTIONS = ("txt", "json.caption", "json.text", "json.prompt")
@@ -43,6 +45,19 @@ def _shard_features(schema: pyarrow.Schema, patterns: list[str]) -> Any:
         features.update({suffix: inferred[suffix] for suffix in unread})
     features.update(dict.fromkeys(["__key__", "__url__"], datasets.Value("string")))
     return features
+
+
+def _how_to_download(name: str) -> str:
+    """A dataset with a loading script mostly has a table and archives, which need no script once they are here."""
+    folder = name.rpartition("/")[2]
+    command = shell_command(["hf", "download", name, "--repo-type", "dataset", "--local-dir", folder])
+    return f"Download its files with `{command}`, and give --train_data_dir {folder} in place of --dataset_name"
+
+
+def _has_text_table(listing: Listing) -> bool:
+    """Whether a table at the folder's top may name its images."""
+    names = (name for name in listing.files if "/" not in name and not name.startswith("dataset_info"))
+    return any(suffix_of(name) in (".json", ".jsonl", ".csv", ".tsv") for name in names)
 
 
 def _load(
@@ -73,7 +88,10 @@ def _load(
             )
     except Exception as error:  # Its builders and the HTTP client raise many kinds.
         cause = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else None
-        raise TrainingError(f"{where} cannot be loaded: {summary(cause or error)}") from error
+        problem = f"{where} cannot be loaded: {summary(cause or error)}"
+        if "scripts are no longer supported" in problem and not listing:
+            problem += f". {_how_to_download(name)}"
+        raise TrainingError(problem) from error
     if not isinstance(splits, Mapping):
         return splits, bool(shards)
     if "train" not in splits:
@@ -178,6 +196,10 @@ def read_dataset(
                 inner = existing_folder(str(folder / opts.train_data_dir), "the data folder")
                 listing = Listing(inner, request.other_folders, request.subset_folders)
             return read_folder(listing, request)
+        if not (listing.images or has_tables(listing)) and _has_text_table(
+            listing
+        ):  # `datasets` would read the table alone.
+            refuse_packed(listing, f"{folder} holds no images")
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")
 
@@ -185,11 +207,17 @@ def read_dataset(
     where = f"{flag} {name}"
     if request.metadata_file:
         raise TrainingError(f"--metadata_file is for a folder of image files, and {where} has its own table")
-    dataset, has_shards = _load(name, opts, cache, where, listing)
-    if "__key__" in dataset.column_names:
-        dataset = dataset.flatten()
-        request = _for_shards(request, dataset)
-    return _read_rows(dataset, name, request, where, has_shards=has_shards)
+    try:
+        dataset, has_shards = _load(name, opts, cache, where, listing)
+        if "__key__" in dataset.column_names:
+            dataset = dataset.flatten()
+            request = _for_shards(request, dataset)
+        return _read_rows(dataset, name, request, where, has_shards=has_shards)
+    except TrainingError as error:
+        if not (listing and _has_text_table(listing) and (archives := packed_archives(listing, SHARD_SUFFIXES))):
+            raise
+        doubt = "The tar files were read as WebDataset shards, but the table beside them may name their images"
+        raise TrainingError(f"{error}. {doubt}. {how_to_unpack(archives)}") from error
 
 
 def _read_rows(dataset: Any, name: str, request: Request, where: str, *, has_shards: bool) -> Found:

@@ -77,13 +77,13 @@ def _is_mask_or_control(listing: Listing, name: str, plain_stems: set[str]) -> b
     if ONETRAINER_ENDING.search(path):
         return True
     base = MASK_ENDING.sub("", path)
-    if _in_mask_folder(name):
+    if in_mask_folder(name):
         return stem_of(name) in plain_stems or base.rpartition("/")[2] in plain_stems
     is_beside_its_image = base != path and bool(listing.images_with_stem(base) or base in listing.files)
     return is_beside_its_image and not any(listing.find(path + suffix) for suffix in CAPTION_SUFFIXES)
 
 
-def _in_mask_folder(name: str) -> bool:
+def in_mask_folder(name: str) -> bool:
     folders = name.split("/")[:-1]
     return any(MASK_FOLDER.fullmatch(folder) for folder in folders)
 
@@ -93,7 +93,7 @@ def masks_and_controls_in(listing: Listing, request: Request) -> set[str]:
     if request.mask_like_files == "train":
         labels = {name for name in listing.images if ONETRAINER_ENDING.search(without_suffix(name))}
         return labels if request.wants_masks else set()
-    plain_stems = {stem_of(name) for name in listing.images if not _in_mask_folder(name)}
+    plain_stems = {stem_of(name) for name in listing.images if not in_mask_folder(name)}
     return {name for name in listing.images if _is_mask_or_control(listing, name, plain_stems)}
 
 

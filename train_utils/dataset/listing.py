@@ -15,6 +15,7 @@ UNSUPPORTED_IMAGES = {".jxl", ".psd", ".svg", ".exr", ".dng", ".cr2", ".cr3", ".
 CAPTION_SUFFIXES = (".txt", ".caption")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 SHARD_SUFFIXES = (".tar", ".tar.gz")
+ARCHIVE_SUFFIXES = (".zip", ".7z", ".rar")
 JUNK = re.compile(  # Hidden files, what systems leave behind, and the caches of kohya and ai-toolkit.
     r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|Thumbs\.db|desktop\.ini|.*Zone\.Identifier"
     r"|.*\.npz|metadata_cache\.json|_latent_cache|_t_e_cache",
@@ -45,6 +46,8 @@ def existing_folder(location: str, what: str) -> Path:
     folder = Path(location).expanduser()
     if not folder.is_dir():
         problem = "not a folder" if folder.exists() else "no such folder"
+        if folder.exists() and suffix_of(folder.name) in ARCHIVE_SUFFIXES:
+            problem += "; unpack it, and give the folder that holds its files"
         raise TrainingError(f"{what} {location}: {problem}")
     return folder
 
@@ -128,4 +131,5 @@ class Listing:
         self.leave_out(having(TABLE_SUFFIXES), "table", "not read (--metadata_file reads captions from one)")
         shards = [name for name in rest if name.endswith(SHARD_SUFFIXES)]
         self.leave_out(shards, "tar file", "not read (as WebDataset shards, they need a folder without loose images)")
+        self.leave_out(having(ARCHIVE_SUFFIXES), "archive", "not read (images count only once they are unpacked)")
         self.leave_out(rest, "file", "not used")

@@ -100,7 +100,7 @@ def _find_header(lines: list[str], path: Path, image_column: str) -> tuple[int, 
         names = [plain_name(cell) for cell in splits[separator]]
         if any(name in file_columns or name.endswith("_file_name") for name in names):
             return index, separator
-    raise TrainingError(f"{path} has no header row with a file_name column")
+    raise TrainingError(f"{path} has no header row with a file_name column; --image_column names another")
 
 
 def _read_csv(path: Path, image_column: str) -> tuple[Rows, list[str]]:

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
 from ..console import say
 from ..errors import TrainingError
+from .archives import packed_archives, refuse_packed
 from .caption_files import CaptionFiles
 from .examples import (
     CAPTION_COLUMNS,
@@ -18,12 +18,12 @@ from .examples import (
     Request,
     choose_column,
     clean_captions,
-    composed,
     plain_name,
 )
 from .layout import kohya_folder
 from .listing import Listing, suffix_of, without_suffix
 from .metadata import FILE_COLUMNS, METADATA_FILES, Rows, read_metadata
+from .table_paths import TablePaths
 
 
 def _file_column(column: str, columns: list[str], where: str, advice: str = "") -> str:
@@ -38,33 +38,8 @@ def _columns(rows: Rows) -> list[str]:
     return list(dict.fromkeys(column for _, row in rows for column in row))
 
 
-def _locate(listing: Listing, table: Path, value: Any, place: str) -> str:
-    """Find the file that a cell names, relative to the table or else to the data folder, with or without its suffix."""
-    if not isinstance(value, str) or not value.strip():
-        raise TrainingError(f"{place}: a file name is missing")
-    written = composed(value.strip().replace("\\", "/"))
-    if written in listing.files and table.parent == listing.root:
-        return written
-    paths = [os.path.join(folder, written) for folder in (table.parent, listing.root)]
-    _, is_below, rest = written.rpartition(f"/{listing.root.absolute().name}/")
-    if is_below and PureWindowsPath(written).anchor:  # The folder has moved, perhaps from another machine.
-        paths.append(os.path.join(listing.root, rest))
-    for path in paths:
-        with suppress(ValueError):  # On another of Windows' drives, it stays absolute.
-            path = os.path.relpath(path, listing.root)
-        name = Path(path).as_posix()
-        if listed := listing.find(name) or listing.find(composed(name)):
-            return listed
-        if os.path.isfile(listing.root / name):
-            return name
-        by_stem = listing.images_with_stem(name)  # kohya's tables leave out the suffix.
-        if len(by_stem) == 1:
-            return by_stem[0]
-    raise TrainingError(f"{place}: {value} does not exist")
-
-
 def _has_captions(table: Path, listing: Listing, request: Request) -> bool:
-    """Whether the table has a column of captions, and names any of the folder's images."""
+    """Whether the table has a column of captions, and names any of the folder's images, or they may be packed."""
     with suppress(TrainingError, OSError):
         rows, _ = read_metadata(table, request.image_column)
         columns = _columns(rows)
@@ -72,9 +47,7 @@ def _has_captions(table: Path, listing: Listing, request: Request) -> bool:
         wanted = [plain_name(request.caption_column)] if request.caption_column else CAPTION_COLUMNS
         if not any(column in columns for column in wanted):
             return False
-        for place, row in rows:
-            with suppress(TrainingError):
-                return bool(_locate(listing, table, row.get(image_column), place))
+        return TablePaths(listing, table, rows).finds_any(image_column) or bool(packed_archives(listing))
     return False
 
 
@@ -138,12 +111,16 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
         file_columns |= {image_column, *paired_columns.values()}
         if caption_column is None:
             found.unread_columns += [column for column in columns if column not in file_columns]
+        paths = TablePaths(listing, table, rows)
+        for column in (image_column, *paired_columns.values()):
+            if not paths.finds_any(column):
+                refuse_packed(listing, f"none of the files in the column {column} of {table} exists")
         for place, row in rows:
             for column in file_columns:
                 with suppress(TrainingError):  # Reported below if this run needs the file.
-                    listing.use(_locate(listing, table, row.get(column), place))
+                    listing.use(paths.locate(row, column, place))
             try:
-                name = _locate(listing, table, row.get(image_column), place)
+                name = paths.locate(row, image_column, place)
                 captions = clean_captions(row.get(caption_column or ""), place)
                 source = table.name
                 if captions:
@@ -156,7 +133,7 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
                 captions, source = request.or_fallback(captions, source, f"{place} ({name})")
                 example = Example(name, LocalImage(listing.use(name)), captions, source, columns=extra)
                 for key, column in paired_columns.items():
-                    paired_name = _locate(listing, table, row.get(column), place)
+                    paired_name = paths.locate(row, column, place)
                     example.paired[key] = LocalImage(listing.use(paired_name))
                 found.examples.append(example)
             except (TrainingError, OSError) as error:
