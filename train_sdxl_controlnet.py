@@ -34,7 +34,7 @@ class Options(ControlOptions):
         "Make the control images from the training images; --validation_image then takes photos.",
         overrides=["conditioning_image_column"],
     )
-    controlnet_model_name_or_path: str | None = option(None, "Continue this ControlNet instead of copying the UNet.")
+    controlnet_model_name_or_path: str | None = option(None, "Continue this ControlNet (a folder, file or Hub name).")
 
     output_dir: str = "controlnet-model"
     learning_rate: float = 5e-6
@@ -96,7 +96,7 @@ def control_image(opts: Options) -> PairedImage:
 
 
 def build_model(base: BaseModel, start: Path | None) -> Denoiser:
-    """A trainable ControlNet, new or from the folder `start`, beside the frozen UNet."""
+    """A trainable ControlNet, new or from the folder or file `start`, beside the frozen UNet."""
     controlnet = base.load_model(ControlNetModel, start) if start else copy_of_unet(base)
     return Denoiser(base.load_unet(), controlnet)
 

@@ -34,7 +34,7 @@ class Options(ControlOptions):
         "Make the control images from the training images; --validation_image then takes photos.",
         overrides=["conditioning_image_column"],
     )
-    adapter_model_name_or_path: str | None = option(None, "Continue this adapter instead of starting a new one.")
+    adapter_model_name_or_path: str | None = option(None, "Continue this adapter (a folder, file or Hub name).")
     detection_resolution: int | None = option(None, "Control images are used as they are.", obsolete=True)
 
     output_dir: str = "t2iadapter-model"
@@ -101,7 +101,7 @@ def control_image(opts: Options) -> PairedImage:
 
 
 def build_model(base: BaseModel, start: Path | None) -> Denoiser:
-    """A trainable adapter, new or from the folder `start`, beside the frozen UNet."""
+    """A trainable adapter, new or from the folder or file `start`, beside the frozen UNet."""
     adapter = base.load_model(T2IAdapter, start) if start else new_adapter(base)
     return Denoiser(base.load_unet(), adapter)
 

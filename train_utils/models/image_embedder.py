@@ -14,8 +14,7 @@ from ..errors import TrainingError, summary
 from ..files import cache_root, hash_file, hash_values
 from ..options import TrainOptions
 from .locate import Repository
-from .pretrained import read_config
-from .weight_files import remembered_hash
+from .weight_files import read_config, remembered_hash
 
 # As DINOv2's own image processor, which would need torchvision.
 RESIZED = 256

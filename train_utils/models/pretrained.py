@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self
 import torch
 import transformers
 from accelerate import init_empty_weights
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, ControlNetModel, T2IAdapter, UNet2DConditionModel
 from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 
@@ -20,10 +20,11 @@ from ..console import progress, say
 from ..diffusion import NoiseSchedule
 from ..diffusion.scheduler_configs import config_of
 from ..errors import TrainingError
-from ..files import cache_root, hash_file, hash_values, read_text
+from ..files import cache_root, hash_file, hash_values
 from ..formats import single_file
 from ..formats.header import Header
 from ..formats.sgm import single_file_key
+from ..formats.side_models import SideKind
 from ..memory.budget import VAE_TILE, MemoryBudget
 from ..options import TrainOptions
 from ..options.specs import with_values
@@ -34,11 +35,14 @@ from ..speed.stacks import joint_weight_of
 from .latents import use_tiles
 from .locate import POCKET, Repository
 from .objective import Objective
+from .side_configs import RGB, Host
+from .side_models import SideModel
 from .text import TextEncoders, Tokenizers
-from .weight_files import LazyWeights, folder_reader, remembered_hash, sha256_of
+from .weight_files import LazyWeights, folder_reader, read_config, remembered_hash, sha256_of
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
+SIDE_KINDS: dict[type, SideKind] = {ControlNetModel: "ControlNetModel", T2IAdapter: "T2IAdapter"}
 
 
 class RunLike(Protocol):
@@ -372,20 +376,30 @@ class BaseModel:
         if words:
             self.tokenizers.add_words(words, start_text)
 
-    def find_model(self, name: str | None, kind: type, option: str) -> Path | None:
-        """The folder for `kind.from_pretrained`, if the option of that name has a value: a folder or a Hub name."""
+    def find_model(self, name: str | None, kind: type, option: str, *, control_channels: int = RGB) -> Path | None:
+        """The checked folder or file for `load_model`, if the option of that name has a value, also a Hub name."""
         if not name:
             return None
         repository = self.repository_for(option, name)
+        label = f"{repository.flag} {repository.name}"
+        if side_kind := SIDE_KINDS.get(kind):
+            return self.side_model(side_kind, repository, label, control_channels).path
         folder = repository.configs()
         if (found := read_config(folder / "config.json").get("_class_name")) != kind.__name__:
-            raise TrainingError(f"{repository.flag} {repository.name} is a {found}, not a {kind.__name__}")
+            raise TrainingError(f"{label} is a {found}, not a {kind.__name__}")
         if ".fp16" in (path := repository.weight_files("")[0]).name:
-            raise TrainingError(f"{repository.flag} {repository.name} has only {path.name}; rename it without `.fp16`")
+            raise TrainingError(f"{label} has only {path.name}; rename it without `.fp16`")
         return folder
 
+    def side_model(self, kind: SideKind, repository: Repository, label: str, channels: int | None) -> SideModel:
+        """A ControlNet or T2I-Adapter that fits this model, for control images with that many `channels`."""
+        return SideModel(kind, repository, Host(self.configs["unet"], self.latent_stride, channels), label)
+
     def load_model(self, kind: Any, folder: Path) -> Any:
-        """As `kind.from_pretrained(folder)`, except that a dry run reads no weights."""
+        """The model in the folder or file that `find_model` gave. A dry run reads no weights."""
+        if side_kind := SIDE_KINDS.get(kind):
+            model = self.side_model(side_kind, Repository(str(folder), "the model"), str(folder), channels=None)
+            return model.skeleton() if self._gives_skeletons else model.load()
         if self._gives_skeletons:
             return kind.from_config(kind.load_config(folder))
         return kind.from_pretrained(folder)
@@ -403,18 +417,3 @@ def _build_skeleton(component: str, config: Mapping[str, Any]) -> Any:
 @lru_cache(maxsize=2 * len(COMPONENTS))
 def _shared_skeleton(component: str, config_json: str) -> nn.Module:
     return _build_skeleton(component, json.loads(config_json))
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(read_text(path))
-    except (FileNotFoundError, NotADirectoryError) as error:
-        if any(path.parent.glob("state-*.safetensors")):
-            raise TrainingError(
-                f"{path.parent} is a checkpoint, not a model. Export it by running its config.toml with "
-                "--resume_from_checkpoint set to it, --max_train_steps to its step, a new --output_dir, and "
-                "--push_to_hub false --report_to none"
-            ) from error
-        raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
-    except json.JSONDecodeError as error:
-        raise TrainingError(f"{path} is not valid JSON: {error}") from error

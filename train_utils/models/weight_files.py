@@ -1,17 +1,19 @@
-"""Reading one component's weights from a diffusers folder, and recognising large files again."""
+"""Reading one component's config and weights from a diffusers folder, and recognising large files again."""
 
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import TrainingError
-from ..files import hash_values, write_text
+from ..files import hash_values, read_text, write_text
 from ..formats import quantized
+from ..formats.header import Header
 from ..formats.single_file import open_tensors
 
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
@@ -37,12 +39,42 @@ class LazyWeights(Mapping[str, Tensor]):
         return len(self._keys)
 
 
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(read_text(path))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if any(path.parent.glob("state-*.safetensors")):
+            raise TrainingError(
+                f"{path.parent} is a checkpoint, not a model. Export it by running its config.toml with "
+                "--resume_from_checkpoint set to it, --max_train_steps to its step, a new --output_dir, and "
+                "--push_to_hub false --report_to none"
+            ) from error
+        raise TrainingError(f"{path} is missing: this is not a model in diffusers' layout") from error
+    except json.JSONDecodeError as error:
+        raise TrainingError(f"{path} is not valid JSON: {error}") from error
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def shapes_in(files: Sequence[Path]) -> dict[str, list[int]]:
+    """The shape of each tensor in these files, without reading its values."""
+    shapes: dict[str, list[int]] = {}
+    for path in files:
+        if path.suffix == ".bin":
+            shapes |= {name: list(tensor.shape) for name, tensor in _unpickled(path).items()}
+        else:
+            shapes |= Header(path).shapes
+    return shapes
+
+
 def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
     """Return a function that reads a tensor from these files by its key, also under the key's older names."""
     getters: dict[str, Callable[[str], Tensor]] = {}
     for path in files:
         if path.suffix == ".bin":
-            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            tensors = _unpickled(path)
             getters |= dict.fromkeys(tensors, tensors.__getitem__)
         else:
             file = open_tensors(path)
