@@ -7,10 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
+from safetensors.torch import save_file
 
 from train_utils import TrainingError, lora_tool
 from train_utils.commands.sample.main import main
+from train_utils.commands.sample.weights import find_source
 
 from .support import SCRIPTS, pipeline, pixels, python, split, train, validation_image
 from .test_snapshots import image_of
@@ -138,6 +141,25 @@ def test_anyones_folder_of_loras_is_scored_as_the_run_was(data, dinov2):
     for name in ("likeness", "copying", "variety", "drift"):
         assert [own[name] for own in scores] == pytest.approx([rows[step][name] for step in (0, 2, 3)], abs=0.005)
     assert Path(json.loads((folder / "best.json").read_text())["file"]) == Path("loras/a.safetensors")
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        ["toy_000000250", "toy_000000500", "toy"],
+        ["toy_v2-step50", "toy_v2-step100", "toy_v2"],
+        ["sd3 toy250", "sd3 toy1000", "sd3 toy"],
+        ["toy.25", "toy.250", "toy.1000", "toy.final"],
+    ],
+)
+def test_a_folders_final_lora_comes_last_and_its_embeddings_are_left_out(order, capsys):
+    Path("loras").mkdir()
+    for name in order:
+        save_file({"lora_unet_conv_in.alpha": torch.ones(1)}, f"loras/{name}.safetensors")
+    save_file({"clip_l": torch.ones(1), "clip_g": torch.ones(1)}, "loras/toy_emb.safetensors")
+    save_file({"text_encoders_0": torch.ones(1), "text_encoders_1": torch.ones(1)}, "loras/words.safetensors")
+    assert [weights.name for weights in find_source("loras", ()).weights] == order
+    assert "embeddings and no LoRA: toy_emb, words" in capsys.readouterr().out
 
 
 def test_loras_with_like_names_keep_their_own_images(lora):

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-import diffusers
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -23,7 +22,8 @@ from ...sampling.denoising import sample_latents
 from ...sampling.images import sample_rows
 from ...sampling.prompts import Prompt
 from .conditioning import Denoiser
-from .weights import SIDE_MODELS, Weights
+from .models import side_model_of
+from .weights import Weights
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,9 @@ class Generation:
         return encoded
 
     def _side_model(self, weights: Weights | None) -> nn.Module | None:
-        if not (weights and weights.kind in SIDE_MODELS):
-            return None
+        side_model = side_model_of(weights, self.base) if weights else None
         # Its weights count as trainable, which keeps them in fp32 as in validation.
-        return getattr(diffusers, weights.kind).from_pretrained(weights.path, torch_dtype=torch.float32)
+        return side_model.load() if side_model else None
 
     def _rows(
         self, model: nn.Module, texts: Mapping[tuple[str, int], Text], tile: int | None

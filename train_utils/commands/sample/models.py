@@ -8,6 +8,9 @@ from ...diffusion.scheduler_configs import flow_shift_of
 from ...errors import TrainingError
 from ...memory.budget import MemoryBudget
 from ...models import BaseModel
+from ...models.locate import Repository
+from ...models.side_configs import RGB
+from ...models.side_models import SideModel
 from ...options import TrainOptions
 from ...options.groups import SDXL
 from ...options.specs import specs_of, with_values
@@ -20,6 +23,14 @@ from .weights import SIDE_MODELS, Source, Weights
 def has_base(flags: SampleOptions, source: Source) -> bool:
     """Whether a base model is known, from the weights' run or from --base."""
     return bool(source.run_folder or flags.base)
+
+
+def side_model_of(weights: Weights, base: BaseModel) -> SideModel | None:
+    """The ControlNet or T2I-Adapter that the weights are, if any. One that does not fit `base` is refused."""
+    kind = next((kind for kind in SIDE_MODELS if kind == weights.kind), None)
+    if kind is None:
+        return None
+    return base.side_model(kind, Repository(str(weights.path), "RUN_OR_FILE"), str(weights.path), RGB)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ from ...sampling.prompts import (
 from .conditioning import paired_images
 from .generation import Generation, Variant
 from .grid import labelled_grid
-from .models import Models, has_base
+from .models import Models, has_base, side_model_of
 from .options import SampleOptions
 from .weights import SIDE_MODELS, Source
 
@@ -109,6 +109,8 @@ class Sampling:
         self.budget.prepare_for_loading()
         self.models = Models(flags, source, self.opts, self.precision, self.budget)
         self.model = self.models.open(self.models.choice_for(source.weights[-1]))  # It settles sizes and inputs.
+        for weights in source.weights:
+            side_model_of(weights, self.model)  # What does not fit is refused before anything loads.
         if not (source.run_folder or flags.size):
             side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
             self.opts = replace(self.opts, resolution=side)

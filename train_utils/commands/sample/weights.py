@@ -12,15 +12,17 @@ from ...console import listed, say
 from ...errors import TrainingError
 from ...export.guide import EXTRA_FILE, MODEL_FILE
 from ...files import check_path, read_text
+from ...formats.side_models import SideKind, side_kind, unsupported_control
 from ...formats.single_file import open_tensors
-from ...models.pretrained import read_config
+from ...models.weight_files import read_config
 from ...run.checkpoint_folders import checkpoints_in
 from ...run.output_folder import read_record, run_folder_of
 from ...run.provenance import FILES, options_of
 from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
 
 Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
-SIDE_MODELS: tuple[Kind, ...] = ("ControlNetModel", "T2IAdapter")
+SIDE_MODELS: tuple[SideKind, ...] = ("ControlNetModel", "T2IAdapter")
+EMBEDDING_KEYS = {"clip_l", "clip_g", "text_encoders_0", "text_encoders_1"}
 
 
 @dataclass(frozen=True)
@@ -39,22 +41,22 @@ class Source:
 
 
 def _is_side_models_file(path: Path) -> bool:
-    """Whether it is a model's file under diffusers' name, or the same under the name that --output_name gave it."""
+    """Whether it is the weights of the folder that it lies in, under diffusers' name or that of --output_name."""
     usual = path.with_name(MODEL_FILE)
-    return usual.is_file() and fingerprint(usual) == fingerprint(path)
+    return usual.is_file() and fingerprint(usual) == fingerprint(path) and _kind_of(path.parent) in SIDE_MODELS
 
 
 def _kind_of_file(path: Path) -> Kind:
     if path.suffix.lower() != ".safetensors":
         raise TrainingError(f"{path} is not a .safetensors file")
-    if _is_side_models_file(path):
-        kind = _kind_of(path.parent)
-        if kind in SIDE_MODELS:
-            return kind
-    keys = open_tensors(path).keys()
-    if set(keys) == {"clip_l", "clip_g"}:
+    keys = set(open_tensors(path).keys())
+    if keys and keys <= EMBEDDING_KEYS:
         return "textual inversion"
-    return "whole model" if any(key.startswith("model.diffusion_model.") for key in keys) else "adapter"
+    if any(key.startswith("model.diffusion_model.") for key in keys):
+        return "whole model"
+    if title := unsupported_control(keys):
+        raise TrainingError(f"{path} is {title}, which is not supported")
+    return side_kind(keys) or "adapter"
 
 
 def _kind_of(path: Path) -> Kind | None:
@@ -69,7 +71,9 @@ def _kind_of(path: Path) -> Kind | None:
     if any(path.glob(f"embeddings/{FILES}")):
         return "textual inversion"
     name = read_config(path / "config.json").get("_class_name") if (path / "config.json").exists() else None
-    return next((kind for kind in SIDE_MODELS if kind == name), None)
+    if "ControlNet" in str(name):  # Those of other classes are refused by name, once the base model is known.
+        return "ControlNetModel"
+    return "T2IAdapter" if name == "T2IAdapter" else None
 
 
 def _stated_step(path: Path) -> int | None:
@@ -87,7 +91,7 @@ def _weights_at(path: Path, step: int | None = None) -> Weights:
         is_checkpoint = any(path.glob("state-*.safetensors"))
         advice = "; docs/runs.md shows how to export one" if is_checkpoint else ""
         raise TrainingError(f"{path} holds no exported weights{advice}")
-    if kind in SIDE_MODELS and path.is_file():
+    if kind in SIDE_MODELS and path.is_file() and _is_side_models_file(path):
         path = path.parent
     if kind == "textual inversion" and path.is_file() and path.resolve().parent.name == "embeddings":
         path = path.resolve().parent.parent  # Its word is known only from its run.
@@ -95,15 +99,31 @@ def _weights_at(path: Path, step: int | None = None) -> Weights:
     return Weights(path, kind, name, step or _stated_step(path))
 
 
+def _without_embeddings(found: list[Weights]) -> list[Weights]:
+    """Leave out the embeddings that some trainers save beside each LoRA."""
+    if not any(weights.kind == "adapter" for weights in found):
+        return found
+    if names := [weights.name for weights in found if weights.kind == "textual inversion"]:
+        say(f"Left out, since they hold embeddings and no LoRA: {listed(names)}.")
+    return [weights for weights in found if weights.kind != "textual inversion"]
+
+
+def _adds_a_number(longer: str, name: str) -> bool:
+    """Whether `longer` is `name` with a step or an epoch after it. toy_250 is not toy_25 with one."""
+    return re.match(rf"{re.escape(name)}(?!(?<=\d)\d)\D*\d", longer) is not None
+
+
 def _in_training_order(files: Sequence[Path]) -> list[Weights]:
-    """Sort files by the step in their headers, else by the numbers in their names. kohya's last file has no number."""
+    """Sort files by the step in their headers, else by the numbers in their names. The last file has no step there."""
+    found = _without_embeddings([_weights_at(file) for file in files])
+    names = [weights.name for weights in found]
 
     def by_name(weights: Weights) -> tuple[bool, list[int], str]:
-        is_final = any(file.stem.startswith(f"{weights.name}-") for file in files)
         numbers = [int(digits) for digits in re.findall(r"\d+", weights.name)]
+        is_final = not numbers or any(_adds_a_number(other, weights.name) for other in names)
         return is_final, numbers, weights.name
 
-    found = sorted(map(_weights_at, files), key=by_name)
+    found.sort(key=by_name)
     if all(weights.step for weights in found):
         found.sort(key=lambda weights: weights.step or 0)
     return found
