@@ -60,9 +60,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def as_size(count: float) -> str:
-    if count >= 1e9:
-        return f"{count / 1e9:,.1f} GB"
-    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def shell_command(words: Sequence[str]) -> str:

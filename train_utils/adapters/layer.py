@@ -167,14 +167,19 @@ def _norms(weight: Tensor, axis: int) -> Tensor:
     return torch.linalg.vector_norm(weight, dim=others, keepdim=True)
 
 
-def lora_layer(factors: Factors, weight_shape: torch.Size, scale: float = 1.0) -> AdapterLayer:
-    """The plain LoRA whose update is this product, with an alpha of `scale` times its rank."""
+def lora_layer(factors: Factors, weight_shape: torch.Size, alpha: float) -> AdapterLayer:
+    """The plain LoRA whose update is this product.
+
+    Give all layers of a file one `alpha`, whatever their ranks: in kohya's format, diffusers applies the commonest
+    alpha to every attention layer.
+    """
     kernel = weight_shape[2:]
+    up = factors.up * (factors.rank / alpha)
     tensors = {
         "lora_A": factors.down.reshape(factors.rank, *weight_shape[1:]),
-        "lora_B": (factors.up / scale).reshape(weight_shape[0], factors.rank, *[1] * len(kernel)),
+        "lora_B": up.reshape(weight_shape[0], factors.rank, *[1] * len(kernel)),
     }
-    return AdapterLayer(tensors, alpha=scale * factors.rank)
+    return AdapterLayer(tensors, alpha)
 
 
 class Place(NamedTuple):

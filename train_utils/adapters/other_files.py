@@ -1,8 +1,9 @@
 """Calling a file what it is, when it is not an adapter for the model at hand."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from ..formats.side_models import side_kind, title_of, unsupported_control
 from .names import split_key
 
 Shapes = Mapping[str, Sequence[int]]
@@ -10,10 +11,6 @@ Shapes = Mapping[str, Sequence[int]]
 EMBEDDING_KEYS = {"clip_l", "clip_g", "text_encoders_0", "text_encoders_1", "emb_params"}
 # By a pattern in some tensor's name, with underscores for its dots. The first that is found counts.
 NOT_A_LORA = {
-    "lllite_": "a ControlNet-LLLite",
-    "^lora_controlnet$": "a Control-LoRA, which is a ControlNet",
-    "control_model_|controlnet_|input_hint_block": "a ControlNet",
-    "ip_adapter|to_k_ip": "an IP-Adapter",
     "oft_(blocks|diag|R)|boft_": "an OFT adapter, which is not supported",
     "_a1_weight$": "a GLoRA, which is not supported",
     "_on_input$|_ia3_l": "an IA3 adapter, which is not supported",
@@ -34,7 +31,7 @@ MODELS_BY_TEXT_WIDTH = {768: "Stable Diffusion 1.x", 1024: "Stable Diffusion 2.x
 FIRST_LEVEL_ATTENTION = "down_blocks_0_attentions|input_blocks_[12]_1_"  # SDXL has none there.
 
 
-def is_embedding(names: Sequence[str]) -> bool:
+def is_embedding(names: Collection[str]) -> bool:
     return bool(names) and set(names) <= EMBEDDING_KEYS
 
 
@@ -66,8 +63,10 @@ def other_model(shapes: Shapes) -> str | None:
 
 def what_it_is(shapes: Shapes) -> str | None:
     """Words to follow "the file is", or None if its tensors show nothing but an adapter for some shape of SDXL."""
-    if is_embedding(list(shapes)):
+    if is_embedding(shapes):
         return "a textual-inversion embedding"
+    if side_kind(shapes) or unsupported_control(shapes):
+        return title_of(shapes)
     if title := _first_found(NOT_A_LORA, shapes):
         return title
     if not any(map(split_key, shapes)):

@@ -5,6 +5,7 @@ kohya's headers also hold captions, folder names, comments and dates. So text is
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from ..diffusion.schedule import SCHEDULER_KEY, SHIFT_KEY
 from .header import LATENT_KEYS, OWN_MARK
@@ -72,13 +73,13 @@ def shareable_settings(header: Mapping[str, str]) -> dict[str, str]:
     return kept
 
 
-def private_entries(header: Mapping[str, str]) -> dict[str, str]:
-    """The entries that `shareable_settings` leaves out or shortens."""
+def private_entries(header: Mapping[str, str], path: Path) -> dict[str, str]:
+    """The entries that `shareable_settings` leaves out or shortens, if they tell more than the file's name does."""
     kept = shareable_settings(header)
     return {
         key: value
         for key, value in sorted(header.items())
-        if key not in OF_THE_FORMAT and kept.get(key) != value and value not in ("", "None")
+        if key not in OF_THE_FORMAT and value not in (kept.get(key), path.stem, "", "None")
     }
 
 

@@ -15,6 +15,7 @@ OF_THE_OBJECTIVE = ("prediction_type", "zero_terminal_snr", "flow_shift", "laten
 def _header_of(path: Path) -> Header | None:
     """The file's header, if it states an objective. For a folder, that of the first file in it that does."""
     files = [path] if path.is_file() else [*sorted(path.glob(FILES)), *sorted(path.glob(f"embeddings/{FILES}"))]
+    files = [file for file in files if file.suffix.lower() == ".safetensors"]  # torch's own files have no header.
     return next((header for header in map(Header, files) if header.prediction()), None)
 
 

@@ -1,6 +1,9 @@
 """The base model of a command, of which most need only the layers' names and shapes."""
 
 import argparse
+import io
+from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,6 @@ from torch import Tensor
 from ...adapters.layer import Place
 from ...adapters.names import Modules
 from ...adapters.reading import AdapterReader, OtherShape
-from ...adapters.stored import PICKLES
 from ...console import say
 from ...errors import TrainingError
 from ...files import check_path
@@ -29,7 +31,8 @@ from ...run.provenance import OF_THE_OBJECTIVE, declared_scheduler_of, options_o
 def open_model(options: dict[str, Any], flag: str) -> BaseModel:
     """Read a model's configs, and no weights. `flag` is what this command calls the model."""
     opts = TrainOptions(**options)
-    precision = AutocastManager("no", "cpu")
+    with redirect_stdout(io.StringIO()):  # It announces dtypes for running the model, which no command here does.
+        precision = AutocastManager("no", "cpu")
     try:
         return BaseModel(opts, precision, MemoryBudget(opts, precision))
     except TrainingError as error:
@@ -54,15 +57,14 @@ class Base:
     def model(self) -> BaseModel:
         """It has the objective that `trained` records."""
         args = self.args
-        has_record = self.trained.exists() and self.trained.suffix.lower() not in PICKLES
-        recorded = options_of(self.trained) if has_record else {}
+        recorded = options_of(self.trained) if self.trained.exists() else {}
         inherited = OF_THE_OBJECTIVE if args.base else [*specs_of(ModelOptions), "cache_dir"]
         options = {name: value for name, value in recorded.items() if name in inherited}
         flags = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
         options |= {name: value for name, value in flags.items() if value}
 
         model = open_model(options, "--base" if args.base else "no --base is given, and the model")
-        if has_record and (declared := declared_scheduler_of(self.trained)):
+        if declared := declared_scheduler_of(self.trained):
             model.objective.use_scheduler(declared)
         return model
 
@@ -86,7 +88,7 @@ class Base:
                 raise
             raise OtherShape(f"{error}. If it is for an SDXL of other dimensions, name that with --base") from error
 
-    def _open_weights(self, component: str) -> Any:
+    def _open_weights(self, component: str) -> Mapping[str, Tensor]:
         return self.model.weights(component)
 
     def weight_for_dora(self, place: Place) -> Tensor:

@@ -97,10 +97,11 @@ def _sum(place: Place, terms: Terms, base: Base, limit: Limit, account: Account)
     elif len(shape) == 1:  # A norm's weight has no rank.
         up, down = added(changes)
         result = AdapterLayer({DIFF: (up @ down).flatten()}, alpha=1)
-    elif limit == Limit():
-        result = lora_layer(added(changes), shape)
     else:
-        result = lora_layer(account.truncated(place, truncated(added(changes), limit)), shape)
+        factors = added(changes)
+        if limit != Limit():
+            factors = account.truncated(place, truncated(factors, limit))
+        result = lora_layer(factors, shape, alpha=limit.rank or 1)
 
     biases = [weight * layer.tensors[BIAS_DIFF] for weight, layer in terms if BIAS_DIFF in layer.tensors]
     if biases:

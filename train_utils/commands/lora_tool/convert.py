@@ -18,6 +18,6 @@ def convert(args: argparse.Namespace) -> None:
 
     layers = progress(adapter, "Converting", unit="layer", delay=2)
     write_adapter(args, base, layers, shareable_settings(adapter.metadata), adapter.dtype, is_exact=True)
-    if private := private_entries(adapter.metadata):
+    if private := private_entries(adapter.metadata, adapter.location):
         say(f"Left out of the header: {listed(list(private), 8)}.")
     Account().report(args.output, adapter.bytes)

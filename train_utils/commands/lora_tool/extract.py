@@ -81,7 +81,7 @@ class Extraction:
                 else:
                     place = place_of(component, key)
                     factors = self.account.truncated(place, truncated_matrix(difference.flatten(1), self.limit))
-                    yield place, lora_layer(factors, difference.shape)
+                    yield place, lora_layer(factors, difference.shape, alpha=self.limit.rank or 1)
                     count += 1
         if not count:
             self.say_what_is_not_held()

@@ -130,7 +130,7 @@ def inspect(args: argparse.Namespace) -> None:
 
     settings = {key: value for key, value in sorted(shareable_settings(header).items()) if value != "None"}
     _print("Recorded settings:", settings)
-    private = private_entries(header)
+    private = private_entries(header, files[0].path)
     _print("Also in its header, where captions, paths, names and dates may be:", private)
     if private:
         say("`python -m train_utils.lora_tool convert IN OUT` writes the adapter without those.")

@@ -2,12 +2,10 @@
 
 import argparse
 from collections.abc import Mapping
-from dataclasses import replace
-
-import torch
 
 from ...adapters.layer import BIAS_DIFF, INPUT_MAGNITUDE, MAGNITUDE, AdapterLayer, Place, lora_layer
 from ...adapters.low_rank import Limit, truncated
+from ...adapters.reading import AdapterReader
 from ...console import progress
 from ...formats.shareable import COMMENT, shareable_settings
 from ...models.peft_adapters import warn_of_unused_embeddings
@@ -15,28 +13,28 @@ from .account import Account, limit_of
 from .base import Base
 from .output import write_adapter
 
+BESIDE_THE_FACTORS = (MAGNITUDE, INPUT_MAGNITUDE, BIAS_DIFF)
 OF_THE_NETWORK = ("ss_network_dim", "ss_network_alpha", "ss_network_module", "ss_network_args")
 
 
-def _resized(place: Place, layer: AdapterLayer, shape: torch.Size, limit: Limit, account: Account) -> AdapterLayer:
-    if len(shape) == 1 or not layer.changes_weight:  # A norm's weight and a bias have no rank.
-        return layer
-    factors = account.truncated(place, truncated(layer.factors(), limit))
-    if layer.kind == "lora" and factors.rank == layer.rank:
-        return layer
-    # Alpha keeps its ratio to the rank, so that training can go on at the same learning rate.
-    resized = lora_layer(factors, shape, layer.scale or 1.0)
-    beside = {part: layer.tensors[part] for part in (MAGNITUDE, INPUT_MAGNITUDE, BIAS_DIFF) if part in layer.tensors}
-    return replace(resized, tensors=resized.tensors | beside, comfyui_scale=layer.comfyui_scale)
+def _new_alpha(adapter: AdapterReader, limit: Limit) -> float:
+    """Alpha shrinks with the rank, as in kohya's resizing, so that training could go on at the same learning rate."""
+    first = next((layer for _, layer in adapter if layer.is_low_rank and layer.alpha > 0), None)
+    if first is None:
+        return limit.rank or 1
+    return first.scale * min(first.rank, limit.rank or first.rank)
 
 
-def _header(source: Mapping[str, str]) -> dict[str, str]:
-    """The writer records the new ranks. The comment keeps the trained one, in the form that kohya's resizing gives."""
+def _header(source: Mapping[str, str], limit: Limit) -> dict[str, str]:
+    """The writer records the new rank. The trained one stays in the comment, where kohya's resizing puts it too."""
     settings = shareable_settings(source)
     trained_rank = settings.get("ss_network_dim", "")
     if trained_rank.isdecimal():
         settings.setdefault(COMMENT, f"resized from {trained_rank}")
-    return {key: value for key, value in settings.items() if key not in OF_THE_NETWORK}
+    header = {key: value for key, value in settings.items() if key not in OF_THE_NETWORK}
+    if limit.keep:  # kohya's word for a rank that differs from layer to layer.
+        header |= {"ss_network_dim": "Dynamic", "ss_network_alpha": "Dynamic"}
+    return header
 
 
 def resize(args: argparse.Namespace) -> None:
@@ -47,9 +45,18 @@ def resize(args: argparse.Namespace) -> None:
     warn_of_unused_embeddings(args.adapter, (), "is not part of the result; load it beside that")
 
     account = Account()
-    layers = (
-        (place, _resized(place, layer, base.modules.shape(place), limit, account))
-        for place, layer in progress(adapter, "Resizing", unit="layer", delay=2)
-    )
-    write_adapter(args, base, layers, _header(adapter.metadata), adapter.dtype)
+    alpha = _new_alpha(adapter, limit)
+
+    def resized(place: Place, layer: AdapterLayer) -> AdapterLayer:
+        shape = base.modules.shape(place)
+        if len(shape) == 1 or not layer.changes_weight:  # A norm's weight and a bias have no rank.
+            return layer
+        factors = account.truncated(place, truncated(layer.factors(), limit))
+        result = lora_layer(factors, shape, alpha)
+        result.tensors |= {part: tensor for part, tensor in layer.tensors.items() if part in BESIDE_THE_FACTORS}
+        result.comfyui_scale = layer.comfyui_scale
+        return result
+
+    layers = ((place, resized(place, layer)) for place, layer in progress(adapter, "Resizing", unit="layer", delay=2))
+    write_adapter(args, base, layers, _header(adapter.metadata, limit), adapter.dtype)
     account.report(args.output, adapter.bytes)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ...adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
+from ...adapters.other_files import is_embedding
+from ...adapters.stored import LORA_FILE, PEFT_FOLDER, PICKLES, files_of
 from ...console import listed, say
 from ...errors import TrainingError
 from ...export.guide import EXTRA_FILE, MODEL_FILE
@@ -22,7 +23,6 @@ from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
 
 Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
 SIDE_MODELS: tuple[SideKind, ...] = ("ControlNetModel", "T2IAdapter")
-EMBEDDING_KEYS = {"clip_l", "clip_g", "text_encoders_0", "text_encoders_1"}
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,12 @@ def _is_side_models_file(path: Path) -> bool:
 
 
 def _kind_of_file(path: Path) -> Kind:
+    if path.suffix.lower() in PICKLES:
+        return "adapter"  # No other kind is read from such a file, and the adapters' reader says what else it is.
     if path.suffix.lower() != ".safetensors":
         raise TrainingError(f"{path} is not a .safetensors file")
     keys = set(open_tensors(path).keys())
-    if keys and keys <= EMBEDDING_KEYS:
+    if is_embedding(keys):
         return "textual inversion"
     if any(key.startswith("model.diffusion_model.") for key in keys):
         return "whole model"
@@ -64,7 +66,7 @@ def _kind_of(path: Path) -> Kind | None:
         return _kind_of_file(path)
     if (path / EXTRA_FILE).exists() or (path / PEFT_FOLDER).is_dir():
         raise TrainingError(f"{path} comes from a changed script; load it by the code in the run's README.md")
-    if (path / LORA_FILE).exists() or (path / KOHYA_FILE).exists():
+    if files_of(path):
         return "adapter"
     if (path / "model_index.json").exists():
         return "whole model"
@@ -78,7 +80,7 @@ def _kind_of(path: Path) -> Kind | None:
 
 def _stated_step(path: Path) -> int | None:
     """Read the step from a file's header, if it has one."""
-    if not path.is_file():
+    if not path.is_file() or path.suffix.lower() in PICKLES:
         return None
     header = open_tensors(path).metadata() or {}
     stated = header.get("ss_steps", "")
