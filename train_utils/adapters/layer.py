@@ -118,7 +118,7 @@ class AdapterLayer:
             down = torch.kron(torch.eye(first.shape[1]), part["lokr_w2_b"].contiguous())
         else:
             return Factors.of_matrix(self.update())
-        return Factors(self.scale * up, down)
+        return Factors(up, down).times(self.scale)
 
     def adapted(self, weight: Tensor, strength: float = 1.0) -> Tensor:
         """The module's weight with this layer applied, in fp32. As in ComfyUI, `strength` scales the whole change."""
@@ -129,7 +129,7 @@ class AdapterLayer:
             result = weight + self.update().view_as(weight)
         if self.is_dora:
             result = result * self._dora_factors(weight, result)
-        return weight.lerp(result, strength)
+        return result if strength == 1 else weight.lerp(result, strength)
 
     def adapted_bias(self, bias: Tensor, strength: float = 1.0) -> Tensor:
         return bias.float() + strength * self.tensors.get(BIAS_DIFF, 0)

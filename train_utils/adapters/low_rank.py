@@ -23,6 +23,9 @@ class Factors(NamedTuple):
     def full_rank(self) -> int:
         return min(len(self.up), self.down.shape[1])
 
+    def times(self, number: float) -> "Factors":
+        return Factors(number * self.up, self.down)
+
     @classmethod
     def of_matrix(cls, matrix: Tensor) -> "Factors":
         """Any matrix, exactly, with the identity on its shorter side."""

@@ -85,8 +85,7 @@ def _change(place: Place, weight: float, layer: AdapterLayer, base: Base) -> Fac
         before = base.weight_for_dora(place)
         change = layer.adapted(before) - before
         return Factors.of_matrix(weight * change.reshape(len(change), -1))
-    up, down = layer.factors()
-    return Factors(weight * up, down)
+    return layer.factors().times(weight)
 
 
 def _sum(place: Place, terms: Terms, base: Base, limit: Limit, account: Account) -> AdapterLayer:
