@@ -20,7 +20,7 @@ ADAPTED_COMPONENTS = ("unet", "text_encoder", "text_encoder_2")
 PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 BUNDLE = "bundle_emb."  # A1111's embeddings inside a LoRA file.
 LARGEST_EMBEDDING = 2**20  # In bytes. A prompt's 75 tokens take 0.6 MB in fp32.
-DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {"F64": torch.float32, "F32": torch.float32, "BF16": torch.bfloat16}  # fp16 holds any narrower one.
 
 
 class StoredTensors:
@@ -43,7 +43,7 @@ class StoredTensors:
             self.read = file.get_tensor
             self.metadata = file.metadata() or {}
             self.shapes = {name: part.get_shape() for name, part in slices.items()}
-            self.dtypes = {name: DTYPES.get(part.get_dtype(), torch.float32) for name, part in slices.items()}
+            self.dtypes = {name: DTYPES.get(part.get_dtype(), torch.float16) for name, part in slices.items()}
 
     @property
     def bundled_words(self) -> list[str]:
