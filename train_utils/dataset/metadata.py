@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from ..errors import TrainingError, summary
 from ..files import read_text
-from .examples import plain_name
+from .examples import CAPTION_COLUMNS, clean_captions, plain_name
 
 METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 FILE_COLUMNS = ("file_name", "filename", "file", "image_path")
@@ -57,22 +57,51 @@ def _read_jsonl(path: Path) -> tuple[Rows, list[str]]:
             problems.append(f"{place}: not valid JSON ({getattr(error, 'msg', error)}); each line must be one object")
             continue
         if isinstance(row, dict):
-            rows.append((place, row))
+            is_kohyas = "image_path" in row  # In other tables, tags are a column of their own.
+            rows.append((place, _with_tags_in_caption(row) if is_kohyas else row))
         else:
             problems.append(f"{place}: each line must be one JSON object")
     return rows, problems
 
 
+class TaggedCaption(str):
+    """kohya's tables have a `caption` and `tags`, and it trains on both."""
+
+    tags_on_each_line: str  # For when each line is a caption of its own.
+
+
+def _with_tags_in_caption(row: dict[str, Any]) -> dict[str, Any]:
+    caption = row.get("caption") or ""
+    tags = row.get("tags")
+    has_other_caption = any(column in row for column in CAPTION_COLUMNS if column != "caption")
+    if has_other_caption or not (isinstance(caption, str) and isinstance(tags, str)):
+        return row
+    tagged = TaggedCaption(_joined(caption, tags))
+    tags = tags.replace("\n", ", ")
+    lines = [_joined(line, tags) for line in caption.split("\n") if line.strip()]
+    tagged.tags_on_each_line = "\n".join(lines) or tags
+    return row | {"caption": tagged}
+
+
+def _joined(caption: str, tags: str) -> str:
+    return ", ".join(part for part in (caption, tags) if part)
+
+
 def _row_for(name: str, value: Any) -> dict[str, Any]:
-    """Make a row from an entry of an object keyed by file name. kohya's has a `caption` and `tags`, and uses both."""
+    """Make a row from an entry of an object keyed by file name."""
     if not isinstance(value, dict):
         return {"file_name": name, "text": value}
-    row = {"file_name": name, **value}
-    caption = row.get("caption", "")
-    if isinstance(caption, str) and isinstance(row.get("tags"), str) and "text" not in row:
-        tags = row.pop("tags")
-        row["caption"] = ", ".join(part for part in (caption, tags) if part)
-    return row
+    return _with_tags_in_caption({"file_name": name, **value})
+
+
+def captions_in_cell(value: Any, caption_lines: str | None, place: str) -> tuple[str, ...]:
+    """Read a cell's captions. One of several lines is read as `--caption_lines` says, like a caption file."""
+    if isinstance(value, TaggedCaption) and caption_lines == "random":
+        value = value.tags_on_each_line
+    if not isinstance(value, str) or caption_lines not in ("first", "random"):
+        return clean_captions(value, place)
+    lines = clean_captions(value.split("\n"), place)
+    return lines[:1] if caption_lines == "first" else lines
 
 
 def _read_json(path: Path) -> tuple[Rows, list[str]]:

@@ -17,12 +17,11 @@ from .examples import (
     LocalImage,
     Request,
     choose_column,
-    clean_captions,
     plain_name,
 )
 from .layout import kohya_folder
 from .listing import Listing, suffix_of, without_suffix
-from .metadata import FILE_COLUMNS, METADATA_FILES, Rows, read_metadata
+from .metadata import FILE_COLUMNS, METADATA_FILES, Rows, captions_in_cell, read_metadata
 from .table_paths import TablePaths
 
 
@@ -121,7 +120,7 @@ def read_tables(tables: Sequence[Path], listing: Listing, files: CaptionFiles, r
                     listing.use(paths.locate(row, column, place))
             try:
                 name = paths.locate(row, image_column, place)
-                captions = clean_captions(row.get(caption_column or ""), place)
+                captions = captions_in_cell(row.get(caption_column or ""), request.caption_lines, place)
                 source = table.name
                 if captions:
                     overridden += files.names_for(name)

@@ -47,7 +47,7 @@ class DatasetOptions:
     )
     caption_lines: Literal["join", "first", "random"] | None = option(
         None,
-        "For caption files of several lines: join them, as by default, take the first, or one for each sample.",
+        "For captions of several lines: join them, as by default, take the first, or one for each sample.",
         per_subset=True,
     )
     caption_extension: str | None = option(
