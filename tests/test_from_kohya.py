@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
 from train_utils.commands.from_kohya.main import main
-from train_utils.commands.from_kohya.verdicts import NO_EFFECT, REFUSED
+from train_utils.commands.from_kohya.verdicts import NO_EFFECT, REFUSED, REFUSED_IN_DATASETS
 from train_utils.options import kohya_flags, parse_options
 
 from .support import ROOT, SCRIPTS, load_data, metrics, run_main, script, split, train, translated, weights
@@ -92,7 +92,7 @@ CONTEXTS = {  # What kohya needs beside a flag before it counts.
     "--train_data_dir img --reg_data_dir reg": "prior_loss_weight",
     "--train_data_dir img --masked_loss": "conditioning_data_dir",
     "--train_data_dir img --conditioning_data_dir masks": "masked_loss",
-    "--huggingface_repo_id a/b": "huggingface_repo_visibility",
+    "--huggingface_repo_id a/b": "huggingface_repo_visibility huggingface_path_in_repo",
     "--noise_offset 0.1 --ip_noise_gamma 0.1 --multires_noise_iterations 2": "noise_offset_random_strength "
     "adaptive_noise_scale ip_noise_gamma_random_strength multires_noise_discount",
     "--v_parameterization": "zero_terminal_snr scale_v_pred_loss_like_noise_pred",
@@ -120,9 +120,7 @@ VALUES = {
     **dict.fromkeys(("validation_split", "network_dropout", "lr_scheduler_min_lr_ratio"), "0.5"),
 }
 # Each counts only beside one that is refused.
-ONLY_BESIDE_A_REFUSED_ONE = """
-    token_warmup_min base_weights_multiplier skip_until_initial_step lr_decay_steps lr_scheduler_timescale
-    """
+ONLY_BESIDE_A_REFUSED_ONE = {"lr_decay_steps", "lr_scheduler_timescale"}
 
 
 def test_every_flag_changes_the_config_or_has_no_effect_or_is_refused(capsys):
@@ -133,7 +131,8 @@ def test_every_flag_changes_the_config_or_has_no_effect_or_is_refused(capsys):
     idle, refused = set(), set()
     for name, row in FLAGS.items():
         context = next((flags for flags, names in CONTEXTS.items() if name in names.split()), "")
-        line = f"{LORA if 'lora' in row['scripts'] else 'sdxl_train.py'} {context}"
+        is_for_a_lora = "lora" in row["scripts"] and name != "fused_backward_pass"  # A LoRA's script ignores that.
+        line = f"{LORA if is_for_a_lora else 'sdxl_train.py'} {context}"
         value = VALUES.get(
             name, {"nothing": "", "value": "3", "values": "3"}.get(row["takes"], row["takes"].split("|")[-1])
         )
@@ -149,8 +148,9 @@ def test_every_flag_changes_the_config_or_has_no_effect_or_is_refused(capsys):
         if is_same and "--dry_run" not in said:
             assert f"--{name}" in said.split("No effect on the trained weights")[1], name
             idle.add(name)
-    assert idle == {*" ".join(NO_EFFECT.values()).split(), *ONLY_BESIDE_A_REFUSED_ONE.split()}
-    assert refused == {*REFUSED, "caption_separator", "lr_scheduler_type"}
+    assert idle == (FLAGS.keys() & " ".join(NO_EFFECT.values()).split()) | ONLY_BESIDE_A_REFUSED_ONE
+    others = {"caption_separator", "lr_scheduler_type", "huggingface_path_in_repo"}
+    assert refused == (FLAGS.keys() & {*REFUSED, *REFUSED_IN_DATASETS}) | others
 
 
 def test_all_problems_come_in_one_message():
@@ -245,9 +245,9 @@ def test_a_dataset_config_inherits_as_in_kohya_and_trains():
     [
         ("batch_size = 4\nenable", "batch_size = 2\nenable", "differ in their train_batch_size"),
         ("flip_aug", "color_aug", "color_aug in subset 1.1: not supported"),
-        ("num_repeats", "repeats", "repeats in subset 1.1: kohya has no such key"),
+        ("num_repeats", "repeats", "repeats in subset 1.1: not known here"),
         ("image_dir = 'b'", "", "image_dir in subset 2.1: it is needed"),
-        ("[general]", "", "shuffle_caption, caption_extension, keep_tokens outside"),
+        ("[general]", "", "keep_tokens: it lies outside [general] and [[datasets]] in d.toml"),
         ("'a'", '"C:\\Users"', "single quotes"),
     ],
 )

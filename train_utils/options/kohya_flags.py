@@ -70,6 +70,8 @@ def pointer_to_translator(
     """Advise translating refused options. Empty unless the flags or the `--config` file's `table` are kohya's."""
     keys = set(_keys(table))
     only_kohyas = FLAGS - set(ours)
+    if keys & {"args", "dataset_args"}:  # LoRA Easy Training Scripts' file has its subsets and its settings.
+        return translator_hint(f"--config_file {config}")
     if keys & DATASET_KEYS:
         return translator_hint(f"--dataset_config {config} YOUR_KOHYA_FLAGS")
     if keys & only_kohyas or "," in str(table.get("resolution")):
