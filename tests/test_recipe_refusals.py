@@ -219,3 +219,16 @@ def test_a_script_points_easy_training_scripts_file_to_the_translator():
     Path("e.toml").write_text(EASY)
     with pytest.raises(TrainingError, match=f"{LORA} --config_file e.toml"):
         parse_options(script("lora").Options, ["--config", "e.toml"])
+
+
+@pytest.mark.quick
+def test_an_optimizers_required_argument():
+    line = f"{LORA} --optimizer_type Ranger21 --optimizer_args weight_decay=0.1"
+    assert "num_iterations" in refusal(line)
+    assert config_of(f"{line} num_iterations=100")["optimizer_args"] == ["weight_decay=0.1", "num_iterations=100"]
+
+
+@pytest.mark.quick
+def test_only_a_lora_weights_its_regularization_images():
+    flags = "--train_data_dir a --reg_data_dir b --prior_loss_weight 0.5"
+    assert [translated(flags, name).subsets[1].own.loss_weight for name in (LORA, FULL)] == [0.5, 1]

@@ -182,6 +182,7 @@ def test_flags_under_an_open_condition_stop_it():
         ("a.sh", "for s in 1 2; do\n python {} --seed $s\ndone", "line 2: the training command is in a loop"),
         ("a.sh", "go() {{\n python {}\n}}\ngo", "line 2: the training command is in a loop or function"),
         ("a.bat", "for %%s in (1 2) do (\n python {}\n)", "line 2: the training command is in a loop"),
+        ("a.bat", "call :go\ncall :go\n:go\npython {}", "line 4: the training command is in a loop or function"),
         ("a.ps1", "foreach ($s in 1,2) {{\n python {}\n}}", "line 2: the training command is in a loop"),
         ("a.sh", "accelerate launch $SCRIPT --seed 1", "the variable SCRIPT on line 1 is not set"),
         ("a.sh", "echo python {}", "has no command that starts one of kohya's scripts"),

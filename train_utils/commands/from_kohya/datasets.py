@@ -90,7 +90,10 @@ def _training_folders(flags: Settings) -> list[Config]:
     """With no folder, the one table still has what goes with the images that the run will be given."""
     root = flags.text("train_data_dir")
     if table := flags.text("in_json"):
-        return [{"train_data_dir": root, "metadata_file": table, "repeats": flags.number("dataset_repeats", int)}]
+        repeats = flags.number("dataset_repeats", int) or 0
+        if repeats < 1:
+            flags.refuse("dataset_repeats", "must be at least 1")
+        return [{"train_data_dir": root, "metadata_file": table, "repeats": max(1, repeats)}]
     flags.ignore(["dataset_repeats"], "kohya reads it only with in_json or a dataset config")
     if flags.is_given("num_repeats") and not (root and _has_numbered_folders(root)):
         own = {"repeats": flags.number("num_repeats", int), "instance_prompt": flags.text("class_tokens")}
@@ -181,6 +184,8 @@ def _from_tables(tables: DatasetConfig, flags: Settings) -> Config:
     if len(tables.datasets) > 1 and any("regularization" in folder for folder in folders):
         flags.report.note("Regularization images are balanced against the whole run here, not each dataset.")
     used = [folder for folder in folders if folder["repeats"] != 0]
+    if not used:
+        flags.report.refuse("num_repeats: it is 0 in every subset, so nothing would be trained", "num_repeats")
     return _as_one_config(options[0], used) | _agreed(subsets, flags)
 
 

@@ -75,7 +75,9 @@ def _buckets(own: Settings, size: tuple[int, int]) -> Config:
 
     shortest, longest = (own.number(name, int) or 0 for name in BUCKET_LIMITS)
     if not shortest <= min(size) <= max(size) <= longest:
-        own.refuse("resolution", "must lie between --min_bucket_reso and --max_bucket_reso, in kohya too")
+        limit = "min_bucket_reso" if shortest > min(size) else "max_bucket_reso"
+        why = "the resolution must lie between --min_bucket_reso and --max_bucket_reso, in kohya too"
+        own.refuse(limit if own.is_given(limit) else "resolution", why)
     return config | {"min_bucket_reso": shortest, "max_bucket_reso": longest}
 
 

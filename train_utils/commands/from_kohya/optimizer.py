@@ -71,6 +71,13 @@ def _class_of(flags: Settings, name: str) -> type | None:
         return None
 
 
+def _required_by(kind: type) -> dict[str, None]:
+    """Stand-ins for the arguments that a class cannot do without, so that the others can be checked one by one."""
+    _, *parameters = inspect.signature(kind).parameters.values()
+    named = [each for each in parameters if each.kind is not each.VAR_KEYWORD and each.name != "lr"]
+    return {each.name: None for each in named if each.default is each.empty}
+
+
 def _arguments(flags: Settings, name: str, kind: type | None) -> dict[str, str]:
     given = flags.arguments("optimizer_args")
     given.ignore(IDLE_ARGUMENTS, "speed and logging")
@@ -84,7 +91,7 @@ def _arguments(flags: Settings, name: str, kind: type | None) -> dict[str, str]:
         try:
             parsed = keyword_arguments("optimizer_args", [f"{ours}={value}"])
             if kind:
-                check_arguments(kind, parsed)
+                check_arguments(kind, _required_by(kind) | parsed)
             arguments[ours] = value
         except TrainingError as error:
             given.refuse(key, str(error).removeprefix("--optimizer_args").lstrip(": "))

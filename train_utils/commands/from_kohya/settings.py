@@ -140,6 +140,13 @@ class Settings:
             if self.parent:
                 self.parent.ignore([name], reason)
 
+    def drop(self, name: str, reason: str) -> None:
+        """Say why a setting has no effect, and let whatever reads it get its default."""
+        if name in self.values:
+            self.take(name)
+            del self.values[name]
+            self.report.no_effect[reason].append(self.label(name))
+
     def refuse_if_on(self, advice: Mapping[str, str]) -> None:
         """Refuse what we lack, unless it is off, as front ends write many settings."""
         for name, text in advice.items():

@@ -76,6 +76,8 @@ def translate(recipe: Recipe, report: Report) -> Translation:
     flags.refuse_if_on(REFUSED)
     launch = read_launcher(recipe.launcher, report)
     trains_adapter = recipe.script == LORA_SCRIPT
+    if not trains_adapter:
+        flags.drop("prior_loss_weight", f"only {LORA_SCRIPT} reads it")
 
     config = _base_model(flags) | output_options(flags) | data_options(flags, recipe.datasets)
     optimizer = optimizer_options(flags)

@@ -76,8 +76,8 @@ def _optimizer(stored: Settings) -> Table:
 def _schedule(stored: Settings) -> Table:
     arguments = _table(stored, "lr_scheduler_args")
     values: Table = {"lr_scheduler_args": _as_words(arguments) or None}
-    if stored.is_given("warmup_ratio"):
-        values["lr_warmup_steps"] = f"{100 * stored.number('warmup_ratio'):g}%"
+    if share := stored.number("warmup_ratio"):
+        values["lr_warmup_steps"] = f"{100 * share:g}%"
 
     kind = str(stored.values.get("lr_scheduler_type"))
     is_own_cosine = kind.startswith(OWN_PACKAGE) and kind.endswith(OWN_COSINES)

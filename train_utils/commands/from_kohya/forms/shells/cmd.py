@@ -62,6 +62,8 @@ class _Reader:
     def __init__(self, state: ScriptState) -> None:
         self.state = state
         self.jumps: dict[str, dict[str, Value]] = {}  # By label: the variables at the first `goto` to it.
+        self.subroutines: set[str] = set()  # The labels that are called.
+        self.is_in_subroutine = False
 
     def statement(self, text: str) -> None:
         text = text.strip().lstrip("@")
@@ -69,8 +71,7 @@ class _Reader:
         if keyword == "rem" or text.startswith("::"):
             return
         if text.startswith(":"):
-            if (before := self.jumps.pop(keyword[1:], None)) is not None:
-                self.state.doubt_changes_since(before)
+            self._label(keyword[1:])
         elif text.startswith(")"):
             self._else(self.state.leave(), text[1:].strip())
         elif keyword == "if":
@@ -86,6 +87,15 @@ class _Reader:
         else:
             for command in COMMAND.findall(text):
                 self._command(command.strip())
+
+    def _label(self, name: str) -> None:
+        if self.is_in_subroutine:
+            self.state.leave()
+        if name in self.jumps:
+            self.state.doubt_changes_since(self.jumps.pop(name))
+        self.is_in_subroutine = name in self.subroutines
+        if self.is_in_subroutine:
+            self.state.enter(None, may_repeat=True)
 
     def _else(self, earlier: Truth, text: str) -> None:
         if text[:4].lower() != "else":
@@ -113,6 +123,8 @@ class _Reader:
             _set(text[3:].lstrip(), self.state)
         elif keyword == "goto":
             self.jumps.setdefault(words[-1].lstrip(":").lower(), self.state.snapshot())
+        elif keyword == "call" and words[1:] and words[1].startswith(":"):
+            self.subroutines.add(words[1][1:].lower())
         elif keyword == "call" and words[-1].lower().endswith((".bat", ".cmd")):
             self.state.include(words[-1])
         else:
