@@ -363,11 +363,12 @@ def test_a_header_stays_text(capsys):
     header = json.loads((DATA / "kohya_header.json").read_text())["header"]
     name = 'x"\npush_to_hub = true\n$(boom)'
     config = config_of(
-        lora_with(header | {"ss_sd_model_name": name, "ss_output_name": "../../up", "ss_num_epochs": "\x1b[2J"})
+        lora_with(header | {"ss_caption_prefix": name, "ss_output_name": "../../up", "ss_num_epochs": "\x1b[2J"})
     )
-    assert config["pretrained_model_name_or_path"] == name and config["output_dir"] == "up"
+    assert config["caption_prefix"] == name and config["output_dir"] == "up"
     said = capsys.readouterr().out
     assert "push_to_hub" not in config and "\x1b" not in said and "boom" not in shlex.split(said.split("with:")[-1])
+    assert "has a control character" in refusal(lora_with(header | {"ss_sd_model_name": name}))
     assert "classes come from" in refusal(lora_with(header | {"ss_optimizer": "os.system"}))
     assert "damaged" in refusal(lora_with(header | {"ss_datasets": "[{"}))
     assert "not on SDXL" in refusal(lora_with(header | {"ss_base_model_version": "flux1"}))

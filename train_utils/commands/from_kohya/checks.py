@@ -8,11 +8,14 @@ from ...errors import TrainingError
 from ...optimization.checks import check_optimizer
 from ...optimization.optimizers import make_optimizer
 from ...options import AdapterOptions
+from ...options.parser import PATH_KEYS
 from ...options.specs import specs_of
 from .optimizer import known_class
 from .settings import Config, Report
 
 SOURCES = {  # kohya's setting for each option that it calls otherwise.
+    "pretrained_vae_model_name_or_path": "vae",
+    "init_lora": "network_weights",
     "rank": "network_dim",
     "lora_alpha": "network_alpha",
     "conv_rank": "conv_dim",
@@ -66,8 +69,17 @@ def _try_optimizer(opts: AdapterOptions, config: Config, report: Report) -> None
         report.refuse(f"{name}: {error}", name)
 
 
+def _check_paths(config: Config, report: Report) -> None:
+    """The run takes a control character in a path for a Windows path in the wrong quotes."""
+    for table in (config, *config.get("subsets", ())):
+        for name, value in table.items():
+            if name.endswith(PATH_KEYS) and re.search(r"[\x00-\x1f]", str(value)):
+                _refuse(TrainingError(f"--{name} {value!r} has a control character"), report)
+
+
 def check_config(config: Config, report: Report) -> None:
     """The scripts for a whole model share these options and their rules, and add only switches."""
+    _check_paths(config, report)
     specs = specs_of(AdapterOptions)
     accepted = {}
     for name, value in config.items():
