@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from train_utils import TrainingError, lora_tool
+from train_utils import TrainingError, from_kohya, lora_tool
 from train_utils.__main__ import COMMANDS
 from train_utils.adapters.layer import AdapterLayer
 from train_utils.adapters.low_rank import Limit, truncated
@@ -150,6 +151,17 @@ def test_a_resized_file_keeps_its_precision_its_scale_and_its_trained_rank():
     tool("convert", "out.safetensors", "again.safetensors")
     expected = {"ss_network_dim": "2", "ss_learning_rate": "0.0001", "ss_training_comment": "resized from 8"}
     assert expected.items() <= header_of("again.safetensors").items()
+
+
+def test_the_recipe_of_a_file_that_was_resized_twice_is_the_one_that_was_trained():
+    header = {"ss_network_dim": "8", "ss_network_alpha": "4.0", "ss_learning_rate": "0.0001"}
+    save("in.safetensors", {QUERY: lora(QUERY, 8, alpha=4)}, header)
+    tool("resize", "in.safetensors", "once.safetensors", "--keep", 0.8)
+    tool("resize", "once.safetensors", "twice.safetensors", "--rank", 2)
+    for name in ("once", "twice"):
+        from_kohya.main([f"{name}.toml", f"{name}.safetensors"])
+        config = tomllib.loads(Path(f"{name}.toml").read_text())
+        assert (config["rank"], config["lora_alpha"]) == (8, 4)
 
 
 def test_a_resized_dora_keeps_its_magnitudes(tmp_path):

@@ -480,3 +480,11 @@ def test_a_tilde_in_a_config_file_means_the_home_folder(name, tmp_path, monkeypa
     run_main(name, flags.split())
     assert metrics(home / "out", "step") == [1] and any((home / "logs").iterdir()) and any((home / "cache").iterdir())
     assert not list(tmp_path.rglob("~"))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_fine_tune_with_its_text_encoders_trains_in_mixed_precision(precision, data, reference):
+    """The first encoder's unused last layer is frozen in half precision, behind layers that are trained in fp32."""
+    flags = "--train_full_unet --train_text_encoder --max_train_steps 1"
+    out = train("dreambooth", data, "out", f"{flags} --mixed_precision {precision}")
+    assert metrics(out, "loss") == pytest.approx(metrics(reference("dreambooth", flags), "loss"), rel=0.02)

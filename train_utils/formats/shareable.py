@@ -54,11 +54,21 @@ OF_THE_FORMAT = (
     "train_utils.dora_scale",
 )
 COMMENT = "ss_training_comment"
-# kohya's resizing notes the trained rank at the start of the comment. The rest of that is the maker's.
-RESIZED = re.compile(r"(?:resized|Dynamic resize with \w+: [\d.]+) from (\d+)")
+# kohya's resizing notes the trained rank at the start of the comment, and ours adds the alpha.
+RESIZED = re.compile(r"(?:resized|Dynamic resize with [^;]*) from (\d+)(?: with alpha (\d+(?:\.\d+)?))?")
 TRIGGER = "modelspec.trigger_phrase"
 # The arguments of an optimizer or a network may name a file, as LyCORIS' `preset` does.
 NAMES_A_FILE = re.compile(r"[/\\]|\.toml")
+
+
+def size_before_resizing(comment: str) -> tuple[str, str] | None:
+    """The rank and alpha that were trained, if the comment says that the file was resized. Alpha may be empty."""
+    notes = RESIZED.findall(comment)
+    return notes[-1] if notes else None  # Each resizing puts its note in front.
+
+
+def resizing_note(rank: str, alpha: str) -> str:
+    return f"resized from {rank} with alpha {alpha}" if alpha else f"resized from {rank}"
 
 
 def shareable_settings(header: Mapping[str, str]) -> dict[str, str]:
@@ -68,8 +78,8 @@ def shareable_settings(header: Mapping[str, str]) -> dict[str, str]:
             kept[key] = re.split(r"[/\\]", value.rstrip("/\\"))[-1]
         elif key == TRIGGER or OWN_MARK.get(key) == value or _is_setting(key, value):
             kept[key] = value
-        elif key == COMMENT and (trained_ranks := RESIZED.findall(value)):
-            kept[key] = f"resized from {trained_ranks[-1]}"  # Each resizing puts its note first.
+        elif key == COMMENT and (size := size_before_resizing(value)):
+            kept[key] = resizing_note(*size)  # The rest of the comment is the maker's.
     return kept
 
 

@@ -134,6 +134,8 @@ class AutocastManager:
         casts_by_hand = self.compute_dtype != torch.float32 and not self.uses_autocast
         if casts_by_hand or self.device.type == "mps":
             unify_attention_dtypes(model)
+        if self.uses_autocast and self.device.type == "cpu":
+            _cast_for_frozen_norms(model)
         for module in model.modules():
             if casts_by_hand and isinstance(module, nn.Linear | nn.Conv2d | nn.LayerNorm | nn.GroupNorm):
                 _hook_once(module, _cast_input)
@@ -165,6 +167,15 @@ def _hook_once(module: nn.Module, hook: Callable[..., Any]) -> None:
     pre_hooks, _ = torch_private.forward_hook_tables(module)
     if hook not in pre_hooks.values():
         module.register_forward_pre_hook(hook)
+
+
+def _cast_for_frozen_norms(model: nn.Module) -> None:
+    """Beside trained norms, a frozen one may get fp32 input, which the CPU neither autocasts nor accepts."""
+    norms = [module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.GroupNorm)]
+    frozen = [norm for norm in norms if not any(parameter.requires_grad for parameter in norm.parameters())]
+    if len(frozen) < len(norms):
+        for norm in frozen:
+            _hook_once(norm, _cast_input)
 
 
 def _cast_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

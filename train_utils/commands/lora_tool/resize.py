@@ -7,14 +7,13 @@ from ...adapters.layer import BIAS_DIFF, INPUT_MAGNITUDE, MAGNITUDE, AdapterLaye
 from ...adapters.low_rank import Limit, truncated
 from ...adapters.reading import AdapterReader
 from ...console import progress
-from ...formats.shareable import COMMENT, shareable_settings
+from ...formats.shareable import COMMENT, resizing_note, shareable_settings
 from ...models.peft_adapters import warn_of_unused_embeddings
 from .account import Account, limit_of
 from .base import Base
 from .output import write_adapter
 
 BESIDE_THE_FACTORS = (MAGNITUDE, INPUT_MAGNITUDE, BIAS_DIFF)
-OF_THE_NETWORK = ("ss_network_dim", "ss_network_alpha", "ss_network_module", "ss_network_args")
 
 
 def _new_alpha(adapter: AdapterReader, limit: Limit) -> float:
@@ -26,12 +25,12 @@ def _new_alpha(adapter: AdapterReader, limit: Limit) -> float:
 
 
 def _header(source: Mapping[str, str], limit: Limit) -> dict[str, str]:
-    """The writer records the new rank. The trained one stays in the comment, where kohya's resizing puts it too."""
-    settings = shareable_settings(source)
-    trained_rank = settings.get("ss_network_dim", "")
+    """The writer records the new rank and alpha. The trained ones go to the comment, as in kohya's resizing."""
+    header = shareable_settings(source)
+    trained_rank = header.pop("ss_network_dim", "")
+    trained_alpha = header.pop("ss_network_alpha", "")
     if trained_rank.isdecimal():
-        settings.setdefault(COMMENT, f"resized from {trained_rank}")
-    header = {key: value for key, value in settings.items() if key not in OF_THE_NETWORK}
+        header.setdefault(COMMENT, resizing_note(trained_rank, trained_alpha))
     if limit.keep:  # kohya's word for a rank that differs from layer to layer.
         header |= {"ss_network_dim": "Dynamic", "ss_network_alpha": "Dynamic"}
     return header

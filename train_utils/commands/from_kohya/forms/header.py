@@ -8,6 +8,7 @@ from typing import Any
 
 from ....errors import TrainingError
 from ....formats.header import OWN_MARK, PREDICTION_KEYS, PREDICTION_TYPES, Header
+from ....formats.shareable import size_before_resizing
 from ....formats.single_file import open_tensors
 from ..recipe import LORA_SCRIPT, Recipe, Table, take_flags
 from ..settings import Report, Settings, Unknown
@@ -39,7 +40,6 @@ NOT_RECORDED = (
     "the loss flags for v-prediction, --full_bf16 or --network_weights; with a dataset config, --bucket_no_upscale or "
     "a subset's caption dropout; and without one, the captions' prefix, suffix and wildcards"
 )
-RESIZED = re.compile(r"(?:resized|Dynamic resize with [^;]*) from (\d+)")
 
 
 def _as_setting(value: Any) -> Any:
@@ -92,20 +92,24 @@ def _objective(metadata: Mapping[str, str], stored: Settings) -> Table:
 
 def _before_resizing(recorded: Mapping[str, str], scale: float | None, report: Report) -> Table:
     """kohya's resizing replaces the rank and alpha. It keeps alpha / rank, and puts the old rank in the comment."""
-    ranks = RESIZED.findall(recorded.get("training_comment", ""))
-    if not ranks and recorded.get("network_dim") != "Dynamic":
+    trained = size_before_resizing(recorded.get("training_comment", ""))
+    if not trained and recorded.get("network_dim") != "Dynamic":
         return {}
     names = ("network_dim", "network_alpha")
     values: Table = {name: Unknown(name, "the LoRA was resized, and its header has lost this") for name in names}
-    if ranks:
-        rank = int(ranks[-1])  # Each resizing puts its remark in front.
-        report.note(f"The LoRA was resized after training, so the config has the rank that was trained, {rank}.")
-        values["network_dim"] = rank
-        size = [recorded.get(name, "") for name in names]
-        if scale is None and all(re.fullmatch(r"[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*", text) for text in size):
-            scale = float(size[1]) / float(size[0])
-        if scale:
-            values["network_alpha"] = f"{scale * rank:.3g}"  # The file's alphas may be rounded to fp16.
+    if not trained:
+        return values
+
+    rank, alpha = trained
+    report.note(f"The LoRA was resized after training, so the config has the rank that was trained, {rank}.")
+    values["network_dim"] = int(rank)
+    size = [recorded.get(name, "") for name in names]
+    if scale is None and all(re.fullmatch(r"[1-9]\d*(\.\d+)?|0\.\d*[1-9]\d*", text) for text in size):
+        scale = float(size[1]) / float(size[0])
+    if alpha:
+        values["network_alpha"] = alpha
+    elif scale:
+        values["network_alpha"] = f"{scale * int(rank):.3g}"  # The file's alphas may be rounded to fp16.
     return values
 
 
