@@ -222,6 +222,28 @@ def test_pefts_folders_give_the_weights_that_peft_merges(config, tmp_path):
     assert_changes(merged_changes("theirs/text_encoder_2", tmp_path), {TEXT_2: expected[TEXT_2]}, 1e-3)
 
 
+def test_every_folder_of_a_peft_adapter_is_read_or_named(tmp_path, capsys):
+    layers = {"unet": QUERY, "text_encoder_1": TEXT, "discriminator": KEY}
+    parts = {folder: lora(module) for folder, module in layers.items()}
+    for folder, module in layers.items():
+        Path("theirs", folder).mkdir(parents=True)
+        Path("theirs", folder, "adapter_config.json").write_text('{"r": 4, "lora_alpha": 4}')
+        tensors = {f"base_model.model.{module.partition('.')[2]}.{name}": t for name, t in parts[folder].items()}
+        torch.save(tensors, f"theirs/{folder}/adapter_model.bin")
+    expected = {QUERY: change_of(QUERY, parts["unet"]), TEXT: change_of(TEXT, parts["text_encoder_1"])}
+    assert_changes(merged_changes("theirs", tmp_path), expected)
+    assert "discriminator is not read" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "cause"), [("a.safetensors", "download it again"), ("a.pt", "it is cut short")])
+def test_half_a_download_is_called_that(name, cause):
+    tensors = {f"{CONV}.{part}": tensor for part, tensor in lora(CONV, 32).items()}
+    (torch.save if name == "a.pt" else save_file)(tensors, name)
+    Path(name).write_bytes(Path(name).read_bytes()[:20000])
+    with pytest.raises(TrainingError, match=cause):
+        tool("inspect", name)
+
+
 def test_a_peft_file_is_not_read_at_a_wrong_scale_unsaid(capsys):
     peft.get_peft_model(pipeline().unet, peft.LoraConfig(target_modules=["to_v"])).save_pretrained("theirs")
     config = Path("theirs/adapter_config.json")
@@ -317,13 +339,13 @@ def test_an_adapter_of_another_shape_is_not_given_sdxls_names():
 
 
 def test_embeddings_in_a_file_and_beside_it_are_named(capsys):
-    theirs = save("toy.safetensors", {QUERY: lora(QUERY), "bundle_emb.word": {"clip_l": random(1, 32)}})
+    theirs = save("toy.safetensors", {QUERY: lora(QUERY), "bundle_emb.my.word": {"clip_l": random(1, 32)}})
     save_file({"clip_l": random(2, 32), "clip_g": random(2, 32)}, "toy_emb.safetensors")
     save_file({"text_encoders_0": random(2, 32), "text_encoders_1": random(2, 32)}, "embeddings.pti")
     save("other.safetensors", {KEY: lora(KEY)})
     tool("merge", theirs, "merged")
     warnings = capsys.readouterr().err
-    assert "embeddings.pti, toy_emb.safetensors lie beside" in warnings and "embedding word, which is" in warnings
+    assert "embeddings.pti, toy_emb.safetensors lie beside" in warnings and "embedding my.word, which is" in warnings
     assert "other" not in warnings
 
 

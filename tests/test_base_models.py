@@ -75,7 +75,7 @@ def plus(**added):
         (only(f"{UNET}out.2.weight", "cond_stage_model.model.ln_final.weight"), "a Stable Diffusion 2.x model"),
         (only(f"{UNET}label_emb.0.0.weight", "conditioner.embedders.0.model.ln_final.weight"), "SDXL's refiner"),
         (only("double_blocks.0.img_attn.qkv.weight"), "a Flux model"),
-        (only("lora_unet_middle_block_1_proj_in.lora_down.weight"), "a LoRA; give it as --init_lora"),
+        (only("lora_unet_middle_block_1_proj_in.lora_down.weight"), "a LoRA, .* give it as --init_lora"),
         (only("time_embedding.linear_1.weight"), "only a UNet"),
         (without("conditioner."), "lacks SDXL's text encoders"),
         (without("first_stage_model."), "has no VAE; add --pretrained_vae_model_name_or_path"),

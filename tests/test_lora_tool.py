@@ -208,6 +208,35 @@ def test_a_runs_snapshots_are_averaged_and_strangers_need_weights(data, tmp_path
         tool("combine", snapshots[0], stranger, "mix.safetensors", "--weights", 1)
 
 
+def test_a_folder_is_taken_whole_and_a_shared_title_makes_no_run(tmp_path, capsys):
+    Path("folder").mkdir()
+    modules = {QUERY: lora(QUERY), KEY: lora(KEY)}
+    for name, module in (("a.safetensors", QUERY), ("b.SAFETENSORS", KEY)):
+        save(f"folder/{name}", {module: modules[module]}, {"modelspec.title": "A LoRA"})
+    Path("folder/optimizer.pt").touch()
+    with pytest.raises(TrainingError, match="nothing shows that these are snapshots"):
+        tool("combine", "folder", "sum.safetensors")
+    assert "optimizer.pt" in capsys.readouterr().out
+    tool("combine", "folder", "sum.safetensors", "--weights", 1, 1)
+    assert_changes(merged_changes("sum.safetensors", tmp_path), changes_of(modules))
+
+
+def test_another_models_adapter_does_not_change_the_objective_unasked():
+    header = {"ss_v_parameterization": "True", "ss_sd_model_name": "another.safetensors"}
+    theirs = save("theirs.safetensors", {QUERY: lora(QUERY)}, header)
+    with pytest.raises(TrainingError, match="Add --prediction_type epsilon .* or --prediction_type v_prediction"):
+        tool("merge", theirs, "merged.safetensors")
+    for prediction_type in ("epsilon", "v_prediction"):
+        tool("merge", theirs, f"{prediction_type}.safetensors", "--prediction_type", prediction_type)
+        assert ("v_pred" in load_file(f"{prediction_type}.safetensors")) == (prediction_type == "v_prediction")
+
+
+@pytest.mark.parametrize("name", ["merged.ckpt", "merged.safetensor"])
+def test_a_misspelt_file_does_not_become_a_folder(name):
+    with pytest.raises(TrainingError, match="that of the new .safetensors file"):
+        tool("merge", "in.safetensors", name)
+
+
 @pytest.mark.parametrize("tuned", ["tuned", "tuned.safetensors"])
 def test_extracting_recovers_a_planted_lora(tuned, tmp_path, capsys):
     modules = {module: lora(module, 3) for module in (QUERY, WIDE, CONV, TEXT, TEXT_2, "unet.conv_in")}

@@ -69,6 +69,12 @@ def _normalized(name: str) -> tuple[str | None, str]:
     return _without_prefix(name)
 
 
+def component_called(name: str) -> str | None:
+    """The component that a folder's name means, if it is just a prefix, such as text_encoder_1."""
+    component, rest = _normalized(f"{name}_")
+    return None if rest else component
+
+
 def is_unused(name: str) -> bool:
     return _normalized(name) == UNUSED
 

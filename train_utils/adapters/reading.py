@@ -12,10 +12,10 @@ from ..console import counted, listed, warn
 from ..errors import TrainingError
 from .forms import Misfit, check_fits, standard_tensors
 from .layer import BIAS_DIFF, MAGNITUDE, Adapter, AdapterLayer, Place
-from .names import Modules, is_unused, split_key
+from .names import Modules, component_called, is_unused, split_key
 from .other_files import EMBEDDING_KEYS, what_it_is
 from .peft_settings import PEFT_CONFIG, RecordedSettings, recorded_settings
-from .stored import ADAPTED_COMPONENTS, BUNDLE, PEFT_FOLDER, StoredTensors, files_of
+from .stored import BUNDLE, PEFT_FOLDER, StoredTensors, files_of
 from .writing import DORA_MARK
 
 
@@ -62,8 +62,7 @@ class AdapterReader:
     def _match(self, file: StoredTensors, skip_unknown: bool) -> None:
         by_name, problems = _by_module_name(file)
         # peft's keys do not name their component, so people save each in a folder of that name.
-        folder = file.path.resolve().parent.name
-        component = folder if folder in ADAPTED_COMPONENTS else None
+        component = component_called(file.path.absolute().parent.name)
         matched = 0
         for name, stored in by_name.items():
             if is_unused(name):
@@ -195,10 +194,14 @@ class AdapterReader:
 def adapter_files(location: Path) -> list[Path]:
     files = files_of(location)
     if files:
+        for path in sorted(location.glob(f"*/{PEFT_CONFIG}")):
+            if all(file.parent != path.parent for file in files):
+                warn(f"{path.parent} is not read, since its name is not that of the UNet or a text encoder")
         return files
     if (location / PEFT_FOLDER).is_dir():
         raise TrainingError(f"{location} holds an adapter of a kind that only peft loads; see its README.md")
-    names = sorted(path.name for path in location.glob("*.safetensors"))
+    candidates = sorted([*location.glob("*.safetensors"), *location.glob("*/*.safetensors")])
+    names = [str(path.relative_to(location)) for path in candidates]
     advice = f"; name one of its files: {listed(names, 4)}" if names else ""
     raise TrainingError(f"{location} holds no adapter under a usual name{advice}")
 

@@ -1,6 +1,5 @@
 """Finding an adapter's files and what lies beside them, and opening them."""
 
-import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,8 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import TrainingError, summary
+from ..console import listed, say
+from ..errors import TrainingError
 from ..formats.single_file import open_tensors
+from .names import component_called
 from .other_files import EMBEDDING_KEYS, is_embedding
 from .peft_settings import PEFT_FILE
 
@@ -48,15 +49,20 @@ class StoredTensors:
     @property
     def bundled_words(self) -> list[str]:
         """The embeddings inside the file, by their words or else their keys."""
-        words = {name.split(".")[1] for name in self.shapes if name.startswith(BUNDLE)}
+        bundled = [name.removeprefix(BUNDLE) for name in self.shapes if name.startswith(BUNDLE)]
+        words = {name.rpartition(".")[0].removesuffix(".string_to_param") for name in bundled}
         return sorted(words | (EMBEDDING_KEYS & self.shapes.keys()))
 
 
 def _load_pickle(path: Path) -> dict[str, Tensor]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)  # So it cannot run code.
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
-        raise TrainingError(f"{path} cannot be read safely as a file of tensors: {summary(error)}") from error
+    with path.open("rb") as file:
+        try:
+            content = torch.load(file, map_location="cpu", weights_only=True)  # So it cannot run code.
+        except Exception as error:  # A damaged pickle can raise anything, and torch's message advises running it.
+            raise TrainingError(
+                f"{path} cannot be read safely as a file of tensors: it is cut short, has another format than its "
+                "name says, or holds code"
+            ) from error
     if not (isinstance(content, dict) and all(isinstance(value, Tensor) for value in content.values())):
         raise TrainingError(f"{path} holds other things than an adapter's tensors")
     return content
@@ -67,11 +73,25 @@ def files_of(location: str | Path) -> list[Path]:
     path = Path(location).expanduser()
     if not path.is_dir():
         return [path]
-    for name in (LORA_FILE, KOHYA_FILE, PEFT_FILE):
-        if (path / name).is_file():
-            return [path / name]
-    by_component = (path / component / PEFT_FILE for component in ADAPTED_COMPONENTS)
-    return [file for file in by_component if file.is_file()]
+    whole = _first_file(path, LORA_FILE, KOHYA_FILE)
+    if whole:
+        return [whole]
+    folders = [path, *(folder for folder in sorted(path.iterdir()) if component_called(folder.name))]
+    return [file for folder in folders if (file := _first_file(folder, PEFT_FILE))]
+
+
+def _first_file(folder: Path, *names: str) -> Path | None:
+    """diffusers and peft once wrote the same names with .bin."""
+    paths = [(folder / name).with_suffix(suffix) for suffix in (".safetensors", ".bin") for name in names]
+    return next((path for path in paths if path.is_file()), None)
+
+
+def safetensors_in(folder: Path) -> list[Path]:
+    """A folder's files to compare or combine. torch's own are named and left out, since few of them are weights."""
+    files = [path for path in sorted(folder.glob("[!.]*")) if path.is_file()]
+    if others := [path.name for path in files if path.suffix.lower() in PICKLES]:
+        say(f"Left out, since only a folder's .safetensors files are taken: {listed(others)}.")
+    return [path for path in files if path.suffix.lower() == ".safetensors"]
 
 
 def is_embedding_file(path: Path) -> bool:

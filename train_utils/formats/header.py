@@ -17,7 +17,10 @@ UNET = "model.diffusion_model."
 OWN_MARK = {"ss_training_comment": "Trained with sdxl-training-scripts"}
 LATENT_KEYS = {"latent_scale": "ss_vae_custom_scale", "latent_offset": "ss_vae_custom_shift"}  # By option.
 OTHER_KINDS = (  # By a part of some tensor's name; the first match counts.
-    (("lora_", ".lora.", "hada_w", "lokr_w"), "a LoRA; give it as --init_lora, with its base model here"),
+    (
+        ("lora_", ".lora.", "hada_w", "lokr_w"),
+        "a LoRA, which needs a base model beside it; to train it further, give it as --init_lora",
+    ),
     (("control_model.", "controlnet_", "input_hint_block"), "a ControlNet"),
     (("double_blocks.",), "a Flux model"),
     (("joint_blocks.",), "a Stable Diffusion 3 model"),

@@ -18,7 +18,12 @@ def open_tensors(path: Path) -> Any:
     """Open a file to be read with pread: mapped pages would count as memory beside their converted copies."""
     try:
         return safe_open(path, "pt", backend="pread")
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
+        raise TrainingError(
+            f"{path} is not a readable .safetensors file: {error}. If it is a download that was cut short or a web "
+            "page, download it again; if it is an archive, unpack it"
+        ) from error
+    except OSError as error:
         raise TrainingError(f"{path} is not a readable .safetensors file: {error}") from error
 
 

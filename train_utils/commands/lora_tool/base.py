@@ -54,16 +54,23 @@ class Base:
         self._weights = cache(self._open_weights)
 
     @cached_property
-    def model(self) -> BaseModel:
-        """It has the objective that `trained` records."""
+    def recorded(self) -> dict[str, Any]:
+        """The options that `trained` was trained with, as far as its run or header tells."""
+        return options_of(self.trained) if self.trained.exists() else {}
+
+    def with_objective(self, objective: Mapping[str, Any]) -> BaseModel:
+        """The model with these options of `OF_THE_OBJECTIVE`, and otherwise as its own files state it."""
         args = self.args
-        recorded = options_of(self.trained) if self.trained.exists() else {}
-        inherited = OF_THE_OBJECTIVE if args.base else [*specs_of(ModelOptions), "cache_dir"]
-        options = {name: value for name, value in recorded.items() if name in inherited}
+        inherited = set() if args.base else {*specs_of(ModelOptions), "cache_dir"} - set(OF_THE_OBJECTIVE)
+        options = {name: value for name, value in self.recorded.items() if name in inherited}
         flags = {"pretrained_model_name_or_path": args.base, "model_config": args.model_config, "variant": args.variant}
         options |= {name: value for name, value in flags.items() if value}
+        return open_model(options | dict(objective), "--base" if args.base else "no --base is given, and the model")
 
-        model = open_model(options, "--base" if args.base else "no --base is given, and the model")
+    @cached_property
+    def model(self) -> BaseModel:
+        """The model with the objective that `trained` records."""
+        model = self.with_objective({name: self.recorded[name] for name in OF_THE_OBJECTIVE if name in self.recorded})
         if declared := declared_scheduler_of(self.trained):
             model.objective.use_scheduler(declared)
         return model

@@ -10,14 +10,14 @@ import torch
 from ...adapters.layer import BIAS_DIFF, DIFF, AdapterLayer, Place, lora_layer
 from ...adapters.low_rank import Factors, Limit, added, truncated
 from ...adapters.reading import AdapterReader
-from ...adapters.stored import files_of, is_embedding_file
+from ...adapters.stored import files_of, is_embedding_file, safetensors_in
 from ...console import counted, listed, progress, say, warn
 from ...errors import TrainingError
 from ...files import check_path
+from ...formats.header import OWN_MARK
 from ...formats.shareable import OF_THE_MODEL, TRIGGER, shareable_settings
 from ...models.peft_adapters import warn_of_unused_embeddings
 from ...run.output_folder import is_run_folder, read_record, run_folder_of
-from ...run.provenance import FILES
 from .account import Account, limit_of
 from .base import Base
 from .output import write_adapter
@@ -38,15 +38,17 @@ def _locations(names: Sequence[str]) -> list[Path]:
         return snapshots
     if files_of(folder):
         return paths
-    files = [path for path in sorted(folder.glob(FILES)) if not is_embedding_file(path)]
+    files = [path for path in safetensors_in(folder) if not is_embedding_file(path)]
     snapshot_folders = [path for path in sorted(folder.glob("[!.]*/")) if path.is_dir() and files_of(path)]
     return [*files, *snapshot_folders] or paths
 
 
 def _run_of(adapter: AdapterReader) -> object:
-    """What a run's snapshots have in common: its folder, kohya's session or their name. None if nothing tells."""
+    """What a run's snapshots have in common: its folder, kohya's session, or our run's name. None if nothing tells."""
     header = adapter.metadata
-    return run_folder_of(adapter.location) or header.get("ss_session_id") or header.get("modelspec.title")
+    is_ours = OWN_MARK.items() <= header.items()  # Some trainers give every file the same title.
+    name = header.get("modelspec.title") if is_ours else None
+    return run_folder_of(adapter.location) or header.get("ss_session_id") or name
 
 
 def _weights(given: Sequence[float] | None, adapters: Sequence[AdapterReader]) -> Sequence[float]:

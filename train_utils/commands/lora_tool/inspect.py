@@ -132,7 +132,7 @@ def inspect(args: argparse.Namespace) -> None:
     _print("Recorded settings:", settings)
     private = private_entries(header, files[0].path)
     _print("Also in its header, where captions, paths, names and dates may be:", private)
-    if private:
+    if private and "Model" in facts:  # Only then can it be converted.
         say("`python -m train_utils.lora_tool convert IN OUT` writes the adapter without those.")
-    else:
+    if not private:
         say("\nIts header holds no other captions, paths, names or dates.")

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ...adapters.stored import PICKLES
 from ...errors import TrainingError
 from ...files import check_name, check_path
 from .combine import combine
@@ -125,6 +126,11 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("adapter", help=ADAPTER_HELP)
     command.add_argument("output", help="The folder or .safetensors file to write.")
     command.add_argument("--strength", type=finite_number, default=1.0, help="As in ComfyUI; by default 1.")
+    command.add_argument(
+        "--prediction_type",
+        choices=("epsilon", "v_prediction", "flow"),
+        help="What the result is marked as; by default what the adapter records, else what the base model says.",
+    )
     _add_precision(command, "fp16 for a file and fp32 for a folder")
     _add_base(command, DEFAULT_BASE_HELP)
     return parser
@@ -136,7 +142,8 @@ def _new_output(name: str, *, may_be_folder: bool) -> Path:
     if path.is_file() or any(path.glob("*")):
         raise TrainingError(f"{path} exists already; the last name is that of a new file, so choose another")
     is_file_name = path.suffix.lower() == ".safetensors" and not path.is_dir()
-    if not (is_file_name or may_be_folder):
+    is_misspelt = path.suffix.lower().startswith((".safe", ".gguf", *PICKLES))  # Nobody calls a folder so.
+    if not is_file_name and (is_misspelt or not may_be_folder):
         raise TrainingError(f"the last name is that of the new .safetensors file, and {path} is none")
     return path
 

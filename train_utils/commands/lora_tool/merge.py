@@ -9,8 +9,10 @@ from tqdm.auto import tqdm
 
 from ...adapters.reading import AdapterReader
 from ...console import progress, say
+from ...errors import TrainingError
 from ...export.whole_models import Part, write_pipeline, write_single_file
 from ...files import atomic
+from ...formats.shareable import shareable_settings
 from ...models.peft_adapters import modules_of, warn_of_unused_embeddings
 from ...models.pretrained import COMPONENTS, BaseModel
 from ...models.weight_files import LazyWeights
@@ -54,12 +56,33 @@ class Merging:
         return after
 
 
+def _as_marked(base: Base, adapter: AdapterReader, asked: str | None) -> BaseModel:
+    """The base model with the objective that the result gets.
+
+    An adapter can convert the model that it was trained on. One from another model may also just bring its style.
+    """
+    recorded = base.model.schedule.prediction_type
+    if asked:
+        return base.model if asked == recorded else base.with_objective({"prediction_type": asked})
+    trained_on = shareable_settings(adapter.metadata).get("ss_sd_model_name", base.model.name)
+    if trained_on != base.model.name and base.args.base:
+        stated = base.with_objective({}).schedule.prediction_type
+        if stated != recorded:
+            raise TrainingError(
+                f"the adapter was trained as {recorded} on {trained_on}, and {base.model.name} is marked as {stated}. "
+                f"Add --prediction_type {stated} to leave it so, or --prediction_type {recorded} if its mark is wrong "
+                "or the adapter converts it"
+            )
+    return base.model
+
+
 def merge(args: argparse.Namespace) -> None:
     """Write a whole model with the adapter built in."""
-    model = Base(args, args.adapter).model
-    adapter = AdapterReader(args.adapter, modules_of(model))
+    base = Base(args, args.adapter)
+    adapter = AdapterReader(args.adapter, modules_of(base.model))
+    model = _as_marked(base, adapter, args.prediction_type)
     warn_of_unused_embeddings(args.adapter, (), "is not merged; load it beside the result")
-    say(f"Merging into {model.name}.")
+    say(f"Merging into {model.name}. The result's prediction type is {model.schedule}.")
 
     is_one_file = args.output.suffix.lower() == ".safetensors"
     dtype = DTYPES[args.save_precision or ("fp16" if is_one_file else "fp32")]

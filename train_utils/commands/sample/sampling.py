@@ -117,6 +117,8 @@ class Sampling:
         if self.kind == "adapter":
             words = source.run.get("new_tokens", ())
             warn_of_unused_embeddings(str(source.weights[-1].path), words, "is not used, since no run names its word")
+            if source.run.get("prediction_type") and not (source.run_folder or flags.prediction_type):
+                say(f"Sampling as {self.model.schedule}, as the adapter records; --prediction_type changes that.")
         channels = self.model.configs["unet"]["in_channels"]
         self.paired = paired_images(flags, source.run, channels, has_side_model=self.kind in SIDE_MODELS)
         self.prompts = self._prompts()

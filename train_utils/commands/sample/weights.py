@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ...adapters.other_files import is_embedding
-from ...adapters.stored import LORA_FILE, PEFT_FOLDER, PICKLES, files_of
+from ...adapters.other_files import is_embedding, what_it_is
+from ...adapters.stored import LORA_FILE, PEFT_FOLDER, PICKLES, StoredTensors, files_of, safetensors_in
 from ...console import listed, say
 from ...errors import TrainingError
 from ...export.guide import EXTRA_FILE, MODEL_FILE
@@ -48,7 +48,9 @@ def _is_side_models_file(path: Path) -> bool:
 
 def _kind_of_file(path: Path) -> Kind:
     if path.suffix.lower() in PICKLES:
-        return "adapter"  # No other kind is read from such a file, and the adapters' reader says what else it is.
+        if title := what_it_is(StoredTensors(path).shapes):
+            raise TrainingError(f"{path} is {title}. Only an adapter may be another kind of file than .safetensors")
+        return "adapter"
     if path.suffix.lower() != ".safetensors":
         raise TrainingError(f"{path} is not a .safetensors file")
     keys = set(open_tensors(path).keys())
@@ -195,7 +197,7 @@ def _is_folder_of_weight_files(path: Path) -> bool:
     if not path.is_dir() or _kind_of(path):
         return False
     is_checkpoint = any(path.glob("state-*"))
-    return not is_checkpoint and any(path.glob(FILES))
+    return not is_checkpoint and any(file.suffix.lower() == ".safetensors" for file in path.glob("[!.]*"))
 
 
 def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = False) -> Source:
@@ -211,7 +213,7 @@ def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = F
     elif run and path.name == SNAPSHOTS and read_record(run).snapshots():
         found = _snapshots(read_record(run), snapshots or ["all"], will_score)
     elif _is_folder_of_weight_files(path):
-        found = _in_training_order(sorted(path.glob(FILES)))
+        found = _in_training_order(safetensors_in(path))
     else:
         found = [_weights_at(path)]
     if set(snapshots) - {"all"} and not (is_run or path.name == SNAPSHOTS):
