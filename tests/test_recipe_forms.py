@@ -301,3 +301,66 @@ def test_a_forks_header_is_translated_or_stops():
 def test_a_header_that_was_copied_as_json():
     unpacked = HEADER | {"ss_network_args": json.loads(HEADER["ss_network_args"]), "ss_unet_lr": None}
     assert config_of(saved(unpacked)) == config_of(lora_with(HEADER))
+
+
+OWN_DATASETS = """
+[general]
+resolution = 768
+enable_bucket = true
+caption_extension = ".txt"
+
+[[datasets]]
+batch_size = 3
+
+[[datasets.subsets]]
+image_dir = "/theirs"
+num_repeats = 5
+"""
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("recipe", ["k.toml", "names_it.sh", "through_a_config.sh"])
+def test_other_images_keep_the_settings_of_the_recipes_dataset_config(recipe):
+    saved(OWN_DATASETS, "d.toml")
+    saved('network_dim = 8\nresolution = 512\ndataset_config = "d.toml"\nin_json = "unused.json"', "k.toml")
+    saved(f"python {LORA} --resolution 512 --dataset_config d.toml", "names_it.sh")
+    saved(f"python {LORA} --config_file k.toml", "through_a_config.sh")
+    config = config_of(f"{recipe} --train_data_dir mine --train_batch_size 2")
+    expected = {"train_data_dir": "mine", "resolution": 768, "caption_extension": ".txt", "repeats": 5}
+    assert config.items() >= (expected | {"train_batch_size": 2}).items()
+    assert config.keys().isdisjoint({"no_buckets", "subsets", "metadata_file"})
+
+
+@pytest.mark.quick
+def test_a_dataset_config_that_is_missing_is_named_when_other_images_take_its_place(capsys):
+    saved('network_dim = 8\ndataset_config = "gone.toml"', "k.toml")
+    assert config_of("k.toml --train_data_dir mine")["train_data_dir"] == "mine"
+    assert "gone.toml cannot be read here" in capsys.readouterr().out
+
+
+@pytest.mark.quick
+def test_other_images_do_without_the_authors_metadata_and_regularization_images(capsys):
+    Path("mine").mkdir()
+    saved('network_dim = 8\nin_json = "gone.json"\ndataset_repeats = 4', "tagged.toml")
+    config = config_of("tagged.toml --train_data_dir mine")
+    assert "metadata_file" not in config and config["repeats"] == 4
+    assert "in_json, gone.json, is not here" in capsys.readouterr().out
+    assert config_of("tagged.toml --train_data_dir on_a_server")["metadata_file"] == "gone.json"
+
+    saved('network_dim = 8\nreg_data_dir = "reg"', "k.toml")
+    assert "subsets" not in config_of("k.toml --train_data_dir mine")
+    assert config_of("k.toml --train_data_dir mine --reg_data_dir elsewhere")["subsets"][1]["regularization"]
+    Path("reg").mkdir()
+    assert config_of("k.toml --train_data_dir mine")["subsets"][1]["regularization"]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("recipe", ["k.toml", "t.sh"])
+def test_a_schedule_and_a_length_after_the_file_beat_their_rivals_in_it(recipe):
+    rivals = {"max_train_epochs": 9, "lr_scheduler_type": "their.Curve", "lr_scheduler_args": ["floor=0.1"]}
+    saved(tomli_w.dumps({"network_dim": 8} | rivals), "k.toml")
+    saved(f"python {LORA} --config_file k.toml", "t.sh")
+    assert "--lr_scheduler cosine" in " ".join(refusal(recipe).split())
+    config = config_of(f"{recipe} --lr_scheduler cosine --max_train_steps 70")
+    assert config["lr_scheduler"] == "cosine" and config["max_train_steps"] == 70
+    assert "num_train_epochs" not in config

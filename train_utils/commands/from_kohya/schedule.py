@@ -28,7 +28,7 @@ def _warmup(flags: Settings, processes: int) -> Config:
 def _torch_scheduler(flags: Settings, path: str, rate: float, processes: int) -> Config:
     name = path.removeprefix("torch.optim.lr_scheduler.")  # Forks have namesakes with other curves.
     if name not in TORCH_CLASSES:
-        flags.refuse("lr_scheduler_type", f"{name} is not supported; {NEAREST}")
+        flags.refuse("lr_scheduler_type", f"{name} is not supported; in its place, {NEAREST}")
         return {}
     flags.ignore(["lr_scheduler", "lr_warmup_steps"], "lr_scheduler_type gives the schedule")
     curve, period_name = TORCH_CLASSES[name]

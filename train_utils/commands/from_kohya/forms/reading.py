@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ....errors import TrainingError
 from ....files import check_path
-from ..recipe import FULL_SCRIPT, LORA_SCRIPT, DatasetConfig, Recipe, Table
+from ..recipe import FULL_SCRIPT, LORA_SCRIPT, Recipe, Table
 from ..settings import Report, Unknown
 from ..verdicts import ONLY_FOR_A_LORA, ONLY_FOR_A_WHOLE_MODEL
 from . import recognition
 from .command import read_command, read_flags, split_words, without_line_ends
+from .overrides import override_rivals, override_subsets
 from .shells import script_files
 
 
@@ -35,38 +36,6 @@ def _merged(lower: Recipe, upper: Recipe) -> Recipe:
     )
 
 
-def _first_subset_as_flags(config: DatasetConfig) -> Table:
-    """For other images than the recipe's: what it says about crops, captions and repeats."""
-    dataset = config.datasets[0]
-    subset = next((subset for subset in dataset.subsets if not subset.get("is_reg")), dataset.subsets[0])
-    values = config.general | dataset.settings | subset
-    for name in ("image_dir", "metadata_file", "is_reg"):
-        values.pop(name, None)
-    if "batch_size" in values:
-        values["train_batch_size"] = values.pop("batch_size")
-    return values
-
-
-def _make_way_for(flags: Table, recipe: Recipe, report: Report) -> None:
-    """Let flags override the recipe's own subsets too."""
-    if recipe.datasets is None:
-        return
-    if "dataset_config" in flags:
-        report.note("--dataset_config takes the place of the recipe's own subsets.")
-        recipe.datasets = None
-    elif "train_data_dir" in flags:
-        report.note("--train_data_dir takes the place of the recipe's own subsets, with the settings of the first.")
-        recipe.values |= _first_subset_as_flags(recipe.datasets)
-        recipe.datasets = None
-    else:
-        tables = [recipe.datasets.general]
-        for dataset in recipe.datasets.datasets:
-            tables += [dataset.settings, *dataset.subsets]
-        for table in tables:
-            for name in flags:
-                table.pop("batch_size" if name == "train_batch_size" else name, None)
-
-
 def _script_for(values: Table, report: Report) -> str:
     """kohya's TOML does not name its script, but most have keys that only one of them reads."""
     for script, own_keys in ((LORA_SCRIPT, ONLY_FOR_A_LORA), (FULL_SCRIPT, ONLY_FOR_A_WHOLE_MODEL)):
@@ -80,42 +49,36 @@ def _script_for(values: Table, report: Report) -> str:
     )
 
 
-def _file_and_command(words: Sequence[str], report: Report) -> tuple[Recipe, Recipe]:
-    """Read the file that the words start with, if they do, and the command or the flags after it."""
+def _file_and_command(words: Sequence[str], report: Report) -> tuple[Recipe, Recipe, Table]:
+    """Read the file that the words start with, if they do, and the command. Last come the flags after a file."""
     first = words[0].lower() if words else ""
     if not first.endswith((*recognition.SUFFIXES, *script_files.SUFFIXES)):
-        return Recipe(), read_command(words, report)
+        return Recipe(), read_command(words, report), {}
 
     path = check_path("the recipe", words[0])
     if not path.is_file():
         raise TrainingError(f"{path}: there is no such file", exit_code=2)
     flags = read_flags(words[1:], report)
-    command = Recipe(flags, typed=set(flags))
+    command = Recipe(dict(flags), typed=set(flags))
     if first.endswith(script_files.SUFFIXES):
         stored = Recipe()
         command = _merged(script_files.read_script(path, report), command)
     else:
         stored = recognition.read_file(path, report)
-
-    # kohya lets these pairs' second member win, which would undo what the user has just asked for.
-    for asked, in_the_way in (("max_train_steps", "max_train_epochs"), ("train_data_dir", "dataset_config")):
-        if asked in flags and in_the_way not in flags and in_the_way in stored.values | command.values:
-            report.note(f"--{asked} takes the place of the recipe's {in_the_way}.")
-            stored.values.pop(in_the_way, None)
-            command.values.pop(in_the_way, None)
-    return stored, command
+    return stored, command, flags
 
 
 def read_recipe(words: Sequence[str], report: Report) -> Recipe:
     is_one_text = len(words) == 1 and ".py" in words[0] and "--" in words[0]  # The whole command, in quotes.
     if is_one_text:
         words = split_words(words[0])
-    recipe, command = _file_and_command(without_line_ends(words), report)
+    recipe, command, flags = _file_and_command(without_line_ends(words), report)
 
     config_file = command.values.pop("config_file", None)
     if config_file and not report.skips("config_file"):
         recipe = _merged(recipe, recognition.read_file(_config_path(config_file), report))
-    _make_way_for(command.values, recipe, report)
+    override_subsets(command.values, recipe, report)
     recipe = _merged(recipe, command)
+    override_rivals(flags, recipe, report)
     recipe.script = recipe.script or _script_for(recipe.values, report)
     return recipe
