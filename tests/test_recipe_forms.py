@@ -364,3 +364,11 @@ def test_a_schedule_and_a_length_after_the_file_beat_their_rivals_in_it(recipe):
     config = config_of(f"{recipe} --lr_scheduler cosine --max_train_steps 70")
     assert config["lr_scheduler"] == "cosine" and config["max_train_steps"] == 70
     assert "num_train_epochs" not in config
+
+
+@pytest.mark.quick
+def test_keys_of_both_scripts_are_no_sign_of_a_lora_without_a_network_module():
+    both = "train_text_encoder = false\ntext_encoder_lr = 1e-6\n"
+    assert "whether it trains a LoRA or the whole model" in refusal(saved(both, "k.toml"))
+    assert "rank" not in config_of("sdxl_train.py --config_file k.toml")
+    assert "rank" in config_of(saved(both + 'network_module = "networks.lora"', "k.toml"))

@@ -38,10 +38,13 @@ def _merged(lower: Recipe, upper: Recipe) -> Recipe:
 
 def _script_for(values: Table, report: Report) -> str:
     """kohya's TOML does not name its script, but most have keys that only one of them reads."""
-    for script, own_keys in ((LORA_SCRIPT, ONLY_FOR_A_LORA), (FULL_SCRIPT, ONLY_FOR_A_WHOLE_MODEL)):
-        if any(name in values for name in own_keys.split()):
-            report.note(f"The file names neither its script nor the kind of model, so it is read as for {script}.")
-            return script
+    own_keys = {LORA_SCRIPT: ONLY_FOR_A_LORA, FULL_SCRIPT: ONLY_FOR_A_WHOLE_MODEL}
+    scripts = [script for script, names in own_keys.items() if values.keys() & names.split()]
+    if "network_module" in values:  # Each script ignores the other's keys, but no LoRA trains without this one.
+        scripts = [LORA_SCRIPT]
+    if len(scripts) == 1:
+        report.note(f"The file names neither its script nor the kind of model, so it is read as for {scripts[0]}.")
+        return scripts[0]
     raise TrainingError(
         "the file does not show whether it trains a LoRA or the whole model; put "
         f"`{LORA_SCRIPT} --config_file` or `{FULL_SCRIPT} --config_file` in front of its name",
