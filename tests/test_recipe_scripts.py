@@ -209,3 +209,25 @@ def test_a_scripts_secrets_and_text_reach_no_shell(capsys):
     assert said.endswith("--skip main_process_ip token")
     said += capsys.readouterr().out + Path("new.toml").read_text()
     assert "hf_secret" not in said and "boom" not in said and "Set HF_TOKEN" in said
+
+
+@pytest.mark.parametrize("name", ["a.sh", "a.bat", "a.ps1"])
+@pytest.mark.parametrize("mark", ["\\", "^", "`"])
+def test_lines_go_on_with_another_shells_mark_too(name, mark):
+    Path(name).write_text(f"accelerate launch {mark}\n{LORA} --seed 3 {mark}\n  --network_dim 8")
+    assert config_of(name).items() >= {"seed": 3, "rank": 8}.items()
+
+
+@pytest.mark.parametrize("encoding", ["gbk", "cp932", "utf-16", "utf-8-sig"])
+@pytest.mark.parametrize(("name", "comment"), [("a.ps1", "#"), ("a.bat", "rem")])
+def test_a_script_is_read_in_windows_encodings(name, comment, encoding):
+    # In Shift JIS, the second bytes of these are a backslash, a backtick and a caret.
+    text = f"{comment} ソチタ\r\npython {LORA} --network_dim 8 --training_comment ソチタ\r\n"
+    Path(name).write_bytes(text.encode(encoding))
+    assert config_of(name)["rank"] == 8
+
+
+def test_a_value_in_an_unknown_code_page_stops_it_until_it_is_given():
+    Path("a.bat").write_bytes(f"set DATA=D:/données\npython {LORA} --train_data_dir %DATA%".encode("cp1252"))
+    assert "--train_data_dir: its value is not UTF-8 text" in refusal("a.bat")
+    assert config_of("a.bat --train_data_dir mine")["train_data_dir"] == "mine"
