@@ -372,3 +372,15 @@ def test_keys_of_both_scripts_are_no_sign_of_a_lora_without_a_network_module():
     assert "whether it trains a LoRA or the whole model" in refusal(saved(both, "k.toml"))
     assert "rank" not in config_of("sdxl_train.py --config_file k.toml")
     assert "rank" in config_of(saved(both + 'network_module = "networks.lora"', "k.toml"))
+
+
+@pytest.mark.quick
+def test_the_cycles_in_lora_scripts_own_toml_never_reach_kohya():
+    text = 'network_dim = 8\nlr_scheduler = "cosine_with_restarts"\nlr_restart_cycles = 3'
+    assert config_of(saved(text, "k.toml"))["lr_num_cycles"] == 1
+
+
+@pytest.mark.quick
+def test_trying_the_optimizer_prints_nothing(capsys):
+    config_of(f"{LORA} --optimizer_type Prodigy --learning_rate 1 --optimizer_args weight_decay=0.1")
+    assert capsys.readouterr().out.startswith("Translated:")

@@ -231,3 +231,22 @@ def test_a_value_in_an_unknown_code_page_stops_it_until_it_is_given():
     Path("a.bat").write_bytes(f"set DATA=D:/données\npython {LORA} --train_data_dir %DATA%".encode("cp1252"))
     assert "--train_data_dir: its value is not UTF-8 text" in refusal("a.bat")
     assert config_of("a.bat --train_data_dir mine")["train_data_dir"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("flag", "content"),
+    [("--config_file", "seed = 1"), ("--dataset_config", '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "img"')],
+)
+def test_a_file_on_the_authors_machine_can_be_replaced_as_advised(flag, content):
+    Path("a.sh").write_text(f"python {LORA} {flag} /theirs/k.toml")
+    assert f"add {flag} FILE" in refusal("a.sh")
+    Path("k.toml").write_text(content)
+    assert config_of(f"a.sh {flag} k.toml")
+
+
+def test_a_script_that_is_switched_to_an_older_model_says_so():
+    text = "xl={}\nscript=train_network.py\n[ $xl == 1 ] && script=sdxl_train_network.py\npython sd/$script --seed 3"
+    Path("a.sh").write_text(text.format(0))
+    assert "set its variable for SDXL" in refusal("a.sh")
+    Path("a.sh").write_text(text.format(1))
+    assert config_of("a.sh")["seed"] == 3

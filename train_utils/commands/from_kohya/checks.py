@@ -1,6 +1,8 @@
 """Checking a translation by the rules of the run, so that a config that is written also starts."""
 
+import io
 import re
+from contextlib import redirect_stdout
 
 import torch
 
@@ -61,7 +63,8 @@ def _try_optimizer(opts: AdapterOptions, config: Config, report: Report) -> None
         return
     model = torch.nn.Linear(8, 2)
     try:
-        optimizer = make_optimizer(model.parameters(), opts, torch.device("cpu"))
+        with redirect_stdout(io.StringIO()):  # Prodigy prints its settings.
+            optimizer = make_optimizer(model.parameters(), opts, torch.device("cpu"))
         check_optimizer(model, optimizer, is_sharded=False, steps_singly=opts.full_bf16 or opts.fused_backward)
     except TrainingError as error:
         has_arguments = any("optimizer_args" in group.values for group in report.groups)

@@ -8,7 +8,7 @@ from ...dataset.listing import Listing
 from ...errors import TrainingError
 from ...files import check_path
 from ...options.subsets import subset_specs
-from .forms.kohya_files import read_dataset_config
+from .forms.kohya_files import NAME_A_COPY, read_dataset_config
 from .images import image_and_caption_options
 from .recipe import DatasetConfig, Table
 from .settings import Config, Settings
@@ -220,7 +220,8 @@ def data_options(flags: Settings, tables: DatasetConfig | None) -> Config:
         try:
             tables = read_dataset_config(check_path("--dataset_config", name), flags.report)
         except TrainingError as error:
-            flags.report.refuse(str(error), "dataset_config")
+            advice = f"; {NAME_A_COPY.format('--dataset_config')}" if isinstance(error.__cause__, OSError) else ""
+            flags.report.refuse(f"{error}{advice}", "dataset_config")
             return {}
     flags.ignore(["prior_loss_weight"], "without regularization images")
     config = _from_tables(tables, flags) if tables else _from_flags(flags)

@@ -12,12 +12,14 @@ from ..settings import Report, Settings
 
 FRONT_END_KEYS = {
     "kohya's script ignores it; the GUI has turned it into other settings": ["epoch", "noise_offset_type"],
+    "kohya's script ignores it, and reads lr_scheduler_num_cycles": ["lr_restart_cycles"],
     "only kohya's scripts for Stable Diffusion 1 and 2 read it": [
         "stop_text_encoder_training",
         "no_token_padding",
         "learning_rate_te",
     ],
 }
+NAME_A_COPY = "if you have it elsewhere, add {} FILE"  # Shared recipes name files by their authors' paths.
 TRAIN_TYPES = {"sdxl-lora": LORA_SCRIPT, "sdxl-finetune": FULL_SCRIPT}  # Of the lora-scripts front end.
 
 

@@ -1,5 +1,6 @@
 """From the translator's arguments to one recipe: a file, then `--config_file` over it, then the flags."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ..settings import Report, Unknown
 from ..verdicts import ONLY_FOR_A_LORA, ONLY_FOR_A_WHOLE_MODEL
 from . import recognition
 from .command import read_command, read_flags, split_words, without_line_ends
+from .kohya_files import NAME_A_COPY
 from .overrides import override_rivals, override_subsets
 from .shells import script_files
 
@@ -18,7 +20,10 @@ def _config_path(name: str) -> Path:
     if isinstance(name, Unknown):
         raise TrainingError(f"--config_file: {name.why}; give --config_file after the file's name", exit_code=2)
     has_suffix = name.lower().endswith(recognition.SUFFIXES)
-    return check_path("--config_file", name if has_suffix else f"{name}.toml")  # kohya adds the suffix too.
+    path = check_path("--config_file", name if has_suffix else f"{name}.toml")  # kohya adds the suffix too.
+    if not os.path.exists(path):
+        raise TrainingError(f"--config_file {path}: No such file or directory; {NAME_A_COPY.format('--config_file')}")
+    return path
 
 
 def _merged(lower: Recipe, upper: Recipe) -> Recipe:

@@ -4,11 +4,11 @@ import codecs
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from .....errors import TrainingError
-from ...recipe import Recipe
+from ...recipe import LORA_SCRIPT, Recipe
 from ...settings import Report, Unknown
 from ..command import read_command
 from .cmd import read_cmd
@@ -88,6 +88,12 @@ def _only_command(state: ScriptState) -> Command:
         why = [word.why for word in command.words if isinstance(word, Unknown)][:1]
         raise TrainingError(
             f"{state.path}, line {command.line}: the script's name is not known, since {''.join(why)}; {ADVICE}",
+            exit_code=2,
+        )
+    if any(PureWindowsPath(word).name == "train_network.py" for word in command.words):
+        raise TrainingError(
+            f"{state.path}, line {command.line}: 'train_network.py' is not translated, as it is for Stable Diffusion 1 "
+            f"and 2; in a copy of the file, set its variable for SDXL if it has one, or else name {LORA_SCRIPT}",
             exit_code=2,
         )
     return command
