@@ -250,3 +250,18 @@ def test_a_script_that_is_switched_to_an_older_model_says_so():
     assert "set its variable for SDXL" in refusal("a.sh")
     Path("a.sh").write_text(text.format(1))
     assert config_of("a.sh")["seed"] == 3
+
+
+@pytest.mark.parametrize(("size", "rank"), [("small", 2), ("large", 32), ("other", 8)])
+def test_powershell_assigns_what_an_if_gives(size, rank):
+    text = f"""$xl = 1; $size = '{size}'
+$script = if ($xl) {{ "{LORA}" }} else {{ "train_network.py" }}
+$rank = if ($size -eq 'small') {{ 2 }}
+elseif ($size -eq 'large') {{
+    32
+}} else {{ 8 }}
+$seed = if (Test-Path x) {{ 1 }} else {{ 2 }}
+python "./sd/$script" --network_dim $rank --seed $seed"""
+    Path("a.ps1").write_text(text)
+    assert "seed depends on a condition or loop up to line 7" in refusal("a.ps1")
+    assert config_of("a.ps1 --seed 5")["rank"] == rank

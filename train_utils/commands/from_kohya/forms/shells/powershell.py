@@ -26,6 +26,14 @@ EMPTY_LIST = re.compile(r"(\[|New-Object )[\w.]*List(\[\w+\])?(\]::new\(\)|\]@\(
 BLOCK_HEAD = re.compile(
     r"(if|elseif|else|try|finally|catch|switch|foreach|for|while|do|function)\b\s*(.*)", re.I | re.S
 )
+ARM = re.compile(
+    rf"(\s*(?:(?:else)?if\s*{PARENTHESES}|else)\s*\{{\s*)((?:{QUOTED}|{PARENTHESES}|[^{{}};|\n])++\s*\}})",
+    re.IGNORECASE,
+)
+CHOICE = re.compile(
+    rf"^[ \t]*({TYPES}(?:{VARIABLE})[ \t]*\+?=)[ \t]*(?=if\b)((?:{ARM.pattern})(?:(?=\s*else){ARM.pattern})*+)",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 class Number(str):
@@ -206,11 +214,20 @@ def _enter(head: re.Match[str] | None, earlier: Truth, state: ScriptState) -> No
         state.enter(None, may_repeat=keyword not in ("catch", "switch"))
 
 
+def _assigned_in_each_arm(choice: re.Match[str]) -> str:
+    """Spell `$x = if (c) { 1 } else { 2 }` as `if (c) { $x = 1 } else { $x = 2 }`, on the same lines."""
+    target, arms = choice[1], choice[2]
+    last_head = ARM.findall(arms)[-1][0]
+    if not re.match(r"\s*else\s*\{", last_head, re.IGNORECASE):  # Then the variable may get nothing.
+        return choice[0]
+    return ARM.sub(lambda arm: f"{arm[1]}{target} {arm[2]}", arms)
+
+
 def read_powershell(text: str, state: ScriptState) -> None:
     statement: list[Token] = []
     head = None  # Of the block that the next brace opens.
     earlier: Truth = None  # Whether an arm of the last `if` has run.
-    for token in tokens_in(text + "\n", TOKEN):
+    for token in tokens_in(CHOICE.sub(_assigned_in_each_arm, text) + "\n", TOKEN):
         goes_on = token.text == "\n" and bool(statement) and statement[-1].text.endswith((",", "+"))
         if goes_on:
             continue
