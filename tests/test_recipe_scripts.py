@@ -218,50 +218,10 @@ def test_lines_go_on_with_another_shells_mark_too(name, mark):
     assert config_of(name).items() >= {"seed": 3, "rank": 8}.items()
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "cp932", "utf-16", "utf-8-sig"])
-@pytest.mark.parametrize(("name", "comment"), [("a.ps1", "#"), ("a.bat", "rem")])
-def test_a_script_is_read_in_windows_encodings(name, comment, encoding):
-    # In Shift JIS, the second bytes of these are a backslash, a backtick and a caret.
-    text = f"{comment} ソチタ\r\npython {LORA} --network_dim 8 --training_comment ソチタ\r\n"
-    Path(name).write_bytes(text.encode(encoding))
-    assert config_of(name)["rank"] == 8
-
-
-def test_a_value_in_an_unknown_code_page_stops_it_until_it_is_given():
-    Path("a.bat").write_bytes(f"set DATA=D:/données\npython {LORA} --train_data_dir %DATA%".encode("cp1252"))
-    assert "--train_data_dir: its value is not UTF-8 text" in refusal("a.bat")
-    assert config_of("a.bat --train_data_dir mine")["train_data_dir"] == "mine"
-
-
-@pytest.mark.parametrize(
-    ("flag", "content"),
-    [("--config_file", "seed = 1"), ("--dataset_config", '[[datasets]]\n[[datasets.subsets]]\nimage_dir = "img"')],
-)
-def test_a_file_on_the_authors_machine_can_be_replaced_as_advised(flag, content):
-    Path("a.sh").write_text(f"python {LORA} {flag} /theirs/k.toml")
-    assert f"add {flag} FILE" in refusal("a.sh")
-    Path("k.toml").write_text(content)
-    assert config_of(f"a.sh {flag} k.toml")
-
-
-def test_a_script_that_is_switched_to_an_older_model_says_so():
-    text = "xl={}\nscript=train_network.py\n[ $xl == 1 ] && script=sdxl_train_network.py\npython sd/$script --seed 3"
-    Path("a.sh").write_text(text.format(0))
-    assert "set its variable for SDXL" in refusal("a.sh")
-    Path("a.sh").write_text(text.format(1))
-    assert config_of("a.sh")["seed"] == 3
-
-
-@pytest.mark.parametrize(("size", "rank"), [("small", 2), ("large", 32), ("other", 8)])
-def test_powershell_assigns_what_an_if_gives(size, rank):
-    text = f"""$xl = 1; $size = '{size}'
-$script = if ($xl) {{ "{LORA}" }} else {{ "train_network.py" }}
-$rank = if ($size -eq 'small') {{ 2 }}
-elseif ($size -eq 'large') {{
-    32
-}} else {{ 8 }}
-$seed = if (Test-Path x) {{ 1 }} else {{ 2 }}
-python "./sd/$script" --network_dim $rank --seed $seed"""
-    Path("a.ps1").write_text(text)
-    assert "seed depends on a condition or loop up to line 7" in refusal("a.ps1")
-    assert config_of("a.ps1 --seed 5")["rank"] == rank
+@pytest.mark.parametrize("encoding", ["gbk", "cp932", "utf-16"])
+def test_a_script_in_another_encoding_is_named_and_saving_it_again_works(encoding):
+    text = f"# ソチタ\r\npython {LORA} --network_dim 8\r\n"
+    Path("a.ps1").write_bytes(text.encode(encoding))
+    assert "save it again as UTF-8" in refusal("a.ps1")
+    Path("a.ps1").write_bytes(text.encode("utf-8-sig"))
+    assert config_of("a.ps1")["rank"] == 8

@@ -1,13 +1,12 @@
 """The recipe of a script that has one training command."""
 
-import codecs
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from .....errors import TrainingError
+from .....files import read_text
 from ...recipe import LORA_SCRIPT, Recipe
 from ...settings import Report, Unknown
 from ..command import read_command
@@ -23,41 +22,12 @@ SUFFIXES = (*READERS, ".txt")
 ADVICE = "give the command itself in place of the file"
 LINE_ENDS: dict[Reader, str] = {read_cmd: "^", read_powershell: "`", read_sh: "\\"}
 MARK_AHEAD_OF_MORE = re.compile(r"(?<=[ \t])([\\^`])[ \t]*\n(?=[ \t]*(?:--\w|\S+\.py\b))")
-UNREADABLE = "\N{REPLACEMENT CHARACTER}"
-
-
-def _decoded_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        # In GBK and Shift JIS, a character's second byte may look like ^, ` or a backslash.
-        return re.sub(rb"[\x80-\xff]+[\x40-\x7e]?", UNREADABLE.encode(), line).decode()
-
-
-def _read_in_any_encoding(path: Path) -> str:
-    """Windows' shells read UTF-16 or the machine's code page. That is not known, but few values need it."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise TrainingError(f"the recipe {path}: {error.strerror}") from error
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16", errors="replace").encode()
-    if b"\0" in content:
-        raise TrainingError(f"{path} is not UTF-8 text; save it again as UTF-8")
-    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
-    return "".join(f"{_decoded_line(line)}\n" for line in lines)
 
 
 def _with_own_line_ends(text: str, reader: Reader) -> str:
     """A command that was written for one shell is often shared under another's suffix."""
     own = LINE_ENDS[reader]
     return MARK_AHEAD_OF_MORE.sub(lambda mark: mark[0] if mark[1] == own else f"{own}\n", text)
-
-
-def _readable(value: Any, path: Path) -> Any:
-    if UNREADABLE not in str(value):
-        return value
-    return Unknown(path.name, f"its value is not UTF-8 text (save {path.name} again as UTF-8)")
 
 
 def _reader_for(path: Path, text: str) -> Reader:
@@ -109,14 +79,14 @@ def _located(name: str, folders: list[Path]) -> str:
 
 
 def read_script(path: Path, report: Report) -> Recipe:
-    text = _read_in_any_encoding(path)
+    text = read_text(path)
     state = ScriptState(path)
     reader = _reader_for(path, text)
     reader(_with_own_line_ends(text, reader), state)
     command = _only_command(state)
 
     recipe = read_command(command.words, report)
-    recipe.values = {name: _readable(value, path) for name, value in recipe.values.items()} | state.stray_flags
+    recipe.values |= state.stray_flags
     for name in recipe.values.keys() & {"config_file", "dataset_config"}:
         if not isinstance(recipe.values[name], Unknown):
             recipe.values[name] = _located(recipe.values[name], [command.folder, path.parent])

@@ -12,7 +12,7 @@ from ..command import FLAG
 Value = str | list[str]
 Truth = bool | None  # None if only running the script would tell.
 
-# Stands in a text for a part that is not known, and numbers the reason. A script that has a NUL is refused.
+# Stands in a text for a part that is not known, and numbers the reason. `read_text` refuses files that have a NUL.
 HOLE = re.compile("\0(\\d+)\0")
 TRAINING_SCRIPT = re.compile(r"(\w+_)?train(_network|_db|_control\w+|_textual_inversion\w*)?\.py|fine_tune\.py")
 PYTHON_OR_LAUNCHER = re.compile(r"(python[\d.]*|py|accelerate(-launch)?|torchrun|uv)(\.exe)?", re.IGNORECASE)
