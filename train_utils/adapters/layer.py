@@ -107,7 +107,7 @@ class AdapterLayer:
         if self.kind == "lora":
             up = part["lora_B"].flatten(1)
             down = part["lora_A"].flatten(1)
-        elif self.kind == "loha" and self.rank**2 < len(part["hada_w1_a"]):
+        elif self.kind == "loha" and self.rank**2 < min(len(part["hada_w1_a"]), part["hada_w1_b"].shape[1]):
             # Each direction of the one product is multiplied with each of the other.
             up = torch.einsum("oi,oj->oij", part["hada_w1_a"], part["hada_w2_a"]).flatten(1)
             down = torch.einsum("in,jn->ijn", part["hada_w1_b"], part["hada_w2_b"]).flatten(0, 1)

@@ -81,18 +81,22 @@ def _header(adapters: Sequence[AdapterReader]) -> dict[str, str]:
     return header
 
 
-def _change(place: Place, weight: float, layer: AdapterLayer, base: Base) -> Factors:
-    """What one adapter, at its weight, adds to the base model's weight."""
-    if layer.is_dora:  # It also rescales the base weight, so its change has full rank.
+def _changes(place: Place, terms: Terms, base: Base) -> list[Factors]:
+    """What the adapters, at their weights, add to the base model's weight."""
+    changes = [layer.factors().times(weight) for weight, layer in terms if layer.changes_weight and not layer.is_dora]
+    doras = [(weight, layer) for weight, layer in terms if layer.is_dora]
+    if doras:  # They also rescale the base weight, so their change has full rank.
         before = base.weight_for_dora(place)
-        change = layer.adapted(before) - before
-        return Factors.of_matrix(weight * change.reshape(len(change), -1))
-    return layer.factors().times(weight)
+        total = torch.zeros_like(before)
+        for weight, layer in doras:
+            total += weight * (layer.adapted(before) - before)
+        changes.append(Factors.of_matrix(total.reshape(len(total), -1)))
+    return changes
 
 
 def _sum(place: Place, terms: Terms, base: Base, limit: Limit, account: Account) -> AdapterLayer:
     shape = base.modules.shape(place)
-    changes = [_change(place, weight, layer, base) for weight, layer in terms if layer.changes_weight]
+    changes = _changes(place, terms, base)
     if not changes:
         result = AdapterLayer({}, alpha=1)
     elif len(shape) == 1:  # A norm's weight has no rank.
