@@ -2,7 +2,7 @@
 
 python -m benchmarks.lora_tool scratch --kohya sd-scripts --kohya_python sd-scripts/venv/bin/python
 
-The folder gets 22 GB of random models. kohya's extraction needs more than 16 GB of memory.
+The folder gets 15 GB of random models. kohya's extraction needs more than 16 GB of memory.
 """
 
 import argparse
