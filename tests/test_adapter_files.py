@@ -155,10 +155,12 @@ def test_a_form_that_peft_can_hold_is_continued_from_the_same_weights(form, data
 
 
 @pytest.mark.parametrize("form", NOT_IN_PEFT)
-def test_any_other_form_is_not_continued_and_the_message_says_why(form, data):
+def test_any_other_form_is_neither_continued_nor_written_for_diffusers(form, data):
     theirs = save("theirs.safetensors", NOT_IN_PEFT[form]())
     with pytest.raises(TrainingError, match=f"has {form}.*lora_tool merge"):
         train("lora", data, "out", f"--init_lora {theirs}")
+    with pytest.raises(TrainingError, match=f"diffusers has no layer for {form}"):
+        tool("convert", theirs, "out.safetensors", "--to", "diffusers")
 
 
 def test_what_comfyui_extracts_is_merged_and_sampled_whole(tmp_path, capsys):

@@ -83,6 +83,7 @@ class Modules:
     """A base model's modules that have a weight, to be found by any of their names. They need no values."""
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        self.models = models
         self.unet_config: Any = models["unet"].config
         self.by_place: dict[Place, Any] = {}
         self._by_name: dict[str, list[Place]] = {}

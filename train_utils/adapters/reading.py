@@ -168,10 +168,14 @@ class AdapterReader:
             layer.alpha = settings.alpha(place.module, layer.rank) if stored_alpha is None else stored_alpha
         else:
             layer.alpha = layer.rank
-        if layer.kind == "lokr" and not layer.is_low_rank:  # Written again, it has no alpha that readers would heed.
-            scale = settings.scale_without_rank(place.module)
-            if stored_alpha is not None:
-                scale = stored_alpha / len(parts["lokr_w1_b"]) if "lokr_w1_b" in parts else 1.0
+        if layer.kind == "lokr" and not layer.is_low_rank:
+            # Readers ignore alpha when both factors are whole, as they now are. So the first factor takes the scale.
+            if stored_alpha is None:
+                scale = settings.scale_without_rank(place.module)
+            elif "lokr_w1_b" in parts:
+                scale = stored_alpha / len(parts["lokr_w1_b"])
+            else:
+                scale = 1.0
             layer.tensors["lokr_w1"] = scale * layer.tensors["lokr_w1"]
 
         if MAGNITUDE in layer.tensors and DORA_MARK.items() <= stored.file.metadata.items():

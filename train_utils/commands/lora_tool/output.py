@@ -7,10 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...adapters.layer import INPUT_MAGNITUDE, MAGNITUDE, AdapterLayer, Place, has_peft_form
+from ...adapters.layer import INPUT_MAGNITUDE, MAGNITUDE, Adapter, AdapterLayer, Place
 from ...adapters.writing import Layers, write_diffusers, write_kohya
 from ...errors import TrainingError
 from ...export.whole_models import rounded
+from ...models.adapter_weights import what_peft_lacks
 from ...precision.manager import DTYPES
 from .base import Base
 
@@ -34,14 +35,29 @@ def _narrowed_if_exact(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _as_stored(place: Place, layer: AdapterLayer, dtype: torch.dtype, is_exact: bool) -> AdapterLayer:
+    in_dtype = rounded(layer.tensors, dtype, str(place))
     tensors = {}
     for part, tensor in layer.tensors.items():
         # A magnitude scales the base weight too, so its rounding would be large beside the update.
-        may_round = not is_exact and part not in MAGNITUDES
-        tensors[part] = (
-            rounded(layer.tensors, dtype, str(place))[part] if may_round else _narrowed_if_exact(tensor, dtype)
-        )
+        if is_exact or part in MAGNITUDES:
+            tensors[part] = _narrowed_if_exact(tensor, dtype)
+        else:
+            tensors[part] = in_dtype[part]
     return replace(layer, tensors=tensors)
+
+
+def _checked_for_diffusers(layers: Layers, base: Base) -> Iterator[tuple[Place, AdapterLayer]]:
+    """diffusers loads each component's layers as one peft adapter, so each must go with the component's first."""
+    firsts: Adapter = {}
+    for place, layer in layers:
+        own = {place.module: layer}
+        first = firsts.setdefault(place.component, own)
+        if feature := what_peft_lacks(base.modules.models[place.component], first | own):
+            raise TrainingError(
+                f"diffusers has no layer for {feature}. Write it --to kohya, or `merge` it into a model that "
+                "diffusers loads"
+            )
+        yield place, layer
 
 
 def write_adapter(
@@ -61,14 +77,9 @@ def write_adapter(
     def finished() -> Iterator[tuple[Place, AdapterLayer]]:
         for place, layer in layers:
             layer = _with_scale_for(args.to, place, layer, base)
-            if args.to == "diffusers" and not has_peft_form(layer.tensors):
-                raise TrainingError(
-                    f"diffusers has no layer for {place} with {', '.join(layer.tensors)}. Write it --to kohya, or "
-                    "`merge` it into a model that diffusers loads"
-                )
             yield place, _as_stored(place, layer, dtype, is_exact)
 
     if args.to == "diffusers":
-        write_diffusers(args.output, finished(), metadata)
+        write_diffusers(args.output, _checked_for_diffusers(finished(), base), metadata)
     else:
         write_kohya(args.output, finished(), base.modules.unet_config, metadata)
