@@ -8,6 +8,7 @@ from torch import Tensor
 from .layer import BIAS_DIFF, DIFF, INPUT_MAGNITUDE, MAGNITUDE, AdapterLayer, kind_of
 
 DORA_SCALE = "dora_scale"  # kohya's name for a magnitude over either axis.
+STORED_MAGNITUDES = (MAGNITUDE, DORA_SCALE)
 
 
 class Misfit(ValueError):
@@ -66,7 +67,7 @@ FORMS = {"lora": _lora, "loha": _loha, "lokr": _lokr, "full": _full}
 
 def _magnitude(parts: dict[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:
     """Take a DoRA's magnitudes. Under kohya's name they are shaped to broadcast, which tells their axis."""
-    stored_as = next((name for name in (MAGNITUDE, DORA_SCALE) if name in parts), None)
+    stored_as = next((name for name in STORED_MAGNITUDES if name in parts), None)
     if stored_as is None:
         return {}
     values = parts.pop(stored_as)
@@ -74,7 +75,9 @@ def _magnitude(parts: dict[str, Tensor], shape: torch.Size) -> dict[str, Tensor]
     ones = [1] * len(shape[2:])
     if is_over_inputs:
         return {INPUT_MAGNITUDE: values.reshape(1, shape[1], *ones)}
-    return {MAGNITUDE: values.reshape(1, shape[0], *ones) if ones else values.reshape(shape[0])}
+    is_convolution = bool(ones)
+    as_in_peft = (1, shape[0], *ones) if is_convolution else (shape[0],)
+    return {MAGNITUDE: values.reshape(as_in_peft)}
 
 
 def standard_tensors(stored: Mapping[str, Tensor], shape: torch.Size) -> dict[str, Tensor]:

@@ -142,7 +142,7 @@ class AdapterLayer:
         if self.comfyui_scale is not None:
             norms = _norms(weight, axis=0) + COMFYUI_EPSILON
             return self.comfyui_scale.view_as(norms) / norms
-        norms = _norms(updated, axis=0).clamp(min=torch.finfo(torch.float32).tiny)  # A row of zeros stays one.
+        norms = _norms(updated, axis=0).clamp(min=torch.finfo(torch.float32).tiny)  # So that a zero row gives no NaN.
         return self.tensors[MAGNITUDE].view_as(norms) / norms
 
     @torch.no_grad()

@@ -49,6 +49,10 @@ class Limit(NamedTuple):
     rank: int | None = None
     keep: float | None = None  # Of the update's squared norm.
 
+    @property
+    def is_set(self) -> bool:
+        return self.rank is not None or self.keep is not None
+
     def rank_for(self, energies: Tensor) -> int:
         """`energies` are the squared singular values, the largest first."""
         total = energies.sum()

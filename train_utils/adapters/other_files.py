@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from ..formats.side_models import side_kind, title_of, unsupported_control
+from ..formats.side_models import first_match, side_kind, title_of, unsupported_control
 from .names import split_key
 
 Shapes = Mapping[str, Sequence[int]]
@@ -36,8 +36,7 @@ def is_embedding(names: Collection[str]) -> bool:
 
 
 def _first_found(titles: Mapping[str, str], shapes: Shapes) -> str | None:
-    names = "\n".join(shapes).replace(".", "_")
-    return next((title for pattern, title in titles.items() if re.search(pattern, names, re.MULTILINE)), None)
+    return first_match([name.replace(".", "_") for name in shapes], titles)
 
 
 def _text_width(shapes: Shapes) -> int | None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 
 from ..console import counted, listed, warn
 from ..errors import TrainingError
-from .forms import Misfit, check_fits, standard_tensors
+from .forms import STORED_MAGNITUDES, Misfit, check_fits, standard_tensors
 from .layer import BIAS_DIFF, MAGNITUDE, Adapter, AdapterLayer, Place
 from .names import Modules, component_called, is_unused, split_key
 from .other_files import EMBEDDING_KEYS, what_it_is
@@ -97,12 +96,15 @@ class AdapterReader:
         if not places:
             raise Misfit("belong to no layer of this model")
         fitting = []
+        misfits = []
         for place in places:
-            with suppress(Misfit):
+            try:
                 self._check_fits(place, stored)
                 fitting.append(place)
+            except Misfit as misfit:
+                misfits.append(misfit)
         if not fitting:
-            self._check_fits(places[0], stored)  # For its message.
+            raise misfits[0]
         if len(fitting) > 1:
             raise Misfit("fit both text encoders; put the file in a folder named text_encoder or text_encoder_2")
         return fitting[0]
@@ -142,6 +144,10 @@ class AdapterReader:
             if part != "alpha"
         )
         return Counter(dtypes).most_common(1)[0][0]
+
+    @property
+    def has_dora(self) -> bool:
+        return any(part in STORED_MAGNITUDES for stored in self.layers.values() for part in stored.keys)
 
     @property
     def is_plain_lora(self) -> bool:

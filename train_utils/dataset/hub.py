@@ -196,9 +196,8 @@ def read_dataset(
                 inner = existing_folder(str(folder / opts.train_data_dir), "the data folder")
                 listing = Listing(inner, request.other_folders, request.subset_folders)
             return read_folder(listing, request)
-        if not (listing.images or has_tables(listing)) and _has_text_table(
-            listing
-        ):  # `datasets` would read the table alone.
+        has_image_data = listing.images or has_tables(listing)
+        if not has_image_data and _has_text_table(listing):  # `datasets` would read the table alone.
             refuse_packed(listing, f"{folder} holds no images")
     elif name.startswith((".", "/", "~")):
         raise TrainingError(f"--dataset_name {name}: no such folder")

@@ -28,7 +28,7 @@ from ..models.adapter_weights import (
     trained_adapters,
 )
 from ..models.peft_adapters import embedding_files
-from ..models.pretrained import read_config
+from ..models.weight_files import read_config
 from ..optimization import Updater
 from ..options.adapter import AdapterFlags
 from ..options.specs import optional_group

@@ -15,8 +15,8 @@ from ..files import atomic, write_text
 from ..formats import single_file
 from ..formats.header import model_spec
 from ..formats.tensor_stream import writing_tensors
-from ..models.pretrained import COMPONENTS, BaseModel, read_config
-from ..models.weight_files import LazyWeights
+from ..models.pretrained import COMPONENTS, BaseModel
+from ..models.weight_files import LazyWeights, read_config
 from ..private import torch_private
 
 PATH_KEY = re.compile(r".*name_or_path|.*_file")
@@ -36,7 +36,7 @@ def rounded(weights: Mapping[str, Tensor], dtype: torch.dtype | None, name: str)
         stored_dtype = dtype if dtype and weight.is_floating_point() else weight.dtype
         stored = weight.to(stored_dtype).cpu()
         # Many merges have NaN in CLIP-L's unused last layer. Only what the rounding spoils is a fault.
-        was_narrowed = stored_dtype == torch.float16 != weight.dtype
+        was_narrowed = stored_dtype == torch.float16 and weight.dtype != torch.float16
         if was_narrowed and not stored.isfinite().all() and weight.isfinite().all():
             raise TrainingError(f"the weights of {name} do not fit in fp16, so they are not written")
         return stored
@@ -71,8 +71,9 @@ def write_model(
     with writing_tensors(folder / name) as file:
         file.metadata |= metadata or {}
         for key, weight in rounded(part.weights, dtype, type(model).__name__).items():
-            lacks_level = is_clip and not key.startswith("text_")  # Every version of transformers reads it with one.
-            file.add({f"text_model.{key}" if lacks_level else key: weight})
+            if is_clip and not key.startswith("text_"):  # Every version of transformers reads names with this prefix.
+                key = f"text_model.{key}"
+            file.add({key: weight})
     config = json.loads((model.config if is_clip else model).to_json_string())
     if is_clip:
         config["dtype"] = "float32"

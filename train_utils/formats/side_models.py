@@ -40,7 +40,8 @@ def _has(names: Collection[str], pattern: str) -> bool:
     return any(map(re.compile(pattern).search, names))
 
 
-def _first_match(names: Collection[str], titles: Mapping[str, str]) -> str | None:
+def first_match(names: Collection[str], titles: Mapping[str, str]) -> str | None:
+    """The title of the first pattern that is found in any of the names."""
     return next((title for pattern, title in titles.items() if _has(names, pattern)), None)
 
 
@@ -60,7 +61,7 @@ def unsupported_control(names: Collection[str]) -> str | None:
     """What these tensors are, if they steer a model by an image in a way that neither class does."""
     if side_kind(names) and _has(names, LORA_FACTOR):
         return "a Control-LoRA"
-    return _first_match(names, UNSUPPORTED_CONTROLS)
+    return first_match(names, UNSUPPORTED_CONTROLS)
 
 
 def title_of(names: Collection[str]) -> str:
@@ -69,7 +70,7 @@ def title_of(names: Collection[str]) -> str:
         return title
     if kind := side_kind(names):
         return TITLES[kind]
-    return _first_match(names, OTHER_MODELS) or "another kind of model"
+    return first_match(names, OTHER_MODELS) or "another kind of model"
 
 
 class StoredNames:

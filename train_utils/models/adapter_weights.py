@@ -101,11 +101,8 @@ def fits_lora_files(model: Any, adapter_name: str) -> bool:
         if not parts:
             continue
         is_other_variant = not is_dora and adapter_name in getattr(layer, "lora_variant", ())
-        if (
-            is_other_variant
-            or not has_peft_form(parts)
-            or not isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d)
-        ):
+        is_plain_layer = isinstance(layer.get_base_layer(), nn.Linear | nn.Conv2d)
+        if is_other_variant or not is_plain_layer or not has_peft_form(parts):
             return False
         weights_in_layers += len(parts)
     return weights_in_layers == len(adapter_parameters(model, adapter_name))

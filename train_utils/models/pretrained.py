@@ -12,7 +12,6 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers import AutoencoderKL, ControlNetModel, T2IAdapter, UNet2DConditionModel
-from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor, nn
 
 from .. import ranks
@@ -38,7 +37,7 @@ from .objective import Objective
 from .side_configs import RGB, Host
 from .side_models import SideModel
 from .text import TextEncoders, Tokenizers
-from .weight_files import LazyWeights, folder_reader, read_config, remembered_hash, sha256_of
+from .weight_files import LazyWeights, building_skeleton, folder_reader, read_config, remembered_hash, sha256_of
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
@@ -406,8 +405,7 @@ class BaseModel:
 
 
 def _build_skeleton(component: str, config: Mapping[str, Any]) -> Any:
-    """It leaves the generator alone, so that initial weights do not depend on it."""
-    with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
+    with building_skeleton():
         if component in ("unet", "vae"):
             return (UNet2DConditionModel if component == "unet" else AutoencoderKL).from_config(config)
         kind = transformers.CLIPTextModel if component == "text_encoder" else transformers.CLIPTextModelWithProjection

@@ -4,9 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
-from accelerate import init_empty_weights
-from diffusers.models.modeling_utils import no_init_weights
 
 from ..console import counted, listed
 from ..errors import TrainingError, summary
@@ -14,7 +11,7 @@ from ..formats import quantized
 from ..formats.side_models import TITLES, SideKind, StoredNames, side_kind, title_of, unsupported_control
 from .locate import Repository
 from .side_configs import Config, Host, measured_config, misfit
-from .weight_files import folder_reader, read_config, shapes_in
+from .weight_files import building_skeleton, folder_reader, read_config, shapes_in
 
 CONFIG_FILE = "config.json"
 USUAL_STEM = "diffusion_pytorch_model"
@@ -42,8 +39,10 @@ class SideModel:
         self._check_kind()
         quantized.check_scheme(self._files[0], self._shapes)
 
-        self.config = config or measured_config(kind, self._shapes, host)
-        self._check_config(self.config)
+        if not config:
+            config = measured_config(kind, self._shapes, host)
+            self._check_config(config)
+        self.config = config
         self._stored_name = StoredNames(kind, self._shapes, host.unet)
         self._check_tensors()
 
@@ -101,7 +100,7 @@ class SideModel:
     def skeleton(self) -> Any:
         """The model without weights. It leaves the generator alone."""
         try:
-            with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
+            with building_skeleton():
                 return getattr(diffusers, self.kind).from_config(self.config)
         except (ValueError, TypeError, IndexError) as error:
             raise self._refusal(f"has a config that diffusers refuses: {summary(error)}") from error

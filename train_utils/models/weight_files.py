@@ -3,11 +3,13 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
+from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor
 
 from ..errors import TrainingError
@@ -37,6 +39,13 @@ class LazyWeights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+@contextmanager
+def building_skeleton() -> Iterator[None]:
+    """Inside it, a new model gets no weights. The generator is left alone, so initial weights do not depend on it."""
+    with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
+        yield
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -67,12 +67,11 @@ def _check_tucker(arguments: Settings, config: Config) -> None:
 
 
 def _uses_dora(arguments: Settings, kind: str) -> bool:
+    arguments.ignore(["wd_on_output"], "without dora_wd")
     if not arguments.switch("dora_wd"):
-        arguments.ignore(["wd_on_output"], "without dora_wd")
         return False
     if kind != "lora":
         arguments.refuse("dora_wd", "supported only with algo=lora or locon")
-        arguments.ignore(["wd_on_output"], "without dora_wd")
         return False
     if arguments.is_given("wd_on_output") and not arguments.switch("wd_on_output"):
         arguments.refuse("wd_on_output", "when off, it is not supported; DoRA learns each output's magnitude here")

@@ -8,6 +8,7 @@ from ...files import check_path
 from ...formats.header import Header
 from .kohya_networks import loha_or_lokr_options, lora_options
 from .lycoris import lycoris_options
+from .recipe import LORA_PLUS
 from .settings import Config, Settings
 
 MODULES: dict[str, Callable[[Settings, Settings, Config], Config]] = {
@@ -16,7 +17,6 @@ MODULES: dict[str, Callable[[Settings, Settings, Config], Config]] = {
     "networks.lokr": partial(loha_or_lokr_options, "lokr"),
     "lycoris.kohya": lycoris_options,
 }
-LORA_PLUS = ("loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio")
 SET_BY_THE_FILE = """
     rank conv_rank rank_pattern lora_alpha conv_alpha alpha_pattern lora_targets target_pattern exclude_pattern
     lokr_factor

@@ -26,6 +26,7 @@ FORK_VALUES = {
     "vae_custom_shift",
 }
 KNOWN_FLAGS = FLAGS | FORK_SWITCHES | FORK_VALUES
+LORA_PLUS = ("loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio")
 
 Table = dict[str, Any]
 

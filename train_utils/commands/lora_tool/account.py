@@ -11,6 +11,7 @@ from ...adapters.layer import Place
 from ...adapters.low_rank import Factors, Limit, Truncation
 from ...console import as_size, say
 from ...errors import TrainingError
+from ...models.pretrained import COMPONENTS, BaseModel
 
 
 def limit_of(args: argparse.Namespace, *, is_needed: bool = True) -> Limit:
@@ -26,6 +27,11 @@ def squared_norm(tensor: Tensor) -> float:
 def size_of(path: Path) -> int:
     files = path.rglob("*") if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def size_of_model(model: BaseModel) -> int:
+    files = {path for component in COMPONENTS for path in model.fetch(component)}  # One file may hold them all.
+    return sum(map(size_of, files))
 
 
 @dataclass

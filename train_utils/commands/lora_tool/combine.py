@@ -104,7 +104,7 @@ def _sum(place: Place, terms: Terms, base: Base, limit: Limit, account: Account)
         result = AdapterLayer({DIFF: (up @ down).flatten()}, alpha=1)
     else:
         factors = added(changes)
-        if limit != Limit():
+        if limit.is_set:
             factors = account.truncated(place, truncated(factors, limit))
         result = lora_layer(factors, shape, alpha=limit.rank or 1)
 
@@ -124,7 +124,7 @@ def combine(args: argparse.Namespace) -> None:
     for weight, location in zip(weights, locations, strict=True):
         say(f"{weight:8.4g} x {location}")
         warn_of_unused_embeddings(str(location), (), "is not part of the result; load it beside that")
-    is_exact = limit == Limit()
+    is_exact = not limit.is_set
     if is_exact and not all(adapter.is_plain_lora for adapter in adapters):
         warn("an exact sum of other kinds than plain LoRA can be larger than the model itself; --rank keeps it small")
 

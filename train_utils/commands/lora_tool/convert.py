@@ -2,8 +2,6 @@
 
 import argparse
 
-from ...adapters.forms import DORA_SCALE
-from ...adapters.layer import MAGNITUDE
 from ...console import listed, progress, say
 from ...formats.shareable import private_entries, shareable_settings
 from ...models.peft_adapters import warn_of_unused_embeddings
@@ -22,8 +20,7 @@ def convert(args: argparse.Namespace) -> None:
 
     layers = progress(adapter, "Converting", unit="layer", delay=2)
     write_adapter(args, base, layers, shareable_settings(adapter.metadata), adapter.dtype, is_exact=True)
-    is_dora = any(stored.keys.keys() & {DORA_SCALE, MAGNITUDE} for stored in adapter.layers.values())
-    if is_dora:
+    if adapter.has_dora:
         say(f"Programs read a DoRA's scales differently. These give its trained weights in {READERS[args.to]}.")
     if private := private_entries(adapter.metadata, adapter.location):
         say(f"Left out of the header: {listed(list(private), 8)}.")

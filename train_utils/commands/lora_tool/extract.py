@@ -14,7 +14,7 @@ from ...adapters.stored import ADAPTED_COMPONENTS
 from ...console import counted, progress, say
 from ...errors import TrainingError
 from ...models.pretrained import COMPONENTS, BaseModel
-from .account import Account, limit_of, size_of, squared_norm
+from .account import Account, limit_of, size_of_model, squared_norm
 from .base import Base, open_model, place_of
 from .output import write_adapter
 
@@ -113,5 +113,4 @@ def extract(args: argparse.Namespace) -> None:
         account.energy += not_held
         account.lost += not_held
         say(f"Norms, biases and embeddings are {not_held / account.energy:.2%} of the update, and count as lost.")
-    files = {path for component in COMPONENTS for path in tuned.fetch(component)}
-    account.report(args.output, sum(map(size_of, files)))
+    account.report(args.output, size_of_model(tuned))

@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from ...adapters.forms import DORA_SCALE
-from ...adapters.layer import KIND_TITLES, MAGNITUDE, PARTS_WITH_A_RANK, Place, kind_of
+from ...adapters.forms import STORED_MAGNITUDES
+from ...adapters.layer import KIND_TITLES, PARTS_WITH_A_RANK, Place, kind_of
 from ...adapters.names import split_key
 from ...adapters.other_files import what_it_is
 from ...adapters.reading import AdapterReader, adapter_files
@@ -53,7 +53,7 @@ def _modules_in(files: Sequence[StoredTensors]) -> list[StoredShapes]:
 
 def _kind(parts: StoredShapes) -> str:
     title = KIND_TITLES[kind_of(parts)]
-    if not parts.keys() & {MAGNITUDE, DORA_SCALE}:
+    if parts.keys().isdisjoint(STORED_MAGNITUDES):
         return title
     return "DoRA" if title == "LoRA" else f"{title} with DoRA"
 
@@ -100,14 +100,20 @@ def _commonest_tags(header: Mapping[str, str]) -> str:
     return ""
 
 
-def _print(title: str, entries: Mapping[str, str]) -> None:
-    if title and entries:
-        say(f"\n{title}")
+def _print_entries(entries: Mapping[str, str], longest: int | None = None) -> None:
     for name, value in entries.items():
-        one_line = " ".join(f"{name}: {value}".split())  # A header may come from anyone, and must not fake our lines.
-        shown = one_line if len(one_line) <= LONGEST_VALUE or not title else f"{one_line[:LONGEST_VALUE]}..."
-        if value:
-            say(textwrap.fill(shown, 118, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False))
+        if not value:
+            continue
+        line = " ".join(f"{name}: {value}".split())  # A header may come from anyone, and must not fake our lines.
+        if longest and len(line) > longest:
+            line = f"{line[:longest]}..."
+        say(textwrap.fill(line, 118, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False))
+
+
+def _print_from_header(title: str, entries: Mapping[str, str]) -> None:
+    if entries:
+        say(f"\n{title}")
+        _print_entries(entries, LONGEST_VALUE)
 
 
 def inspect(args: argparse.Namespace) -> None:
@@ -126,12 +132,12 @@ def inspect(args: argparse.Namespace) -> None:
         "Embeddings in it": listed([word for file in files for word in file.bundled_words]),
         "Embeddings beside it": listed([path.name for path in embeddings_beside(files[0].path.parent)]),
     }
-    _print("", facts)
+    _print_entries(facts)
 
     settings = {key: value for key, value in sorted(shareable_settings(header).items()) if value != "None"}
-    _print("Recorded settings:", settings)
+    _print_from_header("Recorded settings:", settings)
     private = private_entries(header, files[0].path)
-    _print("Also in its header, where captions, paths, names and dates may be:", private)
+    _print_from_header("Also in its header, where captions, paths, names and dates may be:", private)
     if private and "Model" in facts:  # Only then can it be converted.
         say("`python -m train_utils.lora_tool convert IN OUT` writes the adapter without those.")
     if not private:

@@ -14,10 +14,10 @@ from ...export.whole_models import Part, write_pipeline, write_single_file
 from ...files import atomic
 from ...formats.shareable import shareable_settings
 from ...models.peft_adapters import modules_of, warn_of_unused_embeddings
-from ...models.pretrained import COMPONENTS, BaseModel
+from ...models.pretrained import BaseModel
 from ...models.weight_files import LazyWeights
 from ...precision.manager import DTYPES
-from .account import Account, size_of, squared_norm
+from .account import Account, size_of_model, squared_norm
 from .base import Base, place_of
 
 PIPELINES = {8: "StableDiffusionXLInstructPix2PixPipeline", 9: "StableDiffusionXLInpaintPipeline"}  # By input channels.
@@ -33,9 +33,7 @@ class Merging:
         self.dtype = dtype
         self.account = Account()
 
-    def part(self, component: str, bar: tqdm) -> Part:
-        weights = self.model.weights(component)
-
+    def part(self, component: str, weights: LazyWeights, bar: tqdm) -> Part:
         def merged(key: str) -> Tensor:
             bar.update()
             return self._merged(component, key, weights[key])
@@ -52,7 +50,8 @@ class Merging:
         # A weak adapter can vanish in the rounding of the model's far larger weights.
         energy = squared_norm(after - before)
         if math.isfinite(energy):  # Many merges have NaN in CLIP-L's unused last layer.
-            self.account.add(place, energy, min(squared_norm(after.to(self.dtype) - after), energy))
+            rounding_error = squared_norm(after.to(self.dtype) - after)
+            self.account.add(place, energy, lost=min(rounding_error, energy))
         return after
 
 
@@ -88,14 +87,14 @@ def merge(args: argparse.Namespace) -> None:
     dtype = DTYPES[args.save_precision or ("fp16" if is_one_file else "fp32")]
     merging = Merging(model, adapter, args.strength, dtype)
     components = dict.fromkeys(place.component for place in adapter.layers)
-    tensor_count = sum(len(model.weights(component)) for component in components)
+    weights = {component: model.weights(component) for component in components}
+    tensor_count = sum(map(len, weights.values()))
     with progress(None, "Merging", total=tensor_count, unit="tensor", delay=2) as bar:
-        parts = {component: merging.part(component, bar) for component in components}
+        parts = {component: merging.part(component, weights[component], bar) for component in components}
         if is_one_file:
             write_single_file(args.output, model, parts, {}, dtype)
         else:
             pipeline_class = PIPELINES.get(model.configs["unet"]["in_channels"], "StableDiffusionXLPipeline")
             with atomic(args.output.resolve()) as folder:
                 write_pipeline(folder, model, parts, pipeline_class, dtype)
-    files = {path for component in COMPONENTS for path in model.fetch(component)}
-    merging.account.report(args.output, sum(map(size_of, files)))
+    merging.account.report(args.output, size_of_model(model))

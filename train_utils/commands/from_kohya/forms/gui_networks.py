@@ -1,11 +1,10 @@
 """The GUI's `LoRA_type`, as kohya's network module and its arguments."""
 
-from ..recipe import Table
+from ..recipe import LORA_PLUS, Table
 from ..settings import Settings
 
 DROPOUTS = ["rank_dropout", "module_dropout"]
 CONVOLUTIONS = ["conv_dim", "conv_alpha"]
-LORA_PLUS = ["loraplus_lr_ratio", "loraplus_unet_lr_ratio", "loraplus_text_encoder_lr_ratio"]
 BLOCK_RATES = ["down_lr_weight", "mid_lr_weight", "up_lr_weight", "block_lr_zero_threshold"]
 BLOCK_RANKS = ["block_dims", "block_alphas", "conv_block_dims", "conv_block_alphas"]
 LYCORIS = [*CONVOLUTIONS, "use_tucker", "use_scalar", "bypass_mode", "dora_wd", "rank_dropout_scale", "train_norm"]
