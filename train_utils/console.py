@@ -63,6 +63,13 @@ def as_size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
+def as_duration(seconds: float) -> str:
+    for unit, unit_seconds in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:.0f} {unit}"
+    return counted(round(seconds), "second")
+
+
 def shell_command(words: Sequence[str]) -> str:
     """To paste into this system's shell. Double quotes are the only ones that both cmd and PowerShell read."""
     if platform.system() != "Windows":

@@ -72,6 +72,8 @@ class Outputs:
         self.checkpoints.save_if_due(step, held_out_loss)
         self.snapshots.save_if_due(step)
         self.validation.sample_if_due(step)
+        if self.run.opts.stop_when_done and self.run.ends_early(step):  # Only this step's scores have told.
+            self.checkpoints.save_if_due(step)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
@@ -114,6 +114,15 @@ def gather(value: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(values, value, group=_host_group())
     return values
+
+
+def from_main(find: Callable[[], T]) -> T:
+    """What `find` returns in the first process, which alone calls it. Every rank must call this."""
+    found = []
+    with together(Exception):
+        if is_main():
+            found.append(find())
+    return gather(found)[0][0]
 
 
 def my_share(items: Sequence[T]) -> Sequence[T]:

@@ -27,7 +27,7 @@ from torch import Tensor
 from .adapters.stored import KOHYA_FILE, LORA_FILE, PEFT_FOLDER
 from .console import advice_for, clear_errors, say
 from .errors import TrainingError, summary
-from .evaluation.validation_images import image_path
+from .evaluation.validation_images import image_name
 from .export.card import loading_code
 from .export.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 from .formats.checkpoint import Checkpoint
@@ -223,7 +223,7 @@ def _check_resuming(unbroken: Path, resumed: Path) -> None:
 
 
 def _last_image(folder: Path) -> Path:
-    return image_path(folder, LAST_STEP, prompt=0, number=0)
+    return folder / image_name(LAST_STEP, prompt=0, number=0)
 
 
 def _check_image(folder: Path) -> None:

@@ -11,7 +11,8 @@ from ..files import hash_values
 from ..models import BaseModel
 from ..options import TrainOptions, refuse_if
 from ..options.effects import warn_of_no_effect
-from .training_data import TrainingData, ValidationInputs
+from .sample_prompts import ValidationInputs
+from .training_data import TrainingData
 
 NEED_IMAGES = ("train_data_dir", "dataset_name", "subsets", "mask_data_dir", "score")
 WITHOUT_EFFECT = """

@@ -59,20 +59,16 @@ from ..options.specs import optional_group, specs_of
 from ..options.subsets import largest_side
 from ..precision.devices import longest_reduction
 from ..sampling.prompts import (
-    Prompt,
-    ValidationInput,
     encode_images,
     fill_columns,
-    inputs_from_flags,
-    prepare_prompts,
 )
 from .order import Order, cut_into_batches
+from .sample_prompts import PromptSource, ValidationInputs
 
 COLUMN_FLAGS = ("image_column", "caption_column")
 HELD_OUT_SAMPLES = 32  # A small held-out split is seen several times, each at another fixed noise and timestep.
 
 LoadedStep = list[tuple[list[LoadedSample], float]]  # Its batches, each with a sample's share in the loss.
-ValidationInputs = Sequence[ValidationInput] | Callable[[list[ValidationInput]], Sequence[ValidationInput]]
 
 
 class TrainingData:
@@ -139,7 +135,8 @@ class TrainingData:
         size_multiple = math.lcm(base.latent_stride, size_multiple)
         self._buckets = [Buckets(subset, size_multiple) for subset in options.by_subset()]
         self.buckets = self._buckets[0].sizes
-        self.prompts = self._validation_prompts(validation_inputs, size_multiple)
+        self._prompt_source = PromptSource(options, base, specs, self.buckets, size_multiple, validation_inputs)
+        self.prompts = self._prompt_source.read()
 
         # The examples.
         self._found = self._find(paired, prefers_instance_prompt)
@@ -153,6 +150,8 @@ class TrainingData:
         # Their order, and the run's length.
         self.streams: dict[str, tuple[list[Example], Order]] = {}
         self._split_and_order(choose_held_out(self._subject, options))
+        if options.score and not self.prompts:
+            self.prompts = self._prompt_source.for_subject(self.trigger, list(self.captions()))
         fill_columns(self.prompts, self.all_examples)
         self.total_steps = self._length()
         self._next_step: int | None = None
@@ -162,22 +161,23 @@ class TrainingData:
         per_rank = self.samples_per_step // ranks.count()
         state_cpu_time(base, self.resolution, self.total_steps, per_rank, options.validation_inference_steps)
 
-    def _validation_prompts(self, given: ValidationInputs | None, size_multiple: int) -> list[Prompt]:
-        opts = self.opts
-        specs = self.loader.specs
-        inputs: Sequence[ValidationInput]
-        if not opts.num_validation_images:
-            inputs = []
-        elif given is None:
-            inputs = inputs_from_flags(opts, specs, size_multiple)
-        elif callable(given):
-            inputs = given(inputs_from_flags(opts, specs, size_multiple))
-        else:
-            inputs = given
-        prompts = prepare_prompts(inputs, opts, specs, self.buckets, size_multiple, self.base.schedule)
-        if opts.score and not prompts:
-            raise TrainingError("--score judges sample images, so it needs a --validation_prompt", on_every_rank=True)
-        return prompts
+    def read_prompts_again(self) -> bool:
+        """Take in a changed file of validation prompts, and say whether there was one. Every rank must call it."""
+        prompts = self._prompt_source.read_if_changed()
+        if prompts is None:
+            return False
+        say("The file of prompts has changed.")
+        fill_columns(prompts, self.all_examples)
+        try:
+            if not self.trains_text:
+                self.encodings.fill_text(pair for prompt in prompts for pair in prompt.texts(self.tokenizers))
+            for prompt in prompts:
+                encode_images(prompt, self.loader.specs, self.encodings)
+        finally:  # Training needs the memory back. What it uses itself loads again.
+            self.encodings.release("text_encoders")
+            self.encodings.release("vae")
+        self.prompts[:] = prompts  # The scorer and the report hold this list.
+        return True
 
     def _check_column(self, name: str) -> None:
         limits = self.numeric_columns if isinstance(self.numeric_columns, Mapping) else {}
@@ -527,11 +527,15 @@ class TrainingData:
         for number, (loaded, share) in enumerate(batches, 1):
             yield self._collate(loaded, share=share, is_last=number == len(batches))
 
+    @property
+    def held_out_repeats(self) -> int:
+        return math.ceil(HELD_OUT_SAMPLES / max(1, len(self.held_out)))
+
     def held_out_batches(self) -> Iterator[Batch]:
         """This rank's share of the held-out split, with the same randomness every time."""
         samples = []
         for index, example in enumerate(self.held_out):
-            for repeat in range(math.ceil(HELD_OUT_SAMPLES / len(self.held_out))):
+            for repeat in range(self.held_out_repeats):
                 place = (self.opts.seed, "held out", index, repeat)
                 samples.append(Sample(example, self.bucket_of(example), place, augmented=False))
         batches = cut_into_batches(samples, self.loader.batch_kind, self.opts.train_batch_size)

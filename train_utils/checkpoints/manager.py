@@ -239,7 +239,7 @@ class Checkpoints:
         if is_best:
             self.best = {"step": step, "loss": held_out_loss}
         every = self.opts.checkpointing_steps
-        is_last = step == self.total_steps
+        is_last = self.run.ends_early(step) or step == self.total_steps
         is_stopping = self.run.is_stopping(step)
         is_due = bool(every) and (step % every == 0 or is_last or is_best)
         try:

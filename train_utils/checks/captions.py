@@ -21,7 +21,7 @@ CHOICE = re.compile(r"\{[^{}|]+\|[^{}]+\}")
 FILLER_WORDS = {"a", "an", "the", "of", "in", "photo", "picture", "image"}  # As in "a photo of sks dog".
 
 
-def _subject_words(prompt: str) -> list[str]:
+def subject_words(prompt: str) -> list[str]:
     """Pick the words that name the subject, without the punctuation between them."""
     words = [word.strip(".") for word in composed(prompt).replace(",", " ").split()]
     return [word for word in words if word and word.lower() not in FILLER_WORDS]
@@ -33,7 +33,7 @@ def check_trigger_is_trained(subject: Sequence[Example], loader: Loader, opts: T
     An image's caption replaces that prompt, and people still expect the prompt to call up their subject.
     """
     by_subset = opts.by_subset()
-    wanted = [_subject_words(subset.instance_prompt or "") for subset in by_subset]
+    wanted = [subject_words(subset.instance_prompt or "") for subset in by_subset]
     lacking = defaultdict(list)  # The names of the images, by the prompt that their captions lack.
     for example in subject:
         words = wanted[example.subset]

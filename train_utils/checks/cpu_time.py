@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..console import say, warn
+from ..console import as_duration, say, warn
 from ..models.pretrained import BaseModel
 from ..precision.manager import dtype_name
 from ..speed.quantization import frozen_linear
@@ -41,13 +41,6 @@ def forward_flops(unet: Any, side: int) -> int:
     return counter.get_total_flops()
 
 
-def _duration(seconds: float) -> str:
-    for unit, unit_seconds in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * unit_seconds:
-            return f"{seconds / unit_seconds:.0f} {unit}"
-    return f"{seconds:.0f} seconds"
-
-
 def state_cpu_time(base: BaseModel, resolution: int, steps: int, images_per_step: int, inference_steps: int) -> None:
     if base.device.type != "cpu" or base.weight_count("unet") < REAL_SIZE:
         return
@@ -57,9 +50,9 @@ def state_cpu_time(base: BaseModel, resolution: int, steps: int, images_per_step
     forward_seconds = flops / (SHARE_OF_RATE * rate)
     step_seconds = FORWARDS_IN_A_STEP * forward_seconds * images_per_step
     say(
-        f"This model is training on the CPU. Expect roughly {_duration(step_seconds)} a step and "
-        f"{_duration(steps * step_seconds)} for {steps} steps, or half as much again if all weights are trained, and "
-        f"{_duration(2 * inference_steps * forward_seconds)} for each validation or class image."
+        f"This model is training on the CPU. Expect roughly {as_duration(step_seconds)} a step and "
+        f"{as_duration(steps * step_seconds)} for {steps} steps, or half as much again if all weights are trained, and "
+        f"{as_duration(2 * inference_steps * forward_seconds)} for each validation or class image."
     )
     if dtype == torch.float32:
         return

@@ -54,6 +54,12 @@ def _samplers_for(config: Config) -> Mapping[str, Sampler]:
     return FLOW_SAMPLERS if prediction_type_of(config) == "flow" else SAMPLERS
 
 
+def draft_sampler(name: str | None, config: Config) -> str | None:
+    """The sampler for a quick stand-in of an image by the sampler `name`. A distilled or EDM model keeps its own."""
+    is_distilled = title_of(name, config) == SAMPLERS["lcm"].title
+    return name if is_distilled or not _samplers_for(config) else "dpmpp_2m"
+
+
 def _sampler(name: str, config: Config) -> Sampler:
     samplers = _samplers_for(config)
     if not samplers:

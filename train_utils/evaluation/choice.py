@@ -1,34 +1,33 @@
-"""Which weights to take: the most like the training images, short of copying them, if the scores can tell."""
+"""Which weights to take: those that show the subject as prompted, short of copying, if the scores can tell."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-from torch import Tensor
 
 from ..console import counted
 from ..files import write_text
 from ..run.record import CHOICE_FILE
 from .comparison import Column
-from .scores import LEAST_FOR_A_COPY, References, Scores
+from .merit import Ranking, novelty
 
 FEWEST_IMAGES = 4
+IF_NOTHING_IS_LEARNT = (
+    "Check that the prompts have the captions' trigger word. Then double --learning_rate or --max_train_steps."
+)
+IF_OVERTRAINED = "Halve --learning_rate, and use photos with more varied backgrounds and captions that name them."
 
 
 @dataclass(frozen=True)
 class Choice:
     column: Column
-    is_recommended: bool  # Otherwise it is the last, for want of evidence.
+    is_recommended: bool  # Otherwise it is only the one to begin with, for want of evidence.
     reason: str
 
     def sentence(self, file: str | None) -> str:
         """Word the choice for the user, calling the weights `file`."""
         if self.is_recommended:
             return f"Recommended: {file} ({self.column.label}). {self.reason}"
-        return (
-            f"{self.reason} Until you have compared the images yourself, take the last: {file} ({self.column.label})."
-        )
+        return f"{self.reason} Until you have compared the images yourself, take {file} ({self.column.label})."
 
     def __str__(self) -> str:
         return self.sentence(self.column.file)
@@ -46,67 +45,69 @@ class Choice:
         write_text(folder / CHOICE_FILE, json.dumps(record, indent=1) + "\n")
 
 
-def novelty(scores: Scores, references: References) -> Tensor:
-    """Score each image from 1 (new) to 0 (the same as a training image, or as another seed's image).
-
-    novelty = (1 - closest) / (1 - usual), clamped to [0, 1]. `closest` is the image's highest cosine with any of those
-    images. `usual` is the cosine between a typical training image and its nearest neighbour, clamped to [0.9, 0.99].
-    """
-    closest = scores.copying.maximum(scores.repetition)
-    usual = min(0.99, max(LEAST_FOR_A_COPY, references.nearness or 0))
-    return ((1 - closest) / (1 - usual)).clamp(0, 1)
-
-
-def merit(scores: Scores, references: References) -> Tensor:
-    """Score each image by likeness * novelty. Likeness is capped at that of the training images to each other."""
-    likeness = scores.likeness.clamp(max=references.likeness or 1.0)
-    return (likeness * novelty(scores, references)).flatten()
-
-
-def beats(first: Tensor, second: Tensor) -> bool:
-    """Whether `first` is higher by a one-sided t-test at 97.5%, which pairs the images of one prompt and seed."""
-    gains = first - second
-    degrees_of_freedom = len(first) - 1
-    t_quantile = 1.96 + 2.4 / degrees_of_freedom + 3.8 / degrees_of_freedom**2  # Student's, to within 1%.
-    return bool(gains.mean() > t_quantile * gains.std() / len(gains) ** 0.5)
-
-
-def _describe(scores: Scores, references: References) -> str:
-    repeats = int((novelty(scores, references) < 1).sum())
+def _describe(ranking: Ranking, column: Column) -> str:
+    scores = ranking.scores[column]
+    means = scores.means()
+    following = f" and prompt following {means['prompt_following']:.2f}" if "prompt_following" in means else ""
+    repeats = int((novelty(scores, ranking.references) < 1).sum())
     return (
-        f"likeness {scores.likeness.mean():.2f}, with {repeats} of {scores.likeness.numel()} images unusually near "
-        "a training image or another seed's"
+        f"likeness {means['likeness']:.2f}{following}, with {repeats} of {scores.likeness.numel()} images unusually "
+        "near a training image or another seed's"
     )
 
 
-def choose(scores: Mapping[Column, Scores], references: References) -> Choice | None:
-    """Choose among the weights that were kept, or return None if there are none yet."""
-    candidates = [column for column in scores if column.file and not column.is_base]
-    if not candidates:
-        return None
-    merits = {column: merit(scores[column], references) for column in scores}
-    last = candidates[-1]
-    top = max(reversed(candidates), key=lambda column: merits[column].mean().item())  # The later one wins a tie.
-    base = next((column for column in scores if column.is_base), None)
-    of_last = _describe(scores[last], references)
+def _nothing_learnt(ranking: Ranking, base: Column, last: Column) -> Choice:
+    before = ranking.scores[base].likeness.mean()
+    highest = max(ranking.scores[column].likeness.mean() for column in ranking.candidates)
+    reason = (
+        f"Nothing was learnt that the scores can see: likeness is {before:.2f} for the {base.label}, and at most "
+        f"{highest:.2f} after training. {IF_NOTHING_IS_LEARNT}"
+    )
+    return Choice(last, False, reason)
 
-    image_count = len(merits[last])
+
+def _within_a_run(ranking: Ranking, top: Column) -> Choice:
+    *earlier, last = ranking.candidates
+    of_last = _describe(ranking, last)
+    if ranking.beats(top, last):
+        return Choice(top, True, f"It has {_describe(ranking, top)}; the last has {of_last}.")
+    if top == last and any(ranking.beats(last, column) for column in earlier):
+        return Choice(last, True, f"The last scores highest: {of_last}.")
+    return Choice(last, False, f"The scores are too close to name a best one; the last has {of_last}.")
+
+
+def _among_runs(ranking: Ranking, top: Column) -> Choice:
+    """Runs have no order, so the best must beat the best of the other runs."""
+    second = ranking.leader([column for column in ranking.candidates if column.run != top.run])
+    assert second
+    both = f"has {_describe(ranking, top)}; {second.label} has {_describe(ranking, second)}."
+    if ranking.beats(top, second):
+        return Choice(top, True, f"It {both}")
+    return Choice(top, False, f"The scores are too close to name a best run. {top.label} {both}")
+
+
+def choose(ranking: Ranking) -> Choice | None:
+    """Choose among the weights that were kept, or return None if there are none yet."""
+    top = ranking.leader()
+    if top is None:
+        return None
+    base = ranking.base
+    last = ranking.candidates[-1]
+
+    image_count = ranking.scores[top].likeness.numel()
     if image_count < FEWEST_IMAGES:
         reason = (
             f"The scores cannot choose from {counted(image_count, 'image')} for each set of weights; it takes "
             f"{FEWEST_IMAGES}, so ask for more images or prompts."
         )
         return Choice(last, False, reason)
-    if base and not beats(merits[top], merits[base]):
-        before = scores[base].likeness.mean()
-        after = scores[last].likeness.mean()
+    if base and not any(map(ranking.has_learnt, ranking.candidates)):
+        return _nothing_learnt(ranking, base, last)
+    if base and ranking.gains(top, over=base).mean() <= 0:
         reason = (
-            f"The images are not clearly more like yours than those of the {base.label}: likeness went from "
-            f"{before:.2f} to {after:.2f}. If they do not show your subject, train for longer or at a higher rate."
+            "The subject was learnt, but only by weights that ignore their prompts or repeat themselves; the best "
+            f"have {_describe(ranking, top)}. {IF_OVERTRAINED}"
         )
-        return Choice(last, False, reason)
-    if beats(merits[top], merits[last]):
-        return Choice(top, True, f"It has {_describe(scores[top], references)}; the last has {of_last}.")
-    if top == last and any(beats(merits[last], merits[column]) for column in candidates[:-1]):
-        return Choice(last, True, f"The last scores highest: {of_last}.")
-    return Choice(last, False, f"The scores are too close to name a best one; the last has {of_last}.")
+        return Choice(top, False, reason)
+    has_several_runs = len({column.run for column in ranking.candidates}) > 1
+    return _among_runs(ranking, top) if has_several_runs else _within_a_run(ranking, top)

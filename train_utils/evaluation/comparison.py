@@ -13,11 +13,13 @@ class Column:
     """One set of weights. In a list of them, the base model's comes first and the most trained last."""
 
     label: str
-    images: tuple[tuple[Path, ...], ...]  # By prompt and seed. After resuming with other prompts, some are missing.
+    images: tuple[tuple[Path, ...], ...]  # By prompt and seed. Those that were not sampled have no file.
+    full_images: tuple[tuple[Path, ...], ...] = ()  # The same, where `images` are drafts.
     step: int | None = None
     file: str | None = None  # Its weights, if they were kept.
     strength: float | None = None  # If it was chosen.
     is_base: bool = False
+    run: str | None = None
 
     @property
     def file_name(self) -> str | None:

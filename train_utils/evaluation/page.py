@@ -20,6 +20,7 @@ from ..sampling.prompts import Prompt
 from .charts import chart
 from .choice import Choice, choose
 from .comparison import Column
+from .merit import Ranking
 from .scorer import Scorer
 from .scores import References, Scores
 
@@ -28,7 +29,7 @@ THUMBNAIL = 256  # Pixels on the longer side.
 LARGE = 768
 MOST_COPIES = 8
 VARIETY = {"variety": "all", "variety_of_seeds": "between seeds", "variety_of_prompts": "between prompts"}
-SCORES = ("likeness", "copying", *VARIETY, "drift")
+SCORES = ("likeness", "prompt_following", "copying", *VARIETY, "drift")
 
 
 def _score_charts(scores: Mapping[Column, Scores], references: References, choice: Choice | None) -> list[Any]:
@@ -44,10 +45,10 @@ def _score_charts(scores: Mapping[Column, Scores], references: References, choic
     alike = None if references.likeness is None else ("training images among themselves", references.likeness)
     # By title: each score's label, and the level to compare with.
     plots = {
-        "Likeness to the training images": ({"likeness": ""}, alike),
+        "Likeness of the subject": ({"likeness": ""}, alike),
+        "Prompt following": ({"prompt_following": ""}, ("as well as before training", 1.0)),
         "Copying: the nearest training image": ({"copying": ""}, ("a copy from here on", references.close)),
         "Variety": (VARIETY, None),
-        "Drift of the class prompt": ({"drift": ""}, None),
     }
     charts = []
     for title, (labels, level) in plots.items():
@@ -104,17 +105,19 @@ class Page:
         self.scores: dict[Column, Scores] = {}
         self.choice: Choice | None = None
 
-    def judge(self, columns: Sequence[Column]) -> None:
-        """Set `scores` and `choice`."""
-        if self.scorer:
-            self.scores = self.scorer.score(columns)
-            self.choice = choose(self.scores, self.scorer.references)
+    def judge(self, columns: Sequence[Column]) -> Ranking:
+        """Set `scores` and `choice`, on a page that has a scorer."""
+        assert self.scorer
+        self.scores = self.scorer.score(columns)
+        ranking = Ranking(self.scores, self.scorer.references)
+        self.choice = choose(ranking)
+        return ranking
 
-    def _make_thumbnail(self, path: Path, written_at: int) -> dict[str, Any]:
+    def _make_thumbnail(self, path: Path, written_at: int, side: int = THUMBNAIL) -> dict[str, Any]:
         """Embed a small copy of an image. `written_at` is only part of the cache's key."""
         with Image.open(path) as image:
             link = quote(path.relative_to(self.folder).as_posix())
-            url = data_url(image, _without_enlarging(image, THUMBNAIL))
+            url = data_url(image, _without_enlarging(image, side))
             return {"url": url, "link": link, "size": image.size}
 
     def _make_training_image(self, number: int) -> bytes:
@@ -133,11 +136,14 @@ class Page:
             return None
         cell = {**self._thumbnail(path, path.stat().st_mtime_ns), "label": column.label, "note": "", "copies": None}
         scores = self.scores.get(column)
-        if self.scorer and scores and not self.prompts[index].is_class:
-            likeness = scores.likeness[index, number].item()
-            cosine = scores.copying[index, number].item()
-            nearest = int(scores.nearest[index, number])
-            cell["note"] = f"likeness {likeness:.2f}, nearest to training image {nearest + 1} at {cosine:.2f}"
+        if self.scorer and scores and index in self.scorer.scored and number < scores.seeds:
+            place = self.scorer.scored.index(index), number
+            cosine = scores.copying[place].item()
+            nearest = int(scores.nearest[place])
+            notes = [f"likeness {scores.likeness[place]:.2f}"]
+            if not scores.following[place].isnan():
+                notes.append(f"prompt following {scores.following[place]:.2f}")
+            cell["note"] = ", ".join([*notes, f"nearest to training image {nearest + 1} at {cosine:.2f}"])
             if cosine >= self.scorer.references.close:
                 cell |= {"copies": nearest, "cosine": cosine}
         return cell
@@ -151,8 +157,21 @@ class Page:
             cells_by_seed = {}
             for number in range(len(columns[0].images[index])):
                 cells_by_seed[prompt.seed + number] = [self._cell(column, index, number) for column in columns]
-            rows.append({"prompt": prompt, "given": given, "seeds": cells_by_seed})
+            as_read = self.scorer.as_read(index) if self.scorer else None
+            rows.append({"prompt": prompt, "given": given, "seeds": cells_by_seed, "as_read": as_read})
         return rows
+
+    def _full_images(self) -> list[dict[str, Any]]:
+        """Describe the chosen weights' images that are no drafts."""
+        if not (self.choice and self.choice.column.full_images):
+            return []
+        images = []
+        for prompt, paths in zip(self.prompts, self.choice.column.full_images, strict=True):
+            for number, path in enumerate(paths):
+                if path.exists():
+                    thumbnail = self._thumbnail(path, path.stat().st_mtime_ns, LARGE)
+                    images.append({**thumbnail, "prompt": prompt, "seed": prompt.seed + number})
+        return images
 
     def write(self, destination: Path, columns: Sequence[Column], run: Mapping[str, Any] | None = None) -> None:
         """Write the page into `destination`, which is the page's folder or will move there.
@@ -173,6 +192,7 @@ class Page:
             columns=[(column, means.get(column, {})) for column in columns],
             rows=rows,
             choice=self.choice,
+            full_images=self._full_images(),
             score_charts=score_charts,
             copies=copies,
             run=run,

@@ -1,35 +1,44 @@
 """Whether training works: held-out loss, validation images and the report, each when it is due."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from diffusers import UNet2DConditionModel
-from PIL import Image
 from torch import Tensor, nn
 
 from .. import ranks
 from ..batches import Batch, TrainingData
+from ..checks.disk_space import has_adapter
 from ..console import advice_for, listed, say, shell_command, warn
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_flags import continues_an_adapter
-from ..models.text import Text
 from ..optimization import Updater
-from ..options.due_steps import validation_interval
-from ..precision.devices import release_memory
+from ..options.due_steps import DueSteps, validation_interval
 from ..run import Run, Saved
-from ..sampling.denoising import parameters, sample_latents
-from ..sampling.images import sample_rows
-from ..sampling.prompts import Prompt
+from ..run.record import REPORT_FILE
+from ..run.requests import REQUESTS, SAMPLE_NOW
 from .comparison import BASE_LABEL, Column
+from .contest import Contest
+from .forecast import Forecast, passes_in_a_step, passes_to_sample
+from .live_sampler import LiveSampler, Picture, pictures_of
 from .objective_check import check_objective
 from .page import Page
-from .report import OWN_LIKENESS, Report
+from .report import Report
 from .scorer import Scorer
-from .validation_folder import columns_in, set_aside_other_prompts, write_before_after
-from .validation_images import send_to_tracker, write_rows
+from .validation_folder import columns_in, number_prompts
+
+
+@contextmanager
+def _guarded(problem: str) -> Iterator[None]:
+    """Whatever goes wrong while looking at the model, it must not cost the weights."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{problem} ({advice_for(error) or summary(error)})")
 
 
 class Validation:
@@ -60,10 +69,10 @@ class Validation:
         self.data = data
         self.loss = loss
         self.precision = run.precision
-        self.text_encoders = text_encoders
-        self.image_guidance = image_guidance or {}
+        self.sampler = LiveSampler(run, updater, data, text_encoders, image_guidance or {})
         self.images_per_prompt = run.opts.num_validation_images
         self._has_opened = False
+        self._has_written_report = False
         check_objective(run, updater, base, data, loss)
 
     # What follows from the data is made on first use: resuming may still change which images are held out.
@@ -74,9 +83,11 @@ class Validation:
 
     @cached_property
     def scorer(self) -> Scorer | None:
-        embedder = self.run.embedder
+        judges = self.run.judges
         data = self.data
-        return Scorer(embedder, data.examples, data.prompts, data.cache) if embedder else None
+        if judges is None:
+            return None
+        return Scorer(judges, self.run.opts, data.examples, data.prompts, data.cache, self.base.tokenizers.new_words)
 
     @cached_property
     def page(self) -> Page:
@@ -86,63 +97,112 @@ class Validation:
     def report(self) -> Report:
         return Report(self.page, self.run, self.data)
 
+    @cached_property
+    def contest(self) -> Contest | None:
+        return Contest(self.sampler, self.page, self._columns, self.interval) if self.scorer else None
+
+    @cached_property
+    def forecast(self) -> Forecast:
+        data = self.data
+        first_step = self.run.first_step
+        validations = DueSteps((self.interval,), data.total_steps).count_after(first_step)
+        at_start = [] if first_step else self._pictures_at(0)
+        at_each = self._pictures_at(self.interval)
+        at_end = self.contest.pictures_of_the_choice() if self.contest else []
+        return Forecast(
+            steps=data.total_steps - first_step,
+            step=passes_in_a_step(self.updater, is_adapter=has_adapter(self.updater.module)),
+            images=len(at_start) + validations * len(at_each) + len(at_end),
+            sampling=self._passes(at_start) + validations * self._passes(at_each) + self._passes(at_end),
+            held_out=validations * data.held_out_repeats * len(data.held_out),
+        )
+
+    def _pictures_at(self, step: int) -> list[Picture]:
+        if self.contest:
+            return self.contest.pictures_at(step)
+        return pictures_of(self.data.prompts, self.images_per_prompt)
+
+    def _passes(self, pictures: Sequence[Picture]) -> float:
+        sampler = self.sampler
+        return passes_to_sample(map(sampler.as_sampled, pictures), sampler.image_guidance, self.data.resolution)
+
     def _check_order(self, step: int, caller: str) -> None:
         self.updater.check_is_after(step, caller)
 
-    def _denoise(self, noisy_latents: Tensor, timesteps: Tensor, batch: Batch) -> Tensor:
-        batch.check_column = self.data.check_column
-        return self.updater.module(noisy_latents, timesteps, batch)
+    def _is_last(self, step: int) -> bool:
+        return self.run.ends_early(step) or step == self.data.total_steps
 
     def _open(self) -> None:
         self.run.open_output()
         if not self._has_opened:
             self._has_opened = True
-            with ranks.together():
-                if ranks.is_main() and self.data.prompts:
-                    set_aside_other_prompts(self.run.files, self.data.prompts)
+            self._number_prompts()
+            self.forecast.state()
+
+    def _number_prompts(self) -> None:
+        prompts = self.data.prompts
+        if prompts:
+            recorded = ranks.from_main(partial(number_prompts, self.run.files, prompts))
+            for prompt, (number, draft_steps) in zip(prompts, recorded, strict=True):
+                prompt.number = number
+                prompt.draft_steps = draft_steps
 
     def sample_baseline(self) -> None:
         """The untrained model's images, before the loop. A resumed run has them already."""
-        if self.run.first_step == 0:
-            self._check_order(0, "validation.sample_baseline")
-            self._open()
-            self._sample(0)  # Unguarded: if validation cannot work, stopping now costs nothing.
-            self._write_report()
+        if self.run.first_step:
+            return
+        self._check_order(0, "validation.sample_baseline")
+        self._open()
+        if self.data.prompts:  # Unguarded: if validation cannot work, stopping now costs nothing.
+            if self.scorer:
+                ranks.from_main(self.scorer.read_training_images)  # It is done once, so it is not timed.
+            started = time.perf_counter()
+            self._sample(0)
+            self.forecast.time_first_images(self._passes(self._pictures_at(0)), time.perf_counter() - started)
+        self._write_report()
 
     def held_out_loss(self, step: int) -> float | None:
         """None unless there is a held-out split and validation is due."""
         self._check_order(step, "validation.held_out_loss")
-        if not self.data.held_out or (step % self.interval and step != self.data.total_steps):
+        if not self.data.held_out or not (self._is_last(step) or step % self.interval == 0):
             return None
-        try:
+        with _guarded(f"the held-out loss failed at step {step}; training goes on"):
             with self.updater.evaluating(), ranks.together(Exception), self.precision.autocast():
                 batches = self.data.held_out_batches()
                 losses = [self.loss(self.updater.module, batch).float().expand(len(batch)) for batch in batches]
                 mine = torch.cat(losses).tolist() if losses else []
-        except Exception as error:  # Whatever went wrong, it must not cost the weights.
-            warn(f"the held-out loss failed at step {step}; training goes on ({advice_for(error) or summary(error)})")
-            return None
-        values = [value for share in ranks.gather(mine) for value in share]
-        return sum(values) / len(values)
+            values = [value for share in ranks.gather(mine) for value in share]
+            return sum(values) / len(values)
+        return None
 
     def sample_if_due(self, step: int) -> None:
         """The last step's images wait for `finish`, so that the weights are saved first."""
         self._check_order(step, "validation.sample_if_due")
         is_first_call = not self._has_opened
         self._open()
-        if is_first_call and self.scorer and self.run.first_step:
-            self._judge_earlier_images()
+        self.forecast.correct(self.run.metrics.step_seconds)
+        if is_first_call and self.contest and self.run.first_step:
+            # So that best.json and the report need not wait for the next validation.
+            with _guarded("the earlier sample images cannot be scored"):
+                ranks.from_main(partial(self.contest.write_choice, self.run.first_step))
         is_stopping = self.run.is_stopping(step)
-        is_due = step % self.interval == 0 and step != self.data.total_steps and not is_stopping
+        is_asked = SAMPLE_NOW in self.run.requests.by(step)
+        if is_asked and not self.data.prompts:
+            warn(f"{SAMPLE_NOW} has nothing to sample, since the run has no --validation_prompt")
+        is_due = (is_asked or step % self.interval == 0) and not self._is_last(step) and not is_stopping
         if is_due:
-            self._sample_guarded(step)
+            self._validate(step)
         if is_due or is_stopping or is_first_call or self.report.is_stale():
             self._write_report()
 
     def finish(self, saved: Saved | None = None) -> None:
         """The last images, and the report with the code that loads `saved`."""
         self._open()
-        self._sample_guarded(self.updater.steps_done)
+        step = self.updater.steps_done
+        self._validate(step, is_last=True)
+        if self.contest:
+            with _guarded("the chosen snapshot could not be sampled in full; the weights are safe"):
+                self.contest.show_the_choice(step)
         self._write_report(saved)
         if self.page.choice:
             self.run.say_at_the_end(f"{self.page.choice} {self._left_out_of_the_choice()}".strip())
@@ -151,15 +211,13 @@ class Validation:
         updater = self.updater
         plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.memory.speedups}
         self.report.write(self._columns(), updater.steps_done, plan, saved)
-
-    def _judge(self, step: int) -> None:
-        self.page.judge(self._columns())
-        if self.page.choice:
-            with self.run.files.writing("choice", step) as scratch:
-                self.page.choice.write(scratch)
+        if not self._has_written_report and updater.steps_done < self.data.total_steps:
+            say(f"Follow the run in {(self.run.output_dir / REPORT_FILE).resolve()}")
+            say(f"To steer it, put an empty file in that folder, named one of: {', '.join(REQUESTS)}.")
+        self._has_written_report = True
 
     def _left_out_of_the_choice(self) -> str:
-        """Snapshots are compared on the same prompts and seeds, which a resumed run may have changed."""
+        """Snapshots are compared on the same prompts and seeds, which may have changed during the run."""
         scored = {column.step for column in self.page.scores}
         if not (steps := [str(step) for step in self.run.files.snapshots() if step not in scored]):
             return ""
@@ -169,72 +227,25 @@ class Validation:
             f"prompts. This compares them all: {shell_command(words)}"
         )
 
-    def _judge_earlier_images(self) -> None:
-        """After resuming, so that best.json and the report need not wait for the next validation."""
-        try:
-            if ranks.is_main():
-                self._judge(self.run.first_step)
-        except Exception as error:  # Whatever went wrong, it must not cost the weights.
-            warn(f"the earlier sample images cannot be scored ({advice_for(error) or summary(error)})")
-
-    def _sample_guarded(self, step: int) -> None:
-        try:
-            self._sample(step)
-        except Exception as error:  # Whatever went wrong, it must not cost the weights.
-            warn(f"validation failed at step {step}; the weights are safe ({advice_for(error) or summary(error)})")
-
-    def _encode(self, text: str, chunks: int) -> Text:
-        tokens = self.base.tokenizers(text, chunks)
-        device = self.base.device
-        encodings = self.data.encodings
-        if self.data.trains_text and self.text_encoders:
-            with self.precision.autocast():
-                return self.text_encoders(tokens[None].to(device))
-        entry = encodings.read(encodings.text_key(tokens), repr(text))
-        return Text(*(entry[part][None].to(device) for part in Text._fields))
-
-    def _latents(self, prompt: Prompt, number: int) -> Tensor:
-        texts = [self._encode(*pair) for pair in prompt.texts(self.base.tokenizers)]
-        return sample_latents(self._denoise, self.base, prompt, texts, number, self.image_guidance)
-
-    def _vae(self) -> Any:
-        data = self.data
-        return data.encodings.vae if data.loader.runs_vae else self.base.load_vae()
-
-    def _sample(self, step: int) -> None:
-        prompts = self.data.prompts
-        run = self.run
-        updater = self.updater
-        if not prompts:
+    def _validate(self, step: int, *, is_last: bool = False) -> None:
+        if not self.data.prompts:
             return
-        release_memory(run.device)  # What the steps have freed is in pieces too small for the VAE.
-        with updater.evaluating():
-            tile = updater.plan.vae_tile
-            images = sample_rows(prompts, self.images_per_prompt, self._latents, self._vae, tile, share_work=True)
-        release_memory(run.device)
-        with ranks.together(Exception):
-            if ranks.is_main():
-                self._keep(images, step)
+        with _guarded("the changed file of prompts is not used, and the earlier prompts stay"):
+            if self.data.read_prompts_again():
+                self._number_prompts()
+        with _guarded(f"validation failed at step {step}; the weights are safe"):
+            self._sample(step, is_last=is_last)
 
-    def _keep(self, images: list[list[Image.Image]], step: int) -> None:
-        prompts = self.data.prompts
-        run = self.run
-        describe = partial(parameters, self.base, image_guidance=self.image_guidance, more={"Training step": step})
-        with run.files.writing("image", step) as scratch:
-            write_rows(scratch, step, images, lambda index, number: describe(prompts[index], number))
-        texts = [prompt.text for prompt in prompts]
-        run.metrics.tell_trackers(partial(send_to_tracker, prompts=texts, images=images, step=step))
-        if step:
-            write_before_after(run.files, prompts, images, self.data.resolution)
-        if self.scorer:
-            self._judge(step)
-            scores = next(own for column, own in self.page.scores.items() if column.step == step)
-            run.metrics.add(step, scores.means() | {OWN_LIKENESS: self.scorer.references.likeness})
-            say(f"Step {step}: {scores}")
+    def _sample(self, step: int, *, is_last: bool = False) -> None:
+        if self.contest:
+            self.contest.validate(step, is_last=is_last)
+        else:
+            self.sampler.draw(step, self._pictures_at(step))
+        self.sampler.publish(step)
 
     def _columns(self) -> list[Column]:
         start = BASE_LABEL if _starts_as_base(self.updater.module) else "starting weights"
-        return columns_in(self.run.files, len(self.data.prompts), self.images_per_prompt, start)
+        return columns_in(self.run.files, self.data.prompts, self.images_per_prompt, start)
 
 
 def _starts_as_base(model: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from ..run.record import Record, RunFiles
 from ..sampling.prompts import Prompt, ValidationInput
 from .comparison import Column
 from .page import PRIVATE
-from .validation_images import image_path
+from .validation_images import image_name
 
 PROMPTS_FILE = "validation/prompts.json"
 
@@ -43,7 +43,7 @@ def _read_records(index: Path) -> list[dict[str, Any]]:
 
 def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
     """Read a run's validation inputs, without the class prompt, the given images and repeats under other columns."""
-    records = _read_records(output_dir / PROMPTS_FILE)
+    records = [record for record in _read_records(output_dir / PROMPTS_FILE) if record.get("is_current", True)]
     return [
         ValidationInput(
             record["prompt"],
@@ -59,37 +59,50 @@ def recorded_inputs(output_dir: Path) -> list[ValidationInput]:
     ]
 
 
-def set_aside_other_prompts(files: RunFiles, prompts: Sequence[Prompt]) -> None:
-    """Set aside the images of prompts that have changed, and record the prompts as they are now.
+def _is_record_of(old: dict[str, Any], prompt: Prompt) -> bool:
+    """Only the settings that a record has are compared, since an older one may have fewer.
 
-    Images are named by their prompt's number, which a resumed run may have given to another prompt.
+    A prompt that was begun without drafts still matches, and goes on so, or its images would not compare.
     """
-    now = [_record(prompt) for prompt in prompts]
-    images = [entry.path for entry in files.files("image")]
-    before = _read_records(files.folder / PROMPTS_FILE) if images else []
-    outdated = []
-    for number, old in enumerate(before):
-        # Only the settings that a record has are compared, since an older one may have fewer.
-        is_unchanged = number < len(now) and (now[number] | old) == now[number]
-        if not is_unchanged:
-            outdated += [name for name in images if f"-p{number}-" in name]
-    files.set_aside(outdated, "The validation prompts have changed; the earlier ones' images are")
-    files.write_text(PROMPTS_FILE, json.dumps(now, indent=1) + "\n")
+    has_same_settings = all(old.get(name, value) == value for name, value in _record(prompt).items())
+    return has_same_settings and old.get("draft_steps", 0) in (0, prompt.draft_steps)
 
 
-def columns_in(record: Record, prompts: int, images_per_prompt: int, start_label: str) -> list[Column]:
+def number_prompts(files: RunFiles, prompts: Sequence[Prompt]) -> list[tuple[int, int]]:
+    """Record the prompts, and return each one's `number` and `draft_steps`.
+
+    The record keeps every prompt that the run has had, so adding, moving or changing one mixes up no images.
+    """
+    records = _read_records(files.folder / PROMPTS_FILE) if files.files("image") else []
+    records = [record | {"is_current": False} for record in records]
+    found = []
+    for prompt in prompts:
+        matches = (n for n, old in enumerate(records) if not old["is_current"] and _is_record_of(old, prompt))
+        number = next(matches, len(records))
+        if number == len(records):
+            records.append({"draft_steps": prompt.draft_steps})
+        draft_steps = records[number].get("draft_steps", 0)
+        records[number] = _record(prompt) | {"draft_steps": draft_steps, "is_current": True}
+        found.append((number, draft_steps))
+    files.write_text(PROMPTS_FILE, json.dumps(records, indent=1) + "\n")
+    return found
+
+
+def columns_in(record: Record, prompts: Sequence[Prompt], images_per_prompt: int, start_label: str) -> list[Column]:
     """Make a column for each step that has sample images."""
     output_dir = record.folder
     steps = sorted({entry.step for entry in record.files("image")})
     files = {step: path.relative_to(output_dir).as_posix() for step, path in record.snapshots().items()}
 
-    def paths_of(step: int, prompt: int) -> tuple[Path, ...]:
-        return tuple(image_path(output_dir, step, prompt, number) for number in range(images_per_prompt))
+    def paths_of(step: int, prompt: Prompt, *, in_full: bool) -> tuple[Path, ...]:
+        names = (image_name(step, prompt.number, number, in_full=in_full) for number in range(images_per_prompt))
+        return tuple(output_dir / name for name in names)
 
     return [
         Column(
             label=f"step {step}" if step else start_label,
-            images=tuple(paths_of(step, prompt) for prompt in range(prompts)),
+            images=tuple(paths_of(step, prompt, in_full=False) for prompt in prompts),
+            full_images=tuple(paths_of(step, prompt, in_full=True) for prompt in prompts),
             step=step,
             file=files.get(step),
             is_base=not step,
@@ -113,9 +126,9 @@ def write_before_after(
     """Write a sheet with each image at step 0 above, and now below. A private copy has the given images on top."""
     recorded = {files.folder / entry.path for entry in files.files("image")}
     columns = []
-    for index, (prompt, row) in enumerate(zip(prompts, after, strict=True)):
+    for prompt, row in zip(prompts, after, strict=True):
         for number, image in enumerate(row):
-            path = image_path(files.folder, 0, index, number)
+            path = files.folder / image_name(0, prompt.number, number)
             before = Image.open(path).convert("RGB") if path in recorded else None
             columns.append((prompt.given, before, image))
     with files.writing("summary") as scratch:

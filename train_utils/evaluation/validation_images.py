@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -20,25 +20,14 @@ from ..run.metrics import send_images
 from ..sampling.images import sample_rows
 
 
-def image_path(output_dir: Path, step: int, prompt: int, number: int) -> Path:
-    return output_dir / "validation" / f"step-{step:06d}-p{prompt}-{number}.png"
+def image_name(step: int, prompt: int, number: int, *, in_full: bool = False) -> str:
+    """A sample image's path in the output folder. `in_full` marks one that has a draft beside it."""
+    ending = "-full" if in_full else ""
+    return f"validation/step-{step:06d}-p{prompt}-{number}{ending}.png"
 
 
-def send_to_tracker(tracker: Any, prompts: Sequence[str], images: Sequence[Sequence[Image.Image]], step: int) -> None:
-    for index, (prompt, row) in enumerate(zip(prompts, images, strict=True)):
-        send_images(tracker, f"validation/{index}", row, step, prompt)
-
-
-def write_rows(
-    output_dir: Path,
-    step: int,
-    images: Sequence[Sequence[Image.Image]],
-    describe: Callable[[int, int], str] = lambda *_: "",
-) -> None:
-    """Save a step's images. `describe(prompt's number, image's number)` gives a PNG's `parameters` text."""
-    for index, row in enumerate(images):
-        for number, image in enumerate(row):
-            write_png(image_path(output_dir, step, index, number), image, parameters=describe(index, number))
+def send_to_tracker(tracker: Any, number: int, prompt: str, images: Sequence[Image.Image], step: int) -> None:
+    send_images(tracker, f"validation/{number}", images, step, prompt)
 
 
 def log_validation(
@@ -79,9 +68,11 @@ def log_validation(
     finally:
         pipeline.scheduler = scheduler
     if any(images) and (ranks.is_main() or not share_work):
-        write_rows(Path(output_dir), step, images)
-        for tracker in trackers:
-            send_to_tracker(tracker, [request.get("prompt") or "" for request in requests], images, step)
+        for index, (request, row) in enumerate(zip(requests, images, strict=True)):
+            for number, image in enumerate(row):
+                write_png(Path(output_dir, image_name(step, index, number)), image)
+            for tracker in trackers:
+                send_to_tracker(tracker, index, request.get("prompt") or "", row, step)
     if precision:
         release_memory(precision.device)
     return images

@@ -71,7 +71,7 @@ def card_text(
         parts.append("Stock diffusers cannot load a DoRA in kohya's format; use the file that the code names.")
     parts.append("## Settings")
     parts.append("\n".join(f"- {setting.title}: {as_code(setting.value)}" for setting in settings))
-    if prompts := data.prompts:
+    if prompts := [prompt for prompt in data.prompts if not prompt.is_class]:
         texts = (f"{prompt.text} ({prompt.note})" if prompt.note else prompt.text for prompt in prompts)
         parts += [
             "## Before and after",

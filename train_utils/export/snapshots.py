@@ -1,11 +1,14 @@
 """Ready-to-use weights from during the run, to compare and to choose from."""
 
+from dataclasses import replace
+
 from .. import ranks
 from ..console import advice_for, as_size, counted, warn
 from ..errors import TrainingError, summary
 from ..files import free_bytes
 from ..options.due_steps import DueSteps, asks_for_snapshots
 from ..run.record import SNAPSHOTS
+from ..run.requests import SAMPLE_NOW, SNAPSHOT_NOW
 from .common import Export
 from .structure import weight_count
 
@@ -47,9 +50,18 @@ class Snapshots:
                 raise TrainingError(problem, on_every_rank=True)
             warn(f"{problem}; those without room are left out")
 
+    def _is_due(self, step: int) -> bool:
+        asked = self.run.requests.by(step)
+        steps = self.steps
+        if SNAPSHOT_NOW in asked or (SAMPLE_NOW in asked and steps.at_validations):
+            return True
+        if self.run.ends_early(step):
+            steps = replace(steps, last=step)
+        return step in steps
+
     def save_if_due(self, step: int) -> None:
-        """Save on schedule, at each validation if the weights are small or scored, and then also at the end."""
-        if step not in self.steps:
+        """Save on schedule, at each validation if the weights are small or scored, at the end, and on request."""
+        if not self._is_due(step):
             return
         self.updater.check_is_after(step, "snapshots.save_if_due")
         self.run.open_output()

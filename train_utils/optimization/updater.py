@@ -3,8 +3,8 @@
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -366,14 +366,22 @@ class Updater:
             finally:
                 optimizer.train()
 
+    def _averaged(self) -> AbstractContextManager[None]:
+        return self.engine.replaced_weights(self.ema.averages) if self.ema else self._schedule_free_average()
+
+    def evaluated_weights(self) -> dict[str, Tensor]:
+        """Copy to the host this rank's part of the trained weights, as `evaluating` gives them."""
+        with torch.no_grad(), self._averaged():
+            return {name: weight.to("cpu", copy=True) for name, weight in self.engine.weights().items()}
+
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, earlier: Mapping[str, Tensor] | None = None) -> Iterator[None]:
         """Give `module` the weights to show or export: averaged if asked, whole, and in evaluation mode.
 
-        Every rank must enter it. Training is unchanged afterwards.
+        `earlier` are other weights, from `evaluated_weights`. Every rank must enter. Training is unchanged afterwards.
         """
-        average = self.engine.replaced_weights(self.ema.averages) if self.ema else self._schedule_free_average()
+        weights = self._averaged() if earlier is None else self.engine.replaced_weights(earlier)
         # Compiling again would cost more than it saves, and CUDA graphs overwrite outputs that have no backward pass.
         eager: Any = torch.compiler.set_stance("force_eager") if self.opts.compile else nullcontext()
-        with eager, torch.no_grad(), average, self.engine.gathered(), evaluation_mode(self.module):
+        with eager, torch.no_grad(), weights, self.engine.gathered(), evaluation_mode(self.module):
             yield

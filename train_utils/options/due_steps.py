@@ -14,6 +14,7 @@ class DueSteps:
 
     intervals: tuple[int, ...]
     last: int
+    at_validations: bool = False  # Then a validation that is asked for out of turn counts too.
 
     def __contains__(self, step: int) -> bool:
         return any(step % interval == 0 or step == self.last for interval in self.intervals)
@@ -43,9 +44,10 @@ def snapshot_steps(
         intervals.append(opts.snapshot_steps)
     elif opts.snapshot_epochs:
         intervals.append(opts.snapshot_epochs * steps_per_epoch)
-    if validates and (is_small or opts.score) and opts.snapshot_steps != 0:
+    at_validations = validates and (is_small or opts.score) and opts.snapshot_steps != 0
+    if at_validations:
         intervals.append(validation_interval(opts, steps_per_epoch))
-    return DueSteps(tuple(intervals), total)
+    return DueSteps(tuple(intervals), total, at_validations)
 
 
 def asks_for_snapshots(opts: TrainOptions) -> bool:

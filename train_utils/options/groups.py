@@ -9,6 +9,7 @@ from .specs import option
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 MAX_STEPS = 1_000_000_000
 SCORE_MODEL = "facebook/dinov2-small"
+SCORE_PROMPT_MODEL = "google/siglip-base-patch16-224"
 SamplerName = Literal["euler", "euler_a", "ddim", "dpmpp_2m", "dpmpp_2m_karras", "dpmpp_2m_sde", "unipc", "lcm"]
 PredictionType = Literal["epsilon", "v_prediction", "flow"]
 
@@ -300,7 +301,8 @@ class ValidationOptions:
 
     validation_prompt: tuple[str, ...] = option(
         (),
-        "Prompts for sample images, made before, during and after training; or kohya's file of them.",
+        "Prompts for sample images, made before, during and after training; or kohya's file of them, which is read "
+        "again at each validation.",
         exact=False,
         essential=True,
     )
@@ -309,7 +311,9 @@ class ValidationOptions:
         None, "Their width and height, such as 832x1216; by default the resolution.", exact=False, in_trial=False
     )
     validation_sampler: SamplerName | None = option(None, "By default the base model's scheduler.", exact=False)
-    num_validation_images: int = option(4, "Images for each prompt.", at_least=0, at_most=256, exact=False, in_trial=1)
+    num_validation_images: int = option(
+        4, "Images for each prompt; 2 for those that --score makes.", at_least=0, at_most=256, exact=False, in_trial=1
+    )
     validation_steps: int | None = option(
         None, "Validate every this many steps; 500 if unset.", at_least=1, exact=False
     )
@@ -329,6 +333,18 @@ class ScoreOptions:
 
     score: bool = option(False, "Score the sample images, and name the best snapshot in best.json.", exact=False)
     score_model: str = option(SCORE_MODEL, "A DINOv2 model: a Hub name or folder.", exact=False, needs="score")
+    score_prompt_model: str | None = option(
+        SCORE_PROMPT_MODEL, "A SigLIP model, for prompt following; `none` does without.", exact=False, needs="score"
+    )
+    score_draft_steps: int = option(
+        8,
+        "Score drafts of this many denoising steps, and sample only the chosen snapshot in full; 0 makes no drafts.",
+        at_least=0,
+        at_most=999,
+        exact=False,
+        needs="score",
+    )
+    stop_when_done: bool = option(False, "With --score, end the run once its snapshots no longer improve.", exact=False)
     score_class_prompt: str | None = option(
         None,
         "A prompt that training should leave alone, such as `a dog`; by default --class_prompt, else `a photo`.",

@@ -82,6 +82,8 @@ class TrainOptions(
             self.default_to(max_grad_norm=0.0)
         if finds_one_rate(str(self.optimizer)):
             self.default_to(learning_rate=1.0)
+        if self.score and not self.validation_prompt:  # It makes several prompts, and places tell more than seeds.
+            self.default_to(num_validation_images=2)
 
     def _convert_values(self) -> None:
         """Check and convert options that were built in Python, as flags are."""
@@ -118,6 +120,7 @@ class TrainOptions(
         )
         refuse_if(self.snapshot_steps and self.snapshot_epochs, "choose one of --snapshot_steps and --snapshot_epochs")
         refuse_if(self.score and self.snapshot_steps == 0, "--score chooses among snapshots; drop --snapshot_steps 0")
+        refuse_if(self.stop_when_done and not self.score, "--stop_when_done goes by the scores; add --score")
 
     def _settle_output(self) -> None:
         refuse_if(

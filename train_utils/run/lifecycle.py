@@ -17,7 +17,7 @@ from ..checks.options import check_new_run, check_options, check_output_dir, che
 from ..console import counted, progress, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
 from ..memory.budget import MemoryBudget
-from ..models.image_embedder import ImageEmbedder
+from ..models.judges import Judges
 from ..options import TrainOptions
 from ..precision import devices
 from ..precision.manager import AutocastManager
@@ -30,6 +30,7 @@ from .metrics import AcceleratorTracker, Metrics, StepResult
 from .output import OutputFolder
 from .output_folder import read_record
 from .record import CONFIG_FILE, REPORT_FILE, SNAPSHOTS, RunFiles
+from .requests import FINISH_NOW, Requests
 from .settings import Settings
 from .signals import StopRequest
 
@@ -91,8 +92,8 @@ class Run:
 
         self.memory = MemoryBudget(opts, self.precision)
         self.memory.prepare_for_loading()
-        self.embedder = ImageEmbedder(opts) if opts.score and not opts.dry_run else None
-        self.memory.hold_on_host(self.embedder.bytes if self.embedder else 0)
+        self.judges = Judges(opts) if opts.score and not opts.dry_run else None
+        self.memory.hold_on_host(self.judges.bytes if self.judges else 0)
 
         self.output = OutputFolder(opts, self.output_dir)
         self.resumed = self.output.resumed
@@ -118,6 +119,8 @@ class Run:
         self._save_before_stopping: Callable[[BaseException], str] = lambda _: "No checkpoint was saved."
         self._bar: Any = None
         self._stop = StopRequest()
+        self.requests = Requests(self.output_dir)
+        self._early_end: tuple[int, str] | None = None  # Its step and its reason.
         self._step_started = time.perf_counter()
         self._is_open = False
         self._is_finished = False
@@ -173,7 +176,7 @@ class Run:
         self._is_open = True
 
     def steps(self, total: int) -> Iterator[int]:
-        """The optimizer steps still to do, counted from 1. After a signal, the current one is the last."""
+        """The optimizer steps still to do, counted from 1. A signal or `finish-now` makes this one the last."""
         check_snapshots_are_written(self.opts, self._has_snapshots)
         self.open_output()
         if self.steps_done >= total:
@@ -192,8 +195,26 @@ class Run:
                     if number := self._stop.signal_by(step):
                         bar.close()
                         self._stop_on_signal(number)
+                    if self.ends_early(step) and step < total:
+                        self._say_why_it_ended(total)
+                        break
             finally:
                 self._bar = None
+
+    def end_after(self, step: int, reason: str) -> None:
+        """Make the current step the last. The run then finishes as usual, with its weights and report."""
+        self._early_end = step, reason
+
+    def ends_early(self, step: int) -> bool:
+        """Whether `finish-now` or `end_after` makes this step the last. Every rank must call it."""
+        if FINISH_NOW in self.requests.by(step):
+            self.end_after(step, f"{FINISH_NOW} asked for that")
+        return self._early_end is not None and self._early_end[0] == step
+
+    def _say_why_it_ended(self, total: int) -> None:
+        assert self._early_end
+        step, reason = self._early_end
+        self.say_at_the_end(f"Training ended at step {step:,} of {total:,}, because {reason}.")
 
     def is_stopping(self, step: int) -> bool:
         """Whether a signal ends the run after this step. Every rank must call it."""

@@ -86,6 +86,7 @@ class Metrics:
         self.trackers: list[Any] = []
         self.by_image: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # The sum of its losses, and their count.
         self.slowdown = SlowdownWatch()
+        self.step_seconds: list[float] = []  # Since this start.
         self._ends = [0]  # Where each row begins in the file, and where the last one ends.
         self._unwritten: int | None = None  # The first row that is missing from the file.
         self._early: list[tuple[int, Mapping[str, Any]]] | None = []  # Logged before the folder was opened.
@@ -182,6 +183,7 @@ class Metrics:
     def values_of(self, result: StepResult, seconds: float) -> dict[str, Any]:
         """Return the values to log for a step, and note its time and each image's loss."""
         self.slowdown.add(seconds)
+        self.step_seconds.append(seconds)
         for name, loss in result.sample_losses:
             if math.isfinite(loss):
                 self.by_image[name][0] += loss

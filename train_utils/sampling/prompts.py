@@ -18,7 +18,7 @@ from ..dataset.examples import Example, LocalImage, PairedImage
 from ..dataset.inspection import shape_mismatch
 from ..dataset.masks import check_validation_mask
 from ..diffusion import NoiseSchedule
-from ..diffusion.samplers import set_steps
+from ..diffusion.samplers import draft_sampler, set_steps
 from ..errors import TrainingError
 from ..loading.augmentation import as_rgb, completed
 from ..loading.buckets import Crop, Size, nearest_bucket
@@ -61,6 +61,9 @@ class Prompt:
     guidance_scale: float
     negative: str = ""
     sampler: str | None = None
+    guided_steps: int | None = None  # Only the first steps, if it is given, have guidance.
+    draft_steps: int = 0  # In a run with scores, the steps of the drafts that stand in for its images.
+    number: int = 0  # In the names of a run's images. It stays when other prompts come and go.
     is_class: bool = False  # It measures drift, and does not show the subject.
     columns: Mapping[str, Any] = field(default_factory=dict)
     note: str = ""  # The columns that were chosen for it, which tell it from its repeats.
@@ -73,6 +76,19 @@ class Prompt:
         both = self.text, self.negative
         chunks = tokenizers.common_chunks(both)
         return [(text, chunks) for text in both]
+
+
+def as_draft(prompt: Prompt, schedule: NoiseSchedule) -> Prompt:
+    """The prompt as it is sampled to be scored, or itself if it has no `draft_steps`.
+
+    A second-order sampler needs fewer steps. Guidance doubles a step's cost, and decides the layout and the content in
+    the first half of them.
+    """
+    if not prompt.draft_steps:
+        return prompt
+    # A script that brings its own scheduler may have an objective that no other can sample.
+    sampler = prompt.sampler if schedule.scheduler_class else draft_sampler(prompt.sampler, schedule.config)
+    return replace(prompt, steps=prompt.draft_steps, guided_steps=math.ceil(prompt.draft_steps / 2), sampler=sampler)
 
 
 def _default_size(opts: TrainOptions) -> Size | None:

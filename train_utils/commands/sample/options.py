@@ -23,7 +23,7 @@ AS_IN_TRAINING = {  # Where the two names differ.
     "sampler": "validation_sampler",
 }
 # These describe one machine or one model, not the weights.
-NOT_FROM_THE_RUN = ("device", "max_memory", "score", "num_validation_images")
+NOT_FROM_THE_RUN = ("device", "max_memory", "score", "stop_when_done", "num_validation_images")
 OF_THE_BASE_MODEL = ("pretrained_vae_model_name_or_path", "revision", "variant", "tokenizer_name", "vae_precision")
 FLAWS_OF_PROMPTS = ("path_as_prompt", "placeholder")
 OF_THE_DATASET = ("dataset_name", "metadata_file", "subsets", "mask_data_dir", "masked_loss", "max_train_samples")
@@ -78,6 +78,7 @@ class JudgingOptions:
     score: bool = option(False, "Score the images, and name the best weights in best.json.")
     train_data_dir: str | None = option(None, "The training images; by default the run's.", needs="score")
     score_model: str | None = option(None, "A DINOv2 model: a Hub name or folder.", needs="score")
+    score_prompt_model: str | None = option(None, "A SigLIP model, for prompt following.", needs="score")
     score_class_prompt: str | None = option(None, "A prompt that should not change, such as `a dog`.", needs="score")
 
 

@@ -21,7 +21,7 @@ from ...loading.buckets import Buckets
 from ...loading.encodings import Encodings
 from ...memory.budget import MemoryBudget
 from ...models import BaseModel
-from ...models.image_embedder import ImageEmbedder
+from ...models.judges import Judges
 from ...models.peft_adapters import warn_of_unused_embeddings
 from ...options import TrainOptions, refuse_if
 from ...options.data import source_of
@@ -167,9 +167,10 @@ class Sampling:
             )
         cache = open_cache(opts)
         found = find_examples(replace(opts, instance_prompt="any"), (), cache, prefers_instance_prompt=True)
-        embedder = ImageEmbedder(self.opts)
-        self.budget.hold_on_host(embedder.bytes)
-        return Scorer(embedder, [example for example in found.examples if not example.is_class], self.prompts, cache)
+        judges = Judges(opts)
+        self.budget.hold_on_host(judges.bytes)
+        examples = [example for example in found.examples if not example.is_class]
+        return Scorer(judges, opts, examples, self.prompts, cache, self.model.tokenizers.new_words)
 
     def _variants(self) -> list[Variant]:
         strengths = list(dict.fromkeys(self.flags.strength))
@@ -262,7 +263,8 @@ class Sampling:
     def _compare(self, columns: Sequence[Column], count: int) -> None:
         write_png(self.folder / GRID, labelled_grid(columns, self.prompts))
         page = Page(self.folder, self.prompts, self.scorer)
-        page.judge(columns)
+        if self.scorer:
+            page.judge(columns)
         page.write(self.folder, columns)
         if self.scorer:
             rows = [
