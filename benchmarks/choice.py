@@ -1,14 +1,18 @@
-"""Does --score choose well? Overtrain the pocket model on four rings, and judge its snapshots by pixels alone.
+"""Does --score choose well? Overtrain the pocket model on rings, and judge its snapshots by pixels alone.
 
 python -m benchmarks.choice --seeds 1 2 3
+
+Each run has --stop_when_done, and is then resumed to its full length, which shows what stopping saved and lost.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,20 +20,36 @@ from PIL import Image
 from torch import Tensor
 
 from train_utils.pocket.demos import SUBJECT_CORE, SUBJECT_FILL, scenes
-from train_utils.pocket.shapes import BACKGROUNDS, Scene
+from train_utils.pocket.shapes import BACKGROUNDS, Colour, Scene
+
+from .shape_scores import is_subject, mean, share_on_ground
 
 ROOT = Path(__file__).resolve().parent.parent
 PROMPTS = [f"a sks toy on {name}" for name in BACKGROUNDS]
-INTERVAL, STEPS, FRESH_IMAGES, UNSEEN_RINGS = 25, 500, 16, 600
+SAND = (225, 190, 130)
+FRESH_IMAGES = 16
+UNSEEN_RINGS = 600
 TRAINING = (
-    "--pretrained_model_name_or_path pocket --lora_targets convolutions --rank 16 --learning_rate 2e-3 "
-    f"--train_batch_size 4 --max_train_steps {STEPS} --validation_steps {INTERVAL} --validation_inference_steps 15 "
-    "--validation_guidance_scale 3 --checkpointing_steps 0 --report_to none --score"
+    "--pretrained_model_name_or_path pocket --lora_targets convolutions --rank 16 --train_batch_size 4 "
+    "--validation_steps 25 --validation_inference_steps 15 --validation_guidance_scale 3 --report_to none --score"
 )
 
+ByGround = dict[str, list[Image.Image]]
 
-def ring(scene: Scene, background: str) -> Image.Image:
-    return replace(scene, shape="circle", background=background).paint(SUBJECT_FILL, core=SUBJECT_CORE)
+
+def ring(scene: Scene, ground: Colour) -> Image.Image:
+    return replace(scene, shape="circle").paint(SUBJECT_FILL, ground, SUBJECT_CORE)
+
+
+def write_four_rings(folder: Path, seed: int) -> None:
+    for index, scene in enumerate(scenes(4, seed=100 + seed)):
+        ring(scene, list(BACKGROUNDS.values())[index % 3]).save(folder / f"{index}.png")
+        (folder / f"{index}.txt").write_text(PROMPTS[index % 3])
+
+
+def write_rings_on_sand(folder: Path, seed: int) -> None:
+    for index, scene in enumerate(scenes(8, seed=100 + seed)):
+        ring(scene, SAND).save(folder / f"{index}.png")
 
 
 def distances(first: list[Image.Image], second: list[Image.Image]) -> Tensor:
@@ -38,49 +58,92 @@ def distances(first: list[Image.Image], second: list[Image.Image]) -> Tensor:
     return torch.cdist(a, b) / a.shape[1] ** 0.5
 
 
-def measure(folder: Path, name: str, training: list[Image.Image]) -> str:
-    """Error is the Chamfer distance to unseen rings: low if every image is a ring and every ring has an image."""
-    to_ring, to_image, to_training = [], [], []
-    for index, background in enumerate(BACKGROUNDS):
-        images = [Image.open(folder / f"{name}-p{index}-{number}.png").copy() for number in range(FRESH_IMAGES)]
-        unseen = distances(images, [ring(scene, background) for scene in scenes(UNSEEN_RINGS, seed=77)])
-        to_ring.append(unseen.amin(dim=1).mean())
-        to_image.append(unseen.amin(dim=0).mean())
-        to_training.append(distances(images, training).amin(dim=1).mean())
-    fit, coverage, copy = (torch.stack(each).mean().item() for each in (to_ring, to_image, to_training))
-    return f"error {fit + coverage:.3f} (fit {fit:.3f}, coverage {coverage:.3f}), from the training images {copy:.3f}"
+def distance_to_unseen_rings(images: ByGround) -> str:
+    """The Chamfer distance: low if every image is a ring, and every ring has an image."""
+    errors = []
+    for ground, own in images.items():
+        unseen = [ring(scene, BACKGROUNDS[ground]) for scene in scenes(UNSEEN_RINGS, seed=77)]
+        between = distances(own, unseen)
+        errors.append(between.amin(dim=1).mean() + between.amin(dim=0).mean())
+    return f"error {mean(errors):.3f}"
+
+
+def share_as_prompted(images: ByGround) -> str:
+    pixels = np.array([image for own in images.values() for image in own])
+    prompted = [ground for ground, own in images.items() for _ in own]
+    on_ground = share_on_ground(pixels, prompted, {**BACKGROUNDS, "sand": SAND})
+    return f"{on_ground:.0%} on the prompted ground, {mean(map(is_subject, pixels)):.0%} show the subject"
+
+
+@dataclass(frozen=True)
+class Trial:
+    steps: int
+    flags: list[str]
+    write_data: Callable[[Path, int], None]
+    measure: Callable[[ByGround], str]
+
+
+TRIALS = {
+    # With few images, overtraining makes all seeds give the same.
+    "repeats": Trial(
+        500, ["--learning_rate", "2e-3", "--validation_prompt", *PROMPTS], write_four_rings, distance_to_unseen_rings
+    ),
+    # With one background, it makes all prompts give that. The run makes its own prompts.
+    "ignores": Trial(
+        400,
+        ["--learning_rate", "3e-3", "--instance_prompt", "a sks toy"]
+        + ["--noise_offset", "0.1", "--proportion_empty_prompts", "0.2"],
+        write_rings_on_sand,
+        share_as_prompted,
+    ),
+}
 
 
 def run(*words: object) -> None:
     subprocess.run([sys.executable, *map(str, words)], check=True, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
-def trial(seed: int, folder: Path) -> None:
-    data, out, samples = (folder / f"{name}-{seed}" for name in ("data", "run", "samples"))
+def train(out: Path, *flags: object) -> tuple[int, dict[str, Any]]:
+    """Return the step at which the run ended, and its choice."""
+    run("train_sdxl_lora.py", "--output_dir", out, *flags)
+    last_row = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+    return last_row["step"], json.loads((out / "best.json").read_text())
+
+
+def read_samples(folder: Path, name: str) -> ByGround:
+    return {
+        ground: [Image.open(folder / f"{name}-p{index}-{number}.png").copy() for number in range(FRESH_IMAGES)]
+        for index, ground in enumerate(BACKGROUNDS)
+    }
+
+
+def run_trial(name: str, seed: int, folder: Path) -> None:
+    trial = TRIALS[name]
+    data, out, samples = (folder / f"{name}-{part}-{seed}" for part in ("data", "run", "samples"))
     data.mkdir(parents=True)
-    training = []
-    for index, scene in enumerate(scenes(4, seed=100 + seed)):
-        training.append(ring(scene, list(BACKGROUNDS)[index % 3]))
-        training[-1].save(data / f"{index}.png")
-        (data / f"{index}.txt").write_text(PROMPTS[index % 3])
-    flags = ["--train_data_dir", data, "--output_dir", out, "--seed", seed, "--validation_prompt", *PROMPTS]
-    run("train_sdxl_lora.py", *TRAINING.split(), *flags)
-    best = json.loads((out / "best.json").read_text())
-    steps = {"first": INTERVAL, "chosen": best["step"], "last": STEPS}
-    fresh = ["--seed", 1000, "--num_images", FRESH_IMAGES, "--output_dir", samples]  # Not the seeds that were scored.
-    run("-m", "train_utils.sample", out, "--snapshots", *steps.values(), *fresh)
-    print(f"seed {seed}: {best['reason']}")
+    trial.write_data(data, seed)
+    flags = [*TRAINING.split(), *trial.flags, "--max_train_steps", trial.steps, "--train_data_dir", data]
+    stopped_at, early = train(out, *flags, "--seed", seed, "--stop_when_done")
+    _, best = train(out, "--resume_from_checkpoint", "latest", "--stop_when_done", "false")
+
+    steps = {"first": 25, "chosen": best["step"], f"chosen by step {stopped_at}": early["step"], "last": trial.steps}
+    fresh = ["--seed", 1000, "--num_images", FRESH_IMAGES, "--prompt", *PROMPTS]  # Not the seeds that were scored.
+    run("-m", "train_utils.sample", out, "--snapshots", *set(steps.values()), *fresh, "--output_dir", samples)
+    print(f"{name}, seed {seed}, {len(list(out.glob('validation/step-*')))} images: {best['reason']}")
     for label, step in steps.items():
-        print(f"  {label:6} step {step:3}: {measure(samples, f'{out.name}-{step:06d}', training)}", flush=True)
+        images = read_samples(samples, f"{out.name}-{step:06d}")
+        print(f"  {label:18} step {step:3}: {trial.measure(images)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--output_dir", type=Path, default=Path("demo-output/choice"))
     args = parser.parse_args()
-    for seed in args.seeds:
-        trial(seed, args.output_dir.resolve())
+    for name in args.trials:
+        for seed in args.seeds:
+            run_trial(name, seed, args.output_dir.resolve())
 
 
 if __name__ == "__main__":
