@@ -74,9 +74,20 @@ def reference(once, data):
 
 @pytest.fixture(scope="session")
 def dinov2():
+    from train_utils.options.groups import SCORE_MODEL
+
     from .support import score_model
 
-    return score_model()
+    return score_model(SCORE_MODEL, is_required=True)
+
+
+@pytest.fixture(scope="session")
+def siglip():
+    from train_utils.options.groups import SCORE_PROMPT_MODEL
+
+    from .support import score_model
+
+    return score_model(SCORE_PROMPT_MODEL, is_required=False)
 
 
 @pytest.fixture(autouse=True)

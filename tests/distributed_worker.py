@@ -11,6 +11,7 @@ from train_utils import TrainingError, ranks
 from train_utils.loading.encodings import Encodings
 from train_utils.options import parse_options
 
+from .scripted_scores import scripted_scores
 from .support import script, spare_the_collector
 
 
@@ -24,6 +25,8 @@ def sabotage(module, what):
         calls.append(None)
         if what in ("SIGTERM", "SIGKILL") and len(calls) == 2:
             os.kill(os.getpid(), getattr(signal, what))
+        if what == "steer" and len(calls) in (1, 3):
+            Path(kwargs["opts"].output_dir, "snapshot-now" if len(calls) == 1 else "finish-now").touch()
         return real(model, batch, *args, **kwargs) * (float("nan") if what == "nan" and len(calls) >= 2 else 1)
 
     def read(*_):
@@ -42,7 +45,8 @@ def run_job(name, flags, trouble):
     opts = parse_options(module.Options, [flag.replace("{rank}", rank) for flag in flags])
     spare_the_collector()
     try:
-        module.main(opts)
+        with scripted_scores({0: 0.2, 1: 0.8, 2: 0.5, 3: 0.5, 4: 0.5}):
+            module.main(opts)
     except TrainingError as error:
         assert error.on_every_rank
         Path(f"{opts.output_dir}-error-{rank}.txt").write_text(str(error))

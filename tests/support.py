@@ -34,7 +34,6 @@ from train_utils.models import BaseModel
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.optimization import prepare
 from train_utils.options import parse_options
-from train_utils.options.groups import SCORE_MODEL
 from train_utils.pocket.demos import scenes
 from train_utils.run import Run
 
@@ -347,13 +346,13 @@ def image_by_the_card(out):
     return np.array(scope["image"], int)
 
 
-def score_model():
-    """The folder of the default model, downloaded into the user's own cache if it is not there."""
-    code = f"from train_utils.models.locate import Repository; r = Repository({SCORE_MODEL!r}, '', cache_dir=%r)"
+def score_model(name, *, is_required):
+    """The folder of a default model, downloaded into the user's own cache if it is not there."""
+    code = f"from train_utils.models.locate import Repository; r = Repository({name!r}, '', cache_dir=%r)"
     code = code % os.environ["USERS_HUB_CACHE"] + "; r.weight_files(''); print(r.configs())"
     result = command(sys.executable, "-c", code, env={"HF_HUB_OFFLINE": "0"}, cwd=ROOT)
     if result.returncode:
-        (pytest.fail if os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)(result.stderr[-300:])
+        (pytest.fail if is_required and os.environ.get("REQUIRE_ALL_TESTS") else pytest.skip)(result.stderr[-300:])
     return result.stdout.strip()
 
 

@@ -17,6 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from .preloaded import TIMEOUT, Process
+from .scripted_scores import scripted_scores
 from .support import (
     EXAMPLES,
     ROOT,
@@ -210,6 +211,17 @@ def test_sharded_training_equals_one_process_and_resumes_across_process_counts(e
     assert "not finite" in Path("nan-error-0.txt").read_text()
     for name in OTHERS:
         assert_same_run(f"two-{name}", in_one_process[name])
+
+
+@pytest.mark.parametrize("engine", ["ddp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fsdp", "zero3"))])
+def test_a_scored_run_is_steered_and_its_choice_sampled_as_in_one_process(engine, data):
+    flags = "--score --validation_steps 1 --num_validation_images 6 --score_draft_steps 1 --lr_scheduler constant"
+    in_two_processes(engine, [job("lora", data, "two", flags, "steer", validate=True)])
+    alone = f"{COMMON} {flags} --gradient_accumulation_steps 2 --max_train_steps 3"
+    with scripted_scores({0: 0.2, 1: 0.8, 2: 0.5, 3: 0.5}):
+        train("lora", data, "one", alone, validate=True)
+    assert_same_run("two", "one")
+    assert len(list(Path("two/validation").glob("step-000001-*-full.png"))) == 3
 
 
 def test_trouble_on_one_rank_stops_both_with_one_message(data):

@@ -193,12 +193,13 @@ def test_a_record_never_reaches_out_of_its_folder(data):
 
 
 def test_a_resumed_run_says_which_snapshots_its_choice_leaves_out(data, dinov2, capsys):
-    flags = f"--score --score_model {dinov2} --validation_steps 1 --checkpointing_steps 1 --max_train_steps 1"
+    flags = f"--score --score_model {dinov2} --score_prompt_model none"
+    flags += " --validation_steps 1 --checkpointing_steps 1 --max_train_steps 1"
     out = train("lora", data, "out", flags, validate=True)
     resume = f"{RESUME} --checkpointing_steps 1"
     train("lora", data, out, f"{resume} --max_train_steps 2")  # --score comes from the checkpoint.
     assert json.loads((out / "best.json").read_text())["step"] == 2 and "not compared" not in capsys.readouterr().out
-    train("lora", data, out, f"{resume} --validation_prompt 'a red circle' 'a square'")
+    train("lora", data, out, f"{resume} --validation_prompt 'a square'")
     assert "The snapshots of steps 1, 2 were not compared" in capsys.readouterr().out
     choice = (out / "best.json").read_bytes()
     train("lora", data, out, f"{resume} --max_train_steps 4 --score false")
@@ -284,7 +285,8 @@ def test_sample_gives_the_runs_last_validation_image(kind, data):
 
 def test_after_resuming_with_added_images_epochs_and_scores_follow_the_kept_split(tmp_path, dinov2):
     folder = make_dataset(tmp_path / "set", [(64, 64)] * 4)
-    flags = f"--validation_split 0.5 --checkpointing_steps 9 --score --score_model {dinov2} --validation_epochs 1"
+    flags = f"--validation_split 0.5 --checkpointing_steps 9 --score --score_model {dinov2} --score_prompt_model none"
+    flags += " --validation_epochs 1"
     train("lora", folder, "out", f"{flags} --max_train_steps 1", validate=True)
     for index in range(4):
         Image.new("RGB", (64, 64), (60 * index, 9, 9)).save(folder / f"new{index}.png")

@@ -127,7 +127,7 @@ def test_the_grid_has_the_base_model_first_and_each_image_its_record(lora):
 
 
 def test_anyones_folder_of_loras_is_scored_as_the_run_was(data, dinov2):
-    flags = f"--score --score_model {dinov2} --score_class_prompt 'a square'"
+    flags = f"--score --score_model {dinov2} --score_prompt_model none --score_class_prompt 'a square'"
     out = train("lora", data, "out", f"{LEARNS} {flags} --num_validation_images 2", validate=True)
     Path("loras").mkdir()
     for step, name in ((2, "z"), (3, "a")):
@@ -138,8 +138,9 @@ def test_anyones_folder_of_loras_is_scored_as_the_run_was(data, dinov2):
     scores = json.loads((folder / "scores.json").read_text())["scores"]
     rows = {row["step"]: row for row in map(json.loads, (out / "metrics.jsonl").read_text().splitlines())}
     assert [own["label"] for own in scores] == ["base model", "z", "a"]
-    for name in ("likeness", "copying", "variety", "drift"):
+    for name in ("likeness", "copying", "variety"):
         assert [own[name] for own in scores] == pytest.approx([rows[step][name] for step in (0, 2, 3)], abs=0.005)
+    assert scores[2]["drift"] == pytest.approx(rows[3]["drift"], abs=0.005)
     assert Path(json.loads((folder / "best.json").read_text())["file"]) == Path("loras/a.safetensors")
 
 

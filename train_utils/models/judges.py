@@ -10,5 +10,5 @@ class Judges:
 
     def __init__(self, options: TrainOptions) -> None:
         self.of_images = ImageEmbedder(options)
-        self.of_prompts = PromptEmbedder(options) if options.score_prompt_model else None
+        self.of_prompts = None if options.score_prompt_model == "none" else PromptEmbedder(options)
         self.bytes = self.of_images.bytes + (self.of_prompts.bytes if self.of_prompts else 0)

@@ -333,7 +333,7 @@ class ScoreOptions:
 
     score: bool = option(False, "Score the sample images, and name the best snapshot in best.json.", exact=False)
     score_model: str = option(SCORE_MODEL, "A DINOv2 model: a Hub name or folder.", exact=False, needs="score")
-    score_prompt_model: str | None = option(
+    score_prompt_model: str = option(
         SCORE_PROMPT_MODEL, "A SigLIP model, for prompt following; `none` does without.", exact=False, needs="score"
     )
     score_draft_steps: int = option(
