@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gc
+import hashlib
 import importlib
 import json
 import os
@@ -227,6 +228,16 @@ def with_third_step_inside(context, monkeypatch):
 def metrics(out, key=None):
     rows = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     return rows if key is None else [row.get(key) for row in rows]
+
+
+def tensor_hash(path):
+    """A LoRA's hash as A1111 writes it: of all that follows the header."""
+    content = Path(path).read_bytes()
+    return hashlib.sha256(content[8 + int.from_bytes(content[:8], "little") :]).hexdigest()[:12]
+
+
+def sample_losses(out):
+    return [json.loads(line) for line in Path(out, "private", "losses.jsonl").read_text().splitlines()]
 
 
 def weights(out):

@@ -34,6 +34,7 @@ from .support import (
     python,
     recipe,
     run_copy,
+    sample_losses,
     succeed,
     train,
     weights,
@@ -91,6 +92,11 @@ def assert_same_run(actual, expected):
     for key in ("loss", "grad_norm", "held_out_loss"):
         curves = [{row["step"]: row[key] for row in metrics(out) if key in row} for out in (actual, expected)]
         assert curves[0] == pytest.approx(curves[1], rel=1e-3)
+    by_draw = [
+        {(row["step"], name, quantile): loss for row in sample_losses(out) for name, quantile, loss in row["samples"]}
+        for out in (actual, expected)
+    ]
+    assert by_draw[0] == pytest.approx(by_draw[1], rel=1e-2)
     torch.testing.assert_close(weights(actual), weights(expected), atol=2e-5, rtol=0)
     files = [{p.relative_to(out) for p in out.rglob("*") if "checkpoint" not in str(p)} for out in (actual, expected)]
     assert files[0] == files[1]

@@ -15,7 +15,7 @@ from train_utils import TrainingError, lora_tool
 from train_utils.commands.sample.main import main
 from train_utils.commands.sample.weights import find_source
 
-from .support import SCRIPTS, pipeline, pixels, python, split, train, validation_image
+from .support import SCRIPTS, pipeline, pixels, python, split, tensor_hash, train, validation_image
 from .test_snapshots import image_of
 
 LEARNS = "--learning_rate 1e-2 --validation_steps 2 --snapshot_steps 2"
@@ -119,10 +119,12 @@ def test_the_grid_has_the_base_model_first_and_each_image_its_record(lora):
             enlarged = np.array(image.resize((160, 160), Image.Resampling.BICUBIC))
         assert (grid[-166:-6, 6 + 166 * index :][:, :160] == enlarged).all()
         assert grid[:20, 6 + 166 * index :][:, :160].min() < 100  # Its label.
+    digest = tensor_hash(lora / "snapshots" / "toy-000002.safetensors")
     with Image.open(folder / "toy-000002-at-0.5-p0-0.png") as image:
         assert image.info["parameters"] == (
-            "a toy, 赤\nNegative prompt: blue\nSteps: 2, Sampler: Euler, CFG scale: 5, Seed: 3, Size: 64x64, "
-            "Model: pocket, Precision: no, Weights: toy-000002, Strength: 0.5"
+            "a toy, 赤 <lora:toy-000002:0.5>\nNegative prompt: blue\nSteps: 2, Sampler: Euler, CFG scale: 5, Seed: 3, "
+            f'Size: 64x64, Model: pocket, Lora hashes: "toy-000002: {digest}", Precision: no, Weights: toy-000002, '
+            "Strength: 0.5"
         )
 
 

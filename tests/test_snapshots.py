@@ -20,7 +20,7 @@ from train_utils.run.output_folder import read_record
 from train_utils.sampling.prompt_files import read_prompts
 from train_utils.sampling.prompts import Prompt, fill_columns
 
-from .support import RELEASED, load_data, pipeline, pixels, run_copy, train, validation_image, weights
+from .support import RELEASED, load_data, pipeline, pixels, run_copy, tensor_hash, train, validation_image, weights
 
 
 def names_in(out):
@@ -177,10 +177,11 @@ def test_each_prompt_gives_what_diffusers_gives_with_its_settings(data):
         True
     ] * 7
     assert len({image.tobytes() for image in expected}) == 7
+    lora = out / "pytorch_lora_weights_kohya.safetensors"
     with Image.open(path := out / "validation" / "step-000001-p1-0.png") as image:
         assert image.info["parameters"] == (
-            "a toy\nNegative prompt: a red circle\nSteps: 4, Sampler: Euler a, CFG scale: 2.5, Seed: 7, Size: 64x96, "
-            "Model: pocket, Training step: 1"
+            f"a toy <lora:{lora.stem}:1>\nNegative prompt: a red circle\nSteps: 4, Sampler: Euler a, CFG scale: 2.5, "
+            f'Seed: 7, Size: 64x96, Model: pocket, Lora hashes: "{lora.stem}: {tensor_hash(lora)}", Training step: 1'
         )
     assert pixels(path).shape == (96, 64, 3)
 

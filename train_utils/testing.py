@@ -29,13 +29,13 @@ from .console import advice_for, clear_errors, say
 from .errors import TrainingError, summary
 from .evaluation.validation_images import image_name
 from .export.card import loading_code
-from .export.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 from .formats.checkpoint import Checkpoint
 from .options import ClassOptions, TrainOptions
 from .options.specs import optional_group, specs_of
 from .options.trial import POCKET, POCKET_RESOLUTION, names_other_weights
 from .private import accelerate_private
 from .run import Run
+from .run.guide import EXTRA_FILE, MODEL_FILE, SINGLE_FILE
 
 __all__ = ["SmokeTestFailure", "smoke_test"]
 

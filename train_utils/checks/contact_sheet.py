@@ -59,9 +59,9 @@ def data_url(image: Image.Image, side: int) -> str:
 
 @cache
 def page_template(path: Path) -> jinja2.Template:
-    """Load a Jinja template that escapes whatever is filled in."""
-    source = path.read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
+    """Load a Jinja template that escapes whatever is filled in. It may include those beside it."""
+    loader = jinja2.FileSystemLoader(path.parent)
+    return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(path.name)
 
 
 def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:

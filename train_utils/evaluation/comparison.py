@@ -19,7 +19,7 @@ class Column:
     file: str | None = None  # Its weights, if they were kept.
     strength: float | None = None  # If it was chosen.
     is_base: bool = False
-    run: str | None = None
+    run: str | None = None  # Its run's label, if several are compared. A base model that they all share has none.
 
     @property
     def file_name(self) -> str | None:

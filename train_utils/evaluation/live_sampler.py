@@ -16,9 +16,10 @@ from ..models.text import Text
 from ..optimization import Updater
 from ..precision.devices import release_memory
 from ..run import Run
-from ..sampling.denoising import parameters, sample_latents
+from ..sampling.denoising import sample_latents
 from ..sampling.images import sample_rows
 from ..sampling.prompts import Prompt, as_draft
+from .image_records import describer
 from .validation_folder import write_before_after
 from .validation_images import image_name, send_to_tracker
 
@@ -101,7 +102,7 @@ class LiveSampler:
         self._unpublished.add(step)
 
     def _write(self, step: int, pictures: Sequence[Picture], images: Sequence[Image.Image]) -> None:
-        describe = partial(parameters, self.base, image_guidance=self.image_guidance, more={"Training step": step})
+        describe = describer(self.run, self.base, self.updater.module, step, self.image_guidance)
         with self.run.files.writing("image", step) as scratch:
             for picture, image in zip(pictures, images, strict=True):
                 record = describe(self.as_sampled(picture), picture.number)

@@ -173,10 +173,12 @@ class Page:
                     images.append({**thumbnail, "prompt": prompt, "seed": prompt.seed + number})
         return images
 
-    def write(self, destination: Path, columns: Sequence[Column], run: Mapping[str, Any] | None = None) -> None:
+    def write(
+        self, destination: Path, columns: Sequence[Column], run: Mapping[str, Any] | None = None, **sections: object
+    ) -> None:
         """Write the page into `destination`, which is the page's folder or will move there.
 
-        `run` has the facts that only a training run has, such as its curves.
+        `run` has the facts that only a training run has, such as its curves. `sections` go to the included templates.
         """
         rows = self._rows(columns, destination)
         means = {column: scores.means() for column, scores in self.scores.items()}
@@ -196,5 +198,6 @@ class Page:
             score_charts=score_charts,
             copies=copies,
             run=run,
+            **sections,
         )
         write_text(destination / REPORT_FILE, text)

@@ -7,6 +7,7 @@ from functools import cache
 from torch import Tensor
 
 from ..checks.captions import subject_words
+from ..loading.captions import PLACEHOLDER
 from ..models.prompt_embedder import PromptEmbedder
 from ..options import ClassOptions, TrainOptions
 from ..options.specs import optional_group
@@ -37,7 +38,7 @@ def without_words(text: str, words: Iterable[str]) -> str:
 class PromptJudge:
     def __init__(self, embedder: PromptEmbedder, opts: TrainOptions, new_words: Iterable[str]) -> None:
         self.embedder = embedder
-        self.triggers = sorted({*trigger_words(opts, embedder.token_count), *new_words})
+        self.triggers = sorted({*trigger_words(opts, embedder.token_count), *new_words, PLACEHOLDER})
         self._embedded = cache(embedder.text)
 
     def as_read(self, prompt: str) -> str:

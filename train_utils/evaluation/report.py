@@ -15,12 +15,17 @@ from ..errors import summary
 from ..files import write_text
 from ..loading.loader import Sample
 from ..run import Run, Saved
+from ..run.results import result_of_step
 from .charts import chart
+from .comfyui import Guide
 from .comparison import Column
+from .loss_fit import Losses
 from .page import PRIVATE, SCORES, THUMBNAIL, Page
 
 REFRESH_SECONDS = 60
+ADJUSTED_LOSS = "adjusted loss"
 CURVES = {
+    ADJUSTED_LOSS: "Training loss, adjusted for timesteps",
     "loss": "Training loss",
     "held_out_loss": "Held-out loss",
     "grad_norm": "Gradient norm",
@@ -33,7 +38,8 @@ OWN_LIKENESS = "training_likeness"
 class Report:
     """Refreshes a run's report.html, and the private page about its dataset."""
 
-    def __init__(self, page: Page, run: Run, data: TrainingData) -> None:
+    def __init__(self, page: Page, run: Run, data: TrainingData, image_guidance: Mapping[str, float]) -> None:
+        self.image_guidance = image_guidance
         self.page = page
         self.run = run
         self.metrics = run.metrics
@@ -50,34 +56,37 @@ class Report:
         sample = Sample(example, self.data.bucket_of(example), (), augmented=False)
         return data_url(sample_thumbnail(self.data.loader, sample, THUMBNAIL), THUMBNAIL)
 
-    def _series(self) -> dict[str, list[tuple[int, float]]]:
+    def _series(self, losses: Losses) -> dict[str, list[tuple[int, float]]]:
         series: dict[str, list[tuple[int, float]]] = {key: [] for key in CURVES}
         hidden = (*NOT_CURVES, *SCORES, OWN_LIKENESS) if self.page.scorer else NOT_CURVES
         for row in self.metrics.rows:
             for key, value in row.items():
                 if isinstance(value, int | float) and key not in hidden and not key.startswith("loss_for_"):
                     series.setdefault(key, []).append((row["step"], value))
+        if losses.is_adjusted:
+            series[ADJUSTED_LOSS] = losses.by_step()
+            if len(series[ADJUSTED_LOSS]) >= len(series["loss"]):  # Not after resuming with another loss.
+                del series["loss"]
         return series
 
-    def _hardest(self) -> list[dict[str, Any]]:
+    def _hardest(self, losses: Losses) -> list[dict[str, Any]]:
         """List the six images with the highest mean loss."""
         if not self.data.has_images:
             return []
-        by_image = self.metrics.by_image
-        means = [(total / count, count, name) for name, (total, count) in by_image.items() if name in self.examples]
+        images = [image for image in losses.by_image() if image.name in self.examples]
         return [
             {
-                "name": name,
-                "loss": loss,
-                "count": count,
-                "url": self.thumbnail(name),
-                "caption": self.examples[name].captions[0],
+                "name": image.name,
+                "loss": image.loss,
+                "count": image.count,
+                "url": self.thumbnail(image.name),
+                "caption": self.examples[image.name].captions[0],
             }
-            for loss, count, name in sorted(means, reverse=True)[:6]
+            for image in images[:6]
         ]
 
-    def _facts(self) -> dict[str, Any]:
-        series = self._series()
+    def _facts(self, losses: Losses) -> dict[str, Any]:
+        series = self._series(losses)
         lowest = None
         if series["held_out_loss"]:
             step, loss = min(series["held_out_loss"], key=lambda point: point[1])
@@ -85,6 +94,7 @@ class Report:
         return {
             "total": self.data.total_steps,
             "lowest": lowest,
+            "is_adjusted": losses.is_adjusted,
             "charts": [chart(CURVES.get(key, key), {"": points}) for key, points in series.items() if points],
             "counts": self._counts(),
         }
@@ -99,11 +109,31 @@ class Report:
                 counts[name] = value
         return counts
 
-    def _dataset_page(self, usage: str) -> str:
+    def _guides(self, step: int, saved: Saved | None) -> list[Guide]:
+        """Describe the chosen weights, or else the newest that were kept, if there are any."""
+        choice = self.page.choice
+        newest = step if saved else max(self.run.files.snapshots(), default=0)
+        shown = (choice.column.step if choice else None) or newest
+        result = result_of_step(self.run.files, shown)
+        if result is None:
+            return []
+        guide = Guide(
+            result=result,
+            base=self.data.base,
+            prompts=self.page.prompts,
+            trigger=self.data.trigger,
+            label=f"step {shown}",
+            is_recommended=choice is not None and choice.is_recommended,
+            image_guidance=next(iter(self.image_guidance.values()), None),
+        )
+        return [guide]
+
+    def _dataset_page(self, losses: Losses, usage: str) -> str:
         nearest = {int(number) for scores in self.page.scores.values() for number in scores.nearest.flatten()}
         examples = self.page.scorer.examples if self.page.scorer else []
         return page_template(Path(__file__).with_name("dataset.html.jinja")).render(
-            hardest=self._hardest(),
+            hardest=self._hardest(losses),
+            is_adjusted=losses.is_adjusted,
             dataset=describe(self.data.summary),
             references={number + 1: examples[number].name for number in sorted(nearest)},
             usage=usage,
@@ -114,14 +144,15 @@ class Report:
         if not ranks.is_main():
             return
         try:
-            facts = self._facts() | {
+            losses = Losses(self.metrics.samples)
+            facts = self._facts(losses) | {
                 "step": step,
                 "plan": plan,
                 "settings": self.run.settings.at(step, waits_for_hash=False) if self.run.settings else [],
                 "usage": saved.shared_usage if saved else "",
             }
             with self.run.files.writing("summary") as scratch:
-                self.page.write(scratch, columns, facts)
-                write_text(scratch / PRIVATE / "dataset.html", self._dataset_page(saved.usage if saved else ""))
+                self.page.write(scratch, columns, facts, guides=self._guides(step, saved))
+                write_text(scratch / PRIVATE / "dataset.html", self._dataset_page(losses, saved.usage if saved else ""))
         except Exception as error:  # Whatever went wrong, it must not cost the weights.
             warn(f"report.html was not refreshed ({summary(error)})")

@@ -95,7 +95,7 @@ class Validation:
 
     @cached_property
     def report(self) -> Report:
-        return Report(self.page, self.run, self.data)
+        return Report(self.page, self.run, self.data, self.sampler.image_guidance)
 
     @cached_property
     def contest(self) -> Contest | None:

@@ -10,8 +10,8 @@ from ..batches import TrainingData
 from ..console import counted
 from ..models.pretrained import BaseModel
 from ..run import Saved
+from ..run.guide import LYCORIS, as_code, fence_for
 from ..run.settings import Setting
-from .guide import LYCORIS, as_code, fence_for
 from .usage import DEVICE_AND_DTYPE, TO_DEVICE
 
 PROSE = r"[(']|(?<=\w)-(?=\w)|(?:[:;?!]|(?<!\d)[.)])(?= |$)"  # Left readable. After a digit, . and ) start a list.

@@ -21,10 +21,10 @@ from ..models.text import ESCAPED_BRACKET
 from ..optimization import Updater
 from ..precision.manager import DTYPES
 from ..run import Run, Saved
+from ..run.guide import EXTRA_FILE, MODEL_FILE, comfyui_file, programs_for, sampling_notes
 from ..run.record import CARD_FILE
 from ..run.settings import Setting
 from .card import card_text
-from .guide import EXTRA_FILE, MODEL_FILE, comfyui_file, programs_for, sampling_notes
 from .structure import weight_count
 from .usage import Usage
 from .whole_models import weights_of

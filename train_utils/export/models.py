@@ -14,8 +14,8 @@ from ..models.adapter_weights import adapter_layers
 from ..models.pretrained import COMPONENTS
 from ..optimization import Updater
 from ..run import Run
+from ..run.guide import MODEL_FILE, SINGLE_FILE
 from .common import Export, components
-from .guide import MODEL_FILE, SINGLE_FILE
 from .structure import as_configured, first_difference
 from .usage import SIDE_MODELS, Usage
 from .whole_models import Part, rounded, weights_of, write_model, write_pipeline, write_single_file

@@ -12,7 +12,7 @@ from ..batches import CONTROL_MAKERS
 from ..diffusion.samplers import diffusers_class
 from ..models.locate import POCKET_MODEL, Repository
 from ..models.pretrained import BaseModel
-from .guide import EXTRA_FILE, LYCORIS, MODEL_FILE
+from ..run.guide import EXTRA_FILE, LYCORIS, MODEL_FILE
 
 SIDE_MODELS = {  # The model's class, its pipeline's, and the argument that joins them.
     "ControlNet": ("ControlNetModel", "StableDiffusionXLControlNetPipeline", "controlnet"),

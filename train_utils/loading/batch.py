@@ -19,6 +19,10 @@ PER_SAMPLE = ("latents", "time_ids", "tokens", "mask", "is_class", "names", "pla
 IMAGE_FIELDS = {"pixels": "pixels", "latents": "paired_latents", "vae_mode": "vae_modes"}  # By form.
 
 
+def _uniform(generator: torch.Generator) -> Tensor:
+    return torch.rand((), generator=generator)
+
+
 class Images(dict[str, Tensor]):
     """One form of a batch's images, by key."""
 
@@ -100,7 +104,11 @@ class Batch:
 
     def uniform(self, purpose: str) -> Tensor:
         """One number from [0, 1) for each sample. Another `purpose` gives independent numbers."""
-        return self.random(purpose, lambda generator: torch.rand((), generator=generator))
+        return self.random(purpose, _uniform)
+
+    def uniform_on_host(self, purpose: str) -> list[float]:
+        """The numbers of `uniform`, drawn again, so that nothing waits for the device."""
+        return [_uniform(generator_at(*place, purpose)).item() for place in self.places]
 
     def normal(self, purpose: str, *shape: int) -> Tensor:
         return self.random(purpose, lambda generator: torch.randn(shape, generator=generator))

@@ -234,8 +234,12 @@ class BaseModel:
     def sha256(self) -> str | None:
         """The hash of the single file, by which Civitai knows a model, or of the UNet's unless that is sharded."""
         files = self.fetch("unet")
+        return self.sha256_of(files[0]) if len(files) == 1 else None
+
+    def sha256_of(self, path: Path) -> str:
+        """The hash of any file, which is read only once while it stays the same."""
         notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes-sha256"
-        return remembered_hash(files[0], notes, sha256_of) if len(files) == 1 else None
+        return remembered_hash(path, notes, sha256_of)
 
     def skeleton(self, component: str) -> Any:
         """A new copy of the component, without weights."""

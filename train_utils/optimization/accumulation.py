@@ -17,6 +17,7 @@ class Totals(NamedTuple):
     norms: list[float]  # By rank.
     loss_scale: float
     losses: list[tuple[str, float]]  # Of every rank's samples, by name.
+    quantiles: list[float | None]  # Of those samples' timesteps.
     metrics: dict[str, float]
     passes: int
 
@@ -31,16 +32,19 @@ class Accumulation:
     batch_count: int = 0
     names: list[str] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
+    quantiles: list[float | None] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
     fused_norms: list[Tensor] = field(default_factory=list)  # Of the gradients that backward has already dropped.
     fused_updates: set[str] = field(default_factory=set)  # The weights that backward has already updated.
     pending_losses: Tensor | None = None  # The losses, while their backward pass runs.
 
-    def add(self, batch: Batch, losses: Tensor) -> None:
+    def add(self, batch: Batch, losses: Tensor, *, is_mean: bool) -> None:
         self.batch_count += 1
         if batch.share:
             self.names += batch.names
             self.losses.append(losses.detach().float())
+            # The batch's mean belongs to no one timestep.
+            self.quantiles += [None] * len(batch) if is_mean else batch.uniform_on_host("timestep")
             self.metrics += batch.metrics.items()
 
     def totals(self, norm: Tensor, loss_scale: Tensor, passes: int) -> Totals:
@@ -55,17 +59,19 @@ class Accumulation:
 
         norms = []
         losses = []
+        quantiles = []
         metrics: dict[str, list[float]] = defaultdict(list)
         most_passes = passes
-        local = (local_norm, local_losses, local_metrics, passes)
-        for rank_norm, rank_losses, rank_metrics, rank_passes in ranks.gather(local):
+        local = (local_norm, local_losses, self.quantiles, local_metrics, passes)
+        for rank_norm, rank_losses, rank_quantiles, rank_metrics, rank_passes in ranks.gather(local):
             norms.append(rank_norm)
             losses += rank_losses
+            quantiles += rank_quantiles
             for name, values in rank_metrics:
                 metrics[name] += values
             most_passes = max(most_passes, rank_passes)
         means = {name: sum(values) / len(values) for name, values in metrics.items()}
-        return Totals(norms, scale, losses, means, most_passes)
+        return Totals(norms, scale, losses, quantiles, means, most_passes)
 
     def undo(self) -> None:
         """Free the graph and put back buffers, such as BatchNorm's statistics, after running out of memory."""

@@ -196,16 +196,18 @@ class Updater:
         self.memory.count_passes(batch.latents)
         with self._catching_out_of_memory(), self._stepping():
             self._accumulation.pending_losses = losses
-            self._backward(batch.per_sample(losses, "the loss"), batch)
+            self._backward(losses, batch)
             self._accumulation.pending_losses = None
 
     def _backward(self, losses: Tensor, batch: Batch) -> None:
+        is_mean = losses.numel() < len(batch)
+        losses = batch.per_sample(losses, "the loss")
         self.engine.backward(losses.sum() * batch.share)
         if self.opts.cuda_graphs and not batch.is_last:  # The next batch's replay would overwrite the gradients.
             for parameter in self.engine.parameters.values():
                 if parameter.grad is not None:
                     parameter.grad = parameter.grad.clone()
-        self._accumulation.add(batch, losses)
+        self._accumulation.add(batch, losses, is_mean=is_mean)
 
     def _update_during_backward(self, name: str, group: dict[str, Any], parameter: Tensor) -> None:
         self._accumulation.fused_norms.append(torch.linalg.vector_norm(parameter.grad, dtype=torch.float32))
@@ -282,7 +284,17 @@ class Updater:
                 on_every_rank=True,
             )
         scale = totals.loss_scale if engine.scales_loss else None
-        return StepResult(loss, lr, grad_norm, scale, is_finite, totals.losses, time.perf_counter(), totals.metrics)
+        return StepResult(
+            loss=loss,
+            lr=lr,
+            grad_norm=grad_norm,
+            loss_scale=scale,
+            updated=is_finite,
+            sample_losses=totals.losses,
+            timestep_quantiles=totals.quantiles,
+            finished_at=time.perf_counter(),
+            metrics=totals.metrics,
+        )
 
     def _update_loss_scale(self, totals: Totals, loss: float, *, is_finite: bool) -> bool:
         """Set fp16's loss scale for the next step, and zero the gradients. Returns whether this step overflowed."""

@@ -259,7 +259,7 @@ class Run:
     def log(self, step: int, result: StepResult | None = None, **values: Any) -> None:
         """To metrics.jsonl, the trackers and the report. Calls for one step add to one row; None is left out."""
         if result is not None:
-            values = self.metrics.values_of(result, result.finished_at - self._step_started) | values
+            values = self.metrics.values_of(step, result, result.finished_at - self._step_started) | values
             if self._bar is not None:
                 self._bar.set_postfix(loss=f"{result.loss:.4f}", refresh=False)
         self.metrics.add(step, values)

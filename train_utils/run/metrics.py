@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,8 @@ from ..errors import summary
 from ..files import atomic
 from ..options.groups import LoggingOptions
 from ..precision.devices import memory_in_use
+from .record import LOSSES_FILE
+from .sample_losses import SampleLosses
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class StepResult:
     loss_scale: float | None
     updated: bool
     sample_losses: list[tuple[str, float]]
+    timestep_quantiles: list[float | None]  # For each of those, what `batch.uniform("timestep")` gives.
     finished_at: float
     metrics: dict[str, float]  # The means of what `batch.log` was given.
 
@@ -84,7 +87,7 @@ class Metrics:
         self.path = folder / "metrics.jsonl"
         self.rows: list[dict[str, Any]] = []
         self.trackers: list[Any] = []
-        self.by_image: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])  # The sum of its losses, and their count.
+        self.samples = SampleLosses(folder / LOSSES_FILE)
         self.slowdown = SlowdownWatch()
         self.step_seconds: list[float] = []  # Since this start.
         self._ends = [0]  # Where each row begins in the file, and where the last one ends.
@@ -180,14 +183,13 @@ class Metrics:
         shown = {name: value for name, value in values.items() if name not in not_finite and name != "skipped"}
         self.tell_trackers(lambda tracker: tracker.log(shown, step=step))
 
-    def values_of(self, result: StepResult, seconds: float) -> dict[str, Any]:
-        """Return the values to log for a step, and note its time and each image's loss."""
+    def values_of(self, step: int, result: StepResult, seconds: float) -> dict[str, Any]:
+        """Return the values to log for a step, and note its time and each sample's loss."""
         self.slowdown.add(seconds)
         self.step_seconds.append(seconds)
-        for name, loss in result.sample_losses:
-            if math.isfinite(loss):
-                self.by_image[name][0] += loss
-                self.by_image[name][1] += 1
+        if ranks.is_main():
+            drawn = zip(result.sample_losses, result.timestep_quantiles, strict=True)
+            self.samples.add(step, [(name, quantile, loss) for (name, loss), quantile in drawn])
         values = {
             "loss": result.loss,
             "lr": result.lr,

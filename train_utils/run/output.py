@@ -10,8 +10,9 @@ from .hub import Upload
 from .lock import OutputLock
 from .metrics import Metrics
 from .output_folder import Claim, choose_run_id, holds_a_trial
-from .record import CHOICE_FILE, CONFIG_FILE, METRICS_FILE, RunFiles
+from .record import CHOICE_FILE, CONFIG_FILE, LOSSES_FILE, METRICS_FILE, RunFiles
 from .resume_point import find_resume_point
+from .sample_losses import loss_key
 
 
 class OutputFolder:
@@ -53,7 +54,9 @@ class OutputFolder:
         self.files.write_text(CONFIG_FILE, to_toml(opts))
 
         self.files.make_room(METRICS_FILE)
-        self.files.add_logs([metrics.path])
+        self.files.make_room(LOSSES_FILE)
+        self.files.add_logs([metrics.path, metrics.samples.path])
+        metrics.samples.open(metrics.first_step, loss_key(opts))
         earlier_events = metrics.event_files()
         metrics.open(stored_values(opts))
         self.files.add_logs(metrics.event_files() - earlier_events)

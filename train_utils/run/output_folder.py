@@ -18,6 +18,7 @@ from .record import (
     CARD_FILE,
     CHOICE_FILE,
     CONFIG_FILE,
+    LOSSES_FILE,
     METRICS_FILE,
     RECORD_FILE,
     REPORT_FILE,
@@ -176,7 +177,7 @@ class Claim:
         entries = [entry for entry in record.all_files() if entry.run == self.run_id and entry.step > step]
         checkpoints = [folder.name for number, folder in checkpoints_in(self.folder).items() if number > step]
         if entries or checkpoints:
-            context = [entry for entry in record.all_files() if entry.path in (CONFIG_FILE, METRICS_FILE)]
+            context = [entry for entry in record.all_files() if entry.path in (CONFIG_FILE, METRICS_FILE, LOSSES_FILE)]
             aside = self._set_aside(entries, checkpoints, copied=context)
             say(f"What the run had written after step {step} is kept in {aside}.")
 
@@ -187,6 +188,7 @@ class Claim:
         if entries or copied:
             write_entries(aside, [*entries, *copied])
         for entry in copied:
+            (aside / entry.path).parent.mkdir(exist_ok=True)
             shutil.copyfile(self.folder / entry.path, aside / entry.path)
         names = [entry.path for entry in entries] + others
         for name in names:

@@ -24,6 +24,7 @@ from ..files import PARTIAL, remove, rename, stamp_of, write_text
 RECORD_FILE = "run_files.jsonl"
 CONFIG_FILE = "config.toml"
 METRICS_FILE = "metrics.jsonl"
+LOSSES_FILE = "private/losses.jsonl"
 CARD_FILE = "README.md"
 REPORT_FILE = "report.html"
 CHOICE_FILE = "best.json"

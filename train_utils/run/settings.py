@@ -46,6 +46,9 @@ class Settings:
             with suppress(OSError):  # The file may have been moved since it was loaded.
                 self._base_hash = self.data.base.sha256()
 
+    def wait_for_hash(self) -> None:
+        self._hashing.join()
+
     def taken(self) -> dict[str, Any]:
         """The options that followed from the data, so that they can be stored as if they were given."""
         opts = self.opts
@@ -58,7 +61,7 @@ class Settings:
 
     def at(self, step: int, *, waits_for_hash: bool = True) -> list[Setting]:
         if waits_for_hash:
-            self._hashing.join()
+            self.wait_for_hash()
         opts = self.opts
         data = self.data
         base = data.base

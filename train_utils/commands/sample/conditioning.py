@@ -66,6 +66,19 @@ def _with_grey_hole(image: Image.Image, mask: Image.Image) -> Image.Image:
     return image
 
 
+def input_of(run: Mapping[str, Any], channels: int, *, has_side_model: bool) -> str:
+    """Say what the user gives for each image."""
+    if has_side_model:
+        return "a photo to make its control from" if run.get("control_from") in CONTROL_MAKERS else "a control image"
+    return {EDITING: "an image to edit", INPAINTING: "an image and a mask"}.get(channels, "only a prompt")
+
+
+def with_images_of(other: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's options, with another's validation images."""
+    names = ("validation_image", "val_image_url_or_path", "validation_mask")
+    return {**run, **{name: other.get(name) for name in names}}
+
+
 def paired_images(
     flags: SampleOptions, run: Mapping[str, Any], channels: int, *, has_side_model: bool
 ) -> list[PairedImage]:

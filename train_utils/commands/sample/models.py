@@ -12,17 +12,30 @@ from ...models.locate import Repository
 from ...models.side_configs import RGB
 from ...models.side_models import SideModel
 from ...options import TrainOptions
-from ...options.groups import SDXL
+from ...options.groups import SDXL, ModelOptions
 from ...options.specs import specs_of, with_values
 from ...precision.manager import AutocastManager
 from ...run.provenance import OF_THE_OBJECTIVE, declared_scheduler_of, options_of
 from .options import AS_IN_TRAINING, OF_THE_BASE_MODEL, SampleOptions
 from .weights import SIDE_MODELS, Source, Weights
 
+# Beside the objective, what decides a model's images: its files, their dtypes, and how it reads a prompt.
+OF_THE_IMAGES = (
+    *(name for name in specs_of(ModelOptions) if name not in OF_THE_OBJECTIVE),
+    *("frozen_dtype", "vae_precision"),
+    *("tokenize_like_comfyui", "keep_backslashes", "merge_token_chunks", "max_token_length"),
+)
+
 
 def has_base(flags: SampleOptions, source: Source) -> bool:
     """Whether a base model is known, from the weights' run or from --base."""
     return bool(source.run_folder or flags.base)
+
+
+def resolved(name: str) -> str:
+    """One spelling for each file or folder. A name on the Hub stays as it is."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name
 
 
 def side_model_of(weights: Weights, base: BaseModel) -> SideModel | None:
@@ -40,6 +53,7 @@ class ModelChoice:
     whole_model: Path | None  # None for the base model.
     objective: dict[str, Any]  # Values of `OF_THE_OBJECTIVE`.
     scheduler_config: dict[str, Any] | None  # If the script that trained the weights declared one.
+    options: dict[str, Any]  # Values of `OF_THE_IMAGES`, which two runs may have set differently.
 
 
 @dataclass
@@ -78,7 +92,9 @@ class Models:
             scheduler_config = declared_scheduler_of(recorded_in)
         if scheduler_config and flow_shift_of(scheduler_config) and self.flags.flow_shift:
             scheduler_config["flow_shift"] = self.flags.flow_shift
-        return ModelChoice(whole_model, objective, scheduler_config)
+        values = {name: getattr(self.opts, name) for name in OF_THE_IMAGES}
+        options = {name: resolved(value) if isinstance(value, str) else value for name, value in values.items()}
+        return ModelChoice(whole_model, objective, scheduler_config, options)
 
     def open(self, choice: ModelChoice) -> BaseModel:
         """The chosen model. An equal choice gets the same object again."""

@@ -33,8 +33,8 @@ OF_THE_DATASET = ("dataset_name", "metadata_file", "subsets", "mask_data_dir", "
 class WeightOptions:
     """Weights."""
 
-    weights: str | None = option(None, "RUN_OR_FILE, if it does not come first.")
-    snapshots: tuple[str, ...] = option((), "From a run's snapshots: `all`, `best`, or steps.")
+    weights: tuple[str, ...] = option((), "Each RUN_OR_FILE, if they do not come first.")
+    snapshots: tuple[str, ...] = option((), "From each run's snapshots: `all`, `best`, or steps.")
     strength: tuple[float, ...] = option((), "Of an adapter, ControlNet or T2I-Adapter; by default 1.")
     base: str | None = option(None, "The base model: a Hub name, folder or .safetensors file; by default the run's.")
     vae: str | None = option(None, "Another VAE.")

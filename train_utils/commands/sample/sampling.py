@@ -1,28 +1,27 @@
 """From the flags and the weights to images, a grid and a report."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from ...console import counted, say
 from ...dataset.cache import Cache
 from ...dataset.find import find_examples, open_cache
+from ...errors import TrainingError
+from ...evaluation.comfyui import Guide
 from ...evaluation.comparison import BASE_LABEL, Column
+from ...evaluation.image_records import resources_of
 from ...evaluation.page import PRIVATE, Page
 from ...evaluation.scorer import Scorer
-from ...evaluation.validation_folder import recorded_inputs
 from ...files import check_name, check_path, rename, write_png, write_text
-from ...loading.buckets import Buckets
 from ...loading.encodings import Encodings
 from ...memory.budget import MemoryBudget
 from ...models import BaseModel
 from ...models.judges import Judges
-from ...models.peft_adapters import warn_of_unused_embeddings
 from ...options import TrainOptions, refuse_if
 from ...options.data import source_of
 from ...precision import devices
@@ -30,27 +29,36 @@ from ...precision.manager import AutocastManager
 from ...precision.unused_gpu import check_gpu_is_used
 from ...run.output_folder import is_run_folder
 from ...run.record import CHOICE_FILE, REPORT_FILE, new_aside_folder
-from ...sampling.denoising import parameters
-from ...sampling.prompt_files import names_a_file
-from ...sampling.prompts import (
-    Prompt,
-    ValidationInput,
-    check_samplers,
-    encode_images,
-    inputs_from_flags,
-    prepare_prompts,
-    with_images,
-)
-from .conditioning import paired_images
+from ...run.results import result_at
+from ...sampling.prompts import check_samplers, encode_images
+from .contender import Contender, check_are_comparable, check_share_a_dataset
+from .differences import differences
 from .generation import Generation, Variant
 from .grid import labelled_grid
-from .models import Models, has_base, side_model_of
+from .inputs import SharedInputs, leading
+from .models import ModelChoice, has_base
 from .options import SampleOptions
-from .weights import SIDE_MODELS, Source
+from .weights import Source
 
 GRID = "grid.png"
 SCORES = "scores.json"
-SETTINGS = ("size", "negative_prompt", "seed", "steps", "guidance_scale", "sampler")  # Of a flag and of an input.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one column is made with."""
+
+    contender: Contender
+    variant: Variant
+    run: str | None
+
+    @property
+    def choice(self) -> ModelChoice:
+        return self.contender.models.choice_for(self.variant.weights)
+
+    @property
+    def model(self) -> BaseModel:
+        return self.contender.models.open(self.choice)
 
 
 def _precision(opts: TrainOptions) -> AutocastManager:
@@ -91,69 +99,44 @@ def _set_aside(paths: Sequence[Path], folder: Path) -> None:
         say(f"Earlier files of the same names are kept in {aside}.")
 
 
-class Sampling:
-    """One run of the sample command. Creating it checks what it can, and loads no weights."""
+def _check_flags(flags: SampleOptions, sources: Sequence[Source]) -> None:
+    for source in sources:
+        can_be_sampled = has_base(flags, source) or source.kind == "whole model"
+        refuse_if(not can_be_sampled, f"{source.location} lies in no run's folder, so name its --base")
+    if flags.strength and not any(source.has_strength for source in sources):
+        refuse_if(sources[0].kind == "textual inversion", "a textual inversion has no --strength")
+        raise TrainingError(
+            "--strength is for an adapter, and this is a whole model; every image starts from pure noise", exit_code=2
+        )
 
-    def __init__(self, flags: SampleOptions, source: Source) -> None:
+
+class Sampling:
+    """One run of the sample command. Creating it checks what it can, and loads no weights.
+
+    Among several runs, one leads: it gives the prompts, their settings and the precision wherever the flags do not.
+    """
+
+    def __init__(self, flags: SampleOptions, sources: Sequence[Source]) -> None:
         self.flags = flags
-        self.source = source
-        self.kind = source.weights[0].kind
-        self.opts = flags.over(source.run)
-        self.is_whole = self.kind == "whole model"
-        self.has_base = has_base(flags, source)
-        self._check_flags()
+        self.is_alone = len(sources) == 1
+        lead = leading(sources)
+        opts = flags.over(sources[lead].run)
+        _check_flags(flags, sources)
         self.folder = _output_folder(flags.output_dir)
 
-        self.precision = _precision(self.opts)
-        self.budget = MemoryBudget(self.opts, self.precision)
+        self.precision = _precision(opts)
+        self.budget = MemoryBudget(opts, self.precision)
         self.budget.prepare_for_loading()
-        self.models = Models(flags, source, self.opts, self.precision, self.budget)
-        self.model = self.models.open(self.models.choice_for(source.weights[-1]))  # It settles sizes and inputs.
-        for weights in source.weights:
-            side_model_of(weights, self.model)  # What does not fit is refused before anything loads.
-        if not (source.run_folder or flags.size):
-            side = self.model.configs["unet"]["sample_size"] * self.model.latent_stride
-            self.opts = replace(self.opts, resolution=side)
-        if self.kind == "adapter":
-            words = source.run.get("new_tokens", ())
-            warn_of_unused_embeddings(str(source.weights[-1].path), words, "is not used, since no run names its word")
-            if source.run.get("prediction_type") and not (source.run_folder or flags.prediction_type):
-                say(f"Sampling as {self.model.schedule}, as the adapter records; --prediction_type changes that.")
-        channels = self.model.configs["unet"]["in_channels"]
-        self.paired = paired_images(flags, source.run, channels, has_side_model=self.kind in SIDE_MODELS)
-        self.prompts = self._prompts()
+        self.contenders = [Contender(flags, source, self.precision, self.budget) for source in sources]
+        self.lead = self.contenders[lead]
+        self.opts = self.lead.opts
+        check_are_comparable(self.contenders)
+        if flags.score and not flags.train_data_dir:
+            check_share_a_dataset(self.contenders)
+
+        self.inputs = SharedInputs(flags, self.contenders, self.lead)
+        self.prompts = self.inputs.shown
         self.scorer = self._scorer() if flags.score else None
-
-    def _check_flags(self) -> None:
-        flags = self.flags
-        refuse_if(not (self.has_base or self.is_whole), f"{flags.weights} lies in no run's folder, so name its --base")
-        refuse_if(not self.opts.validation_prompt, "give a --prompt")
-        refuse_if(
-            self.is_whole and flags.strength,
-            "--strength is for an adapter, and this is a whole model; every image starts from pure noise",
-        )
-        refuse_if(self.kind == "textual inversion" and flags.strength, "a textual inversion has no --strength")
-
-    def _recorded_inputs(self) -> list[ValidationInput]:
-        """Read the prompts that the run recorded, in place of its prompts file, which may have moved or changed."""
-        flags = self.flags
-        run = self.source.run_folder
-        if flags.prompt or not run or not any(map(names_a_file, self.opts.validation_prompt)):
-            return []
-        left_to_flags: dict[str, Any] = {name: None for name in SETTINGS if getattr(flags, name) is not None}
-        if flags.image:  # The new image's shape decides.
-            left_to_flags["size"] = None
-        inputs = [replace(recorded, **left_to_flags) for recorded in recorded_inputs(run)]
-        if not inputs:
-            return []
-        return with_images(inputs, self.paired, "the run's --validation_prompt")
-
-    def _prompts(self) -> list[Prompt]:
-        model = self.model
-        opts = self.opts
-        multiple = model.latent_stride * (4 if self.kind == "T2IAdapter" else 1)
-        inputs = self._recorded_inputs() or inputs_from_flags(opts, self.paired, multiple, "--prompt")
-        return prepare_prompts(inputs, opts, self.paired, Buckets(opts, multiple).sizes, multiple, model.schedule)
 
     def _scorer(self) -> Scorer:
         opts = self.opts
@@ -170,22 +153,36 @@ class Sampling:
         judges = Judges(opts)
         self.budget.hold_on_host(judges.bytes)
         examples = [example for example in found.examples if not example.is_class]
-        return Scorer(judges, opts, examples, self.prompts, cache, self.model.tokenizers.new_words)
+        new_words = [word for each in self.contenders for word in each.model.tokenizers.new_words]
+        return Scorer(judges, opts, examples, self.prompts, cache, new_words)
 
-    def _variants(self) -> list[Variant]:
-        strengths = list(dict.fromkeys(self.flags.strength))
-        variants = []
-        for weights in self.source.weights:
-            if strengths:
-                variants += [Variant(f"{weights.name} at {strength:g}", weights, strength) for strength in strengths]
-            else:
-                variants.append(Variant(weights.name, weights))
-        compares = len(variants) > 1 or self.flags.score or self.flags.snapshots
-        if compares and self.has_base:
-            variants.insert(0, Variant(BASE_LABEL))
-        return variants
+    def _entries(self) -> list[Entry]:
+        """Each base model, followed by the weights that were trained on it."""
+        groups: list[tuple[ModelChoice | None, list[Contender]]] = []
+        for contender in self.contenders:
+            base = contender.models.choice_for(None) if contender.has_base else None
+            if base not in [known for known, _ in groups]:
+                groups.append((base, []))
+            next(members for known, members in groups if known == base).append(contender)
 
-    def _column(self, variant: Variant, stem: str) -> Column:
+        entries = []
+        for base, members in groups:
+            first = members[0]
+            trained = [
+                Entry(contender, variant, None if self.is_alone else contender.label)
+                for contender in members
+                for variant in contender.variants(is_alone=self.is_alone)
+            ]
+            compares = len(trained) > 1 or not self.is_alone or self.flags.score or self.flags.snapshots
+            if base and compares and len(groups) == 1:
+                entries.append(Entry(first, Variant(BASE_LABEL), None))
+            elif base and compares:
+                entries.append(Entry(first, Variant(f"{BASE_LABEL} of {first.label}"), first.label))
+            entries += trained
+        return entries
+
+    def _column(self, entry: Entry, stem: str) -> Column:
+        variant = entry.variant
         weights = variant.weights
         count = self.opts.num_validation_images
 
@@ -197,78 +194,118 @@ class Sampling:
             images=tuple(paths_of(prompt) for prompt in range(len(self.prompts))),
             step=weights.step if weights else 0,
             file=str(weights.path) if weights else None,
-            strength=variant.strength if weights and self.flags.strength else None,
+            strength=variant.strength if weights and entry.contender.strengths else None,
             is_base=weights is None,
+            run=entry.run,
         )
 
     def _image_guidance(self) -> dict[str, float]:
         scale = self.flags.image_guidance_scale
         if scale is None:
-            scale = self.source.run.get("validation_image_guidance_scale", 1.5)
-        return {spec.key: scale for spec in self.paired if "vae_mode" in spec.forms}
+            scale = self.lead.source.run.get("validation_image_guidance_scale", 1.5)
+        return {spec.key: scale for spec in self.inputs.paired[self.lead] if "vae_mode" in spec.forms}
 
-    def _by_model(self, variants: Sequence[Variant]) -> list[tuple[BaseModel, list[Variant]]]:
+    def _by_model(self, entries: Sequence[Entry]) -> list[list[Entry]]:
         """Group neighbours that can share a loaded UNet. What a later model would refuse is better known now."""
-        groups = []
-        for choice, group in groupby(variants, lambda variant: self.models.choice_for(variant.weights)):
-            model = self.models.open(choice)
-            check_samplers(self.prompts, model.schedule)
-            groups.append((model, list(group)))
+
+        def needs(entry: Entry) -> tuple[object, ...]:
+            run = entry.contender.source.run
+            texts = [(prompt.text, prompt.negative) for prompt in self.inputs.prompts[entry.contender]]
+            return entry.choice, texts, run.get("new_tokens"), run.get("new_token_init"), run.get("control_from")
+
+        groups = [list(group) for _, group in groupby(entries, needs)]
+        for group in groups:
+            check_samplers(self.prompts, group[0].model.schedule)
         return groups
 
-    def _images(self, variants: Sequence[Variant]) -> Iterator[tuple[BaseModel, list[list[Image.Image]]]]:
-        """Yield each variant's images, by prompt and seed, with the model that made them."""
-        for model, group in self._by_model(variants):
-            encodings = Encodings(self.opts, model, Cache(self.opts))
-            for prompt in self.prompts:
-                encode_images(prompt, self.paired, encodings)
+    def _images(self, entries: Sequence[Entry]) -> Iterator[list[list[Image.Image]]]:
+        """Yield each entry's images, by prompt and seed."""
+        for group in self._by_model(entries):
+            model = group[0].model
+            contender = group[0].contender
+            prompts = self.inputs.prompts[contender]
+            encodings = Encodings(contender.opts, model, Cache(contender.opts))
+            for prompt in prompts:
+                encode_images(prompt, self.inputs.paired[contender], encodings)
             encodings.release("vae")
 
-            if self.is_whole:  # Its weights are the model's own, with nothing on top.
-                group = [Variant(variant.label) for variant in group]
-            generation = Generation(model, self.prompts, self.opts.num_validation_images, self._image_guidance())
-            for rows in generation.images(group):
-                yield model, rows
+            variants = [entry.variant for entry in group]
+            if group[0].choice.whole_model:  # Its weights are the model's own, with nothing on top.
+                variants = [Variant(variant.label) for variant in variants]
+            generation = Generation(model, prompts, self.opts.num_validation_images, self._image_guidance())
+            yield from generation.images(variants)
 
-    def _notes(self, variant: Variant) -> dict[str, object]:
+    def _notes(self, entry: Entry) -> dict[str, object]:
         """Say, for a PNG's metadata, which weights made it."""
-        weights = variant.weights
+        weights = entry.variant.weights
         notes: dict[str, object] = {"Precision": self.precision.mixed_precision}
-        if self.is_whole:
-            notes["Model"] = weights.name if weights else Path(self.opts.pretrained_model_name_or_path).name
+        if weights and weights.kind == "whole model":
+            notes["Model"] = weights.name
         elif weights:
             notes["Weights"] = weights.name
-            notes["Strength"] = f"{variant.strength:g}"
+            notes["Strength"] = f"{entry.variant.strength:g}"
         return notes
 
+    def _write_images(self, entry: Entry, column: Column, rows: Sequence[Sequence[Image.Image]]) -> None:
+        model = entry.model
+        weights = entry.variant.weights
+        result = result_at(weights.path) if weights else None
+        resources = resources_of(model, result, entry.variant.strength, is_on_base=not entry.choice.whole_model)
+        for prompt, row, files in zip(self.inputs.prompts[entry.contender], rows, column.images, strict=True):
+            for number, (image, path) in enumerate(zip(row, files, strict=True)):
+                record = resources.record(model, prompt, number, self._image_guidance(), self._notes(entry))
+                write_png(path, image, parameters=record)
+
     def run(self) -> None:
-        variants = self._variants()
-        columns = list(map(self._column, variants, _file_stems(variants)))
+        entries = self._entries()
+        columns = list(map(self._column, entries, _file_stems([entry.variant for entry in entries])))
         paths = [path for column in columns for row in column.images for path in row]
         summaries = [self.folder / name for name in (GRID, SCORES, CHOICE_FILE, REPORT_FILE, PRIVATE)]
         earlier = [path for path in (*paths, *summaries) if path.exists()]
-        for variant, column, (model, rows) in zip(variants, columns, self._images(variants), strict=True):
+        for entry, column, rows in zip(entries, columns, self._images(entries), strict=True):
             _set_aside(earlier, self.folder)  # Only now that there are new ones.
             earlier = []
-            for prompt, row, files in zip(self.prompts, rows, column.images, strict=True):
-                for number, (image, path) in enumerate(zip(row, files, strict=True)):
-                    record = parameters(model, prompt, number, self._image_guidance(), self._notes(variant))
-                    write_png(path, image, parameters=record)
+            self._write_images(entry, column, rows)
         if len(columns) == 1 and not self.scorer:
             others = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
             say(f"Wrote {paths[0]}{others}")
         else:
-            self._compare(columns, len(paths))
+            self._compare(entries, columns, len(paths))
 
-    def _compare(self, columns: Sequence[Column], count: int) -> None:
+    def _guide(self, entry: Entry, *, is_recommended: bool) -> Guide:
+        contender = entry.contender
+        weights = entry.variant.weights
+        assert weights
+        has_one_strength = is_recommended or not contender.strengths
+        return Guide(
+            result=result_at(weights.path),
+            base=entry.model,
+            prompts=self.inputs.prompts[contender],
+            trigger=contender.trigger,
+            label=contender.name_of(weights, is_alone=self.is_alone),
+            is_recommended=is_recommended,
+            strengths=[entry.variant.strength] if has_one_strength else contender.strengths,
+            image_guidance=next(iter(self._image_guidance().values()), None),
+        )
+
+    def _guides(self, entries: Mapping[Column, Entry], page: Page) -> list[Guide]:
+        """Describe the chosen weights, or else each run's last."""
+        if page.choice and (page.choice.is_recommended or self.is_alone):
+            return [self._guide(entries[page.choice.column], is_recommended=page.choice.is_recommended)]
+        last = {entry.contender: entry for entry in entries.values() if entry.variant.weights}
+        return [self._guide(entry, is_recommended=False) for entry in last.values()]
+
+    def _compare(self, entries: Sequence[Entry], columns: Sequence[Column], count: int) -> None:
         write_png(self.folder / GRID, labelled_grid(columns, self.prompts))
         page = Page(self.folder, self.prompts, self.scorer)
         if self.scorer:
             page.judge(columns)
-        page.write(self.folder, columns)
+        guides = self._guides(dict(zip(columns, entries, strict=True)), page)
+        runs = None if self.is_alone else differences(self.contenders, self.inputs.origin)
+        page.write(self.folder, columns, guides=guides, runs=runs)
         if self.scorer:
             rows = [
-                {"label": column.label, "step": column.step, "file": column.file, **scores.means()}
+                {"label": column.label, "run": column.run, "step": column.step, "file": column.file, **scores.means()}
                 for column, scores in page.scores.items()
             ]
             record = {"training_likeness": self.scorer.references.likeness, "scores": rows}

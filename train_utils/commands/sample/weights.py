@@ -11,15 +11,16 @@ from ...adapters.other_files import is_embedding, what_it_is
 from ...adapters.stored import LORA_FILE, PEFT_FOLDER, PICKLES, StoredTensors, files_of, safetensors_in
 from ...console import listed, say
 from ...errors import TrainingError
-from ...export.guide import EXTRA_FILE, MODEL_FILE
 from ...files import check_path, read_text
 from ...formats.side_models import SideKind, side_kind, unsupported_control
 from ...formats.single_file import open_tensors
 from ...models.weight_files import read_config
 from ...run.checkpoint_folders import checkpoints_in
+from ...run.guide import EXTRA_FILE, MODEL_FILE
 from ...run.output_folder import read_record, run_folder_of
 from ...run.provenance import FILES, options_of
 from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
+from ...run.results import is_checkpoint
 
 Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
 SIDE_MODELS: tuple[SideKind, ...] = ("ControlNetModel", "T2IAdapter")
@@ -37,7 +38,21 @@ class Weights:
 class Source:
     weights: list[Weights]  # All of one kind, the most trained last.
     run: Mapping[str, Any]  # The options that they were trained with, as far as their run or header tells.
-    run_folder: Path | None = None
+    run_folder: Path | None
+    location: Path  # The file or folder that was named.
+    label: str
+
+    @property
+    def kind(self) -> Kind:
+        return self.weights[0].kind
+
+    @property
+    def has_strength(self) -> bool:
+        return self.kind not in ("whole model", "textual inversion")
+
+
+class NoWeightsYet(TrainingError):
+    """A run has not written the weights that were asked for."""
 
 
 def _is_side_models_file(path: Path) -> bool:
@@ -56,7 +71,7 @@ def _kind_of_file(path: Path) -> Kind:
     keys = set(open_tensors(path).keys())
     if is_embedding(keys):
         return "textual inversion"
-    if any(key.startswith("model.diffusion_model.") for key in keys):
+    if is_checkpoint(keys):
         return "whole model"
     if title := unsupported_control(keys):
         raise TrainingError(f"{path} is {title}, which is not supported")
@@ -92,8 +107,8 @@ def _stated_step(path: Path) -> int | None:
 def _weights_at(path: Path, step: int | None = None) -> Weights:
     kind = _kind_of(path)
     if kind is None:
-        is_checkpoint = any(path.glob("state-*.safetensors"))
-        advice = "; docs/runs.md shows how to export one" if is_checkpoint else ""
+        has_state = any(path.glob("state-*.safetensors"))
+        advice = "; docs/runs.md shows how to export one" if has_state else ""
         raise TrainingError(f"{path} holds no exported weights{advice}")
     if kind in SIDE_MODELS and path.is_file() and _is_side_models_file(path):
         path = path.parent
@@ -137,9 +152,12 @@ def _best_steps(record: Record, will_score: bool) -> set[int]:
     steps = set(record.snapshots())
     if not record.files("choice"):
         if will_score:
-            say("The run did not score its snapshots, so all of them are scored now.")
+            say(f"{record.folder} did not score its snapshots, so all of them are scored now.")
             return steps
-        say(f"The run did not score its snapshots, so the last is used: step {max(steps)}. Add --score to compare all.")
+        say(
+            f"{record.folder} did not score its snapshots, so the last is used: step {max(steps)}. Add --score to "
+            "compare all."
+        )
         return {max(steps)}
     choice = json.loads(read_text(record.folder / CHOICE_FILE))
     if not choice["recommended"]:
@@ -153,7 +171,7 @@ def _snapshots(record: Record, wanted: Sequence[str], will_score: bool) -> list[
         say(f"{record.folder} has no snapshots to choose from; --snapshot_steps makes a run write them.")
         return [_newest(record)]
     if not paths:
-        raise TrainingError(f"{record.folder} has no snapshots; --snapshot_steps makes a run write them")
+        raise NoWeightsYet(f"{record.folder} has no snapshots; --snapshot_steps makes a run write them")
     if "all" in wanted:
         unrecorded = set((record.folder / SNAPSHOTS).glob(FILES)) - set(paths.values())
         if unrecorded:
@@ -168,7 +186,8 @@ def _snapshots(record: Record, wanted: Sequence[str], will_score: bool) -> list[
         else:
             chosen = {int(word)} if word.isdecimal() else set()
         if not chosen or not chosen <= paths.keys():
-            raise TrainingError(f"--snapshots {word}: choose all, best, or from {listed(list(map(str, paths)), 60)}")
+            known = listed(list(map(str, paths)), 60)
+            raise TrainingError(f"--snapshots {word}: for {record.folder}, choose all, best, or from {known}")
         steps |= chosen
     return [_weights_at(paths[step], step) for step in sorted(steps)]
 
@@ -182,7 +201,7 @@ def _newest(record: Record) -> Weights:
     if final_steps and max(final_steps) >= max(paths, default=0):
         return _weights_at(run)
     if not paths:
-        raise TrainingError(f"{run} holds no weights yet, neither final ones nor a snapshot")
+        raise NoWeightsYet(f"{run} holds no weights yet, neither final ones nor a snapshot")
     step = max(paths)
     say(f"The run in {run} has no final weights of its last step, so its newest are used: {paths[step]}")
     return _weights_at(paths[step], step)
@@ -196,8 +215,8 @@ def _is_folder_of_weight_files(path: Path) -> bool:
     """Whether it is a plain folder of files to compare, and neither one export nor a checkpoint."""
     if not path.is_dir() or _kind_of(path):
         return False
-    is_checkpoint = any(path.glob("state-*"))
-    return not is_checkpoint and any(file.suffix.lower() == ".safetensors" for file in path.glob("[!.]*"))
+    has_state = any(path.glob("state-*"))
+    return not has_state and any(file.suffix.lower() == ".safetensors" for file in path.glob("[!.]*"))
 
 
 def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = False) -> Source:
@@ -225,4 +244,6 @@ def find_source(location: str, snapshots: Sequence[str], *, will_score: bool = F
     options = options_of(found[-1].path)
     if found[-1].kind == "textual inversion" and not options.get("new_tokens"):
         raise TrainingError(f"{path} is a textual inversion whose word is unknown; name its run's folder instead")
-    return Source(found, options, run_folder_of(found[-1].path))
+    named = run if run and path.name == SNAPSHOTS else path.resolve()
+    label = path.stem if path.is_file() else named.name
+    return Source(found, options, run_folder_of(found[-1].path), path, label)
