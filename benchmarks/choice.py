@@ -1,6 +1,6 @@
 """Does --score choose well? Overtrain the pocket model on rings, and judge its snapshots by pixels alone.
 
-python -m benchmarks.choice --seeds 1 2 3
+python -m benchmarks.choice
 
 Each run has --stop_when_done, and is then resumed to its full length, which shows what stopping saved and lost.
 """
@@ -22,7 +22,7 @@ from torch import Tensor
 from train_utils.pocket.demos import SUBJECT_CORE, SUBJECT_FILL, scenes
 from train_utils.pocket.shapes import BACKGROUNDS, Colour, Scene
 
-from .shape_scores import is_subject, mean, share_on_ground
+from .shape_scores import ground_of, is_subject, mean
 
 ROOT = Path(__file__).resolve().parent.parent
 PROMPTS = [f"a sks toy on {name}" for name in BACKGROUNDS]
@@ -31,7 +31,7 @@ FRESH_IMAGES = 16
 UNSEEN_RINGS = 600
 TRAINING = (
     "--pretrained_model_name_or_path pocket --lora_targets convolutions --rank 16 --train_batch_size 4 "
-    "--validation_steps 25 --validation_inference_steps 15 --validation_guidance_scale 3 --report_to none --score"
+    "--validation_inference_steps 15 --validation_guidance_scale 3 --report_to none --score"
 )
 
 ByGround = dict[str, list[Image.Image]]
@@ -68,16 +68,23 @@ def distance_to_unseen_rings(images: ByGround) -> str:
     return f"error {mean(errors):.3f}"
 
 
-def share_as_prompted(images: ByGround) -> str:
-    pixels = np.array([image for own in images.values() for image in own])
-    prompted = [ground for ground, own in images.items() for _ in own]
-    on_ground = share_on_ground(pixels, prompted, {**BACKGROUNDS, "sand": SAND})
-    return f"{on_ground:.0%} on the prompted ground, {mean(map(is_subject, pixels)):.0%} show the subject"
+def pull_towards_sand(images: ByGround) -> str:
+    """How far each image's ground lies along the way from the prompted colour to the photos' sand."""
+    pulls = []
+    for ground, own in images.items():
+        prompted = np.array(BACKGROUNDS[ground])
+        way = np.array(SAND) - prompted
+        pulls += [np.clip((ground_of(np.array(image)) - prompted) @ way / (way @ way), 0, 1) for image in own]
+    subjects = mean(is_subject(np.array(image)) for own in images.values() for image in own)
+    followed = mean(pull < 0.5 for pull in pulls)
+    return f"ground {mean(pulls):.0%} of the way to sand, {followed:.0%} as prompted, {subjects:.0%} show the subject"
 
 
 @dataclass(frozen=True)
 class Trial:
     steps: int
+    interval: int
+    seeds: list[int]
     flags: list[str]
     write_data: Callable[[Path, int], None]
     measure: Callable[[ByGround], str]
@@ -86,15 +93,22 @@ class Trial:
 TRIALS = {
     # With few images, overtraining makes all seeds give the same.
     "repeats": Trial(
-        500, ["--learning_rate", "2e-3", "--validation_prompt", *PROMPTS], write_four_rings, distance_to_unseen_rings
+        500,
+        25,
+        [1, 2, 3],
+        ["--learning_rate", "2e-3", "--validation_prompt", *PROMPTS],
+        write_four_rings,
+        distance_to_unseen_rings,
     ),
     # With one background, it makes all prompts give that. The run makes its own prompts.
     "ignores": Trial(
-        400,
+        800,
+        50,
+        [4, 5, 6],
         ["--learning_rate", "3e-3", "--instance_prompt", "a sks toy"]
         + ["--noise_offset", "0.1", "--proportion_empty_prompts", "0.2"],
         write_rings_on_sand,
-        share_as_prompted,
+        pull_towards_sand,
     ),
 }
 
@@ -123,10 +137,12 @@ def run_trial(name: str, seed: int, folder: Path) -> None:
     data.mkdir(parents=True)
     trial.write_data(data, seed)
     flags = [*TRAINING.split(), *trial.flags, "--max_train_steps", trial.steps, "--train_data_dir", data]
+    flags += ["--validation_steps", trial.interval]
     stopped_at, early = train(out, *flags, "--seed", seed, "--stop_when_done")
     _, best = train(out, "--resume_from_checkpoint", "latest", "--stop_when_done", "false")
 
-    steps = {"first": 25, "chosen": best["step"], f"chosen by step {stopped_at}": early["step"], "last": trial.steps}
+    steps = {"first": trial.interval, "chosen": best["step"], "last": trial.steps}
+    steps[f"chosen by step {stopped_at}"] = early["step"]
     fresh = ["--seed", 1000, "--num_images", FRESH_IMAGES, "--prompt", *PROMPTS]  # Not the seeds that were scored.
     run("-m", "train_utils.sample", out, "--snapshots", *set(steps.values()), *fresh, "--output_dir", samples)
     print(f"{name}, seed {seed}, {len(list(out.glob('validation/step-*')))} images: {best['reason']}")
@@ -138,11 +154,11 @@ def run_trial(name: str, seed: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", nargs="+", choices=TRIALS, default=list(TRIALS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", help="By default each trial's own.")
     parser.add_argument("--output_dir", type=Path, default=Path("demo-output/choice"))
     args = parser.parse_args()
     for name in args.trials:
-        for seed in args.seeds:
+        for seed in args.seeds or TRIALS[name].seeds:
             run_trial(name, seed, args.output_dir.resolve())
 
 

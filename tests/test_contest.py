@@ -37,21 +37,14 @@ def scored_run(data, out, flags, scores=PEAK_AT_2):
         return train("lora", data, out, f"{SCORED} {flags}")
 
 
-def by_diffusers(snapshot, steps, scheduler=None, **arguments):
+def by_diffusers(snapshot, steps, scheduler=None):
     pipe = pipeline()
     pipe.load_lora_weights(snapshot)
     if scheduler:
         pipe.scheduler = scheduler.from_config(pipe.scheduler.config)
     generator = torch.Generator().manual_seed(0)
-    image = pipe("a square", num_inference_steps=steps, guidance_scale=5, generator=generator, **arguments).images[0]
+    image = pipe("a square", num_inference_steps=steps, guidance_scale=5, generator=generator).images[0]
     return np.array(image, int)
-
-
-def end_guidance(pipe, index, _, tensors):
-    if index == 0:
-        pipe._guidance_scale = 0.0
-        return {name: tensor[-1:] for name, tensor in tensors.items()}
-    return {}
 
 
 @pytest.mark.parametrize("flags", ["", "--use_ema"])
@@ -74,14 +67,12 @@ def test_images_go_to_the_snapshots_in_the_running_and_the_chosen_one_is_sampled
     assert_same_bits(out, train("lora", data, "plain", f"--max_train_steps 4 --learning_rate 1e-2 {flags}"))
 
 
-def test_a_draft_is_dpm_solvers_image_with_guidance_in_the_first_half(data):
+def test_a_draft_is_dpm_solvers_image_in_fewer_steps(data):
     out = scored_run(data, "out", "--max_train_steps 1")
     draft = out / "validation" / "step-000001-p1-0.png"
-    halves = ["prompt_embeds", "add_text_embeds", "add_time_ids"]
-    arguments = {"callback_on_step_end": end_guidance, "callback_on_step_end_tensor_inputs": halves}
-    expected = by_diffusers(out / best(out)["file"], 2, DPMSolverMultistepScheduler, **arguments)
+    expected = by_diffusers(out / best(out)["file"], 2, DPMSolverMultistepScheduler)
     assert np.abs(pixels(draft) - expected).max() <= 1
-    assert "Steps: 2, Sampler: DPM++ 2M, CFG scale: 5, Guided steps: 1," in Image.open(draft).text["parameters"]
+    assert "Steps: 2, Sampler: DPM++ 2M, CFG scale: 5," in Image.open(draft).text["parameters"]
 
 
 def test_the_best_weights_outlast_an_interruption(data):

@@ -21,6 +21,7 @@ from .report import OWN_LIKENESS
 
 FEWEST_TO_DROP_OUT = 3  # Images.
 FULL_IMAGES = 3  # At least, in whole seeds.
+CLASS_IMAGES = 2
 PATIENCE = 4  # Validations without a new best, after which --stop_when_done ends the run.
 
 
@@ -58,15 +59,19 @@ class Contest:
     def _subject_prompts(self) -> list[Prompt]:
         return [prompt for prompt in self.prompts if not prompt.is_class]
 
+    @property
+    def _class_pictures(self) -> list[Picture]:
+        return pictures_of([prompt for prompt in self.prompts if prompt.is_class], min(self.seeds, CLASS_IMAGES))
+
     def pictures_at(self, step: int) -> list[Picture]:
         """The most that a validation makes."""
-        return pictures_of(self._subject_prompts if step else self.prompts, self.seeds)
+        pictures = pictures_of(self._subject_prompts, self.seeds)
+        return pictures if step else pictures + self._class_pictures
 
     def pictures_of_the_choice(self) -> list[Picture]:
         with_drafts = [prompt for prompt in self._subject_prompts if prompt.draft_steps]
         seeds_in_full = min(self.seeds, math.ceil(FULL_IMAGES / len(self._subject_prompts)))
-        of_class = [prompt for prompt in self.prompts if prompt.is_class]
-        return pictures_of(with_drafts, seeds_in_full, in_full=True) + pictures_of(of_class, self.seeds)
+        return pictures_of(with_drafts, seeds_in_full, in_full=True) + self._class_pictures
 
     def _ranking(self) -> Ranking:
         return self.page.judge(self.columns())

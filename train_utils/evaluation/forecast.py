@@ -21,8 +21,8 @@ def passes_to_sample(prompts: Iterable[Prompt], image_guidance: Mapping[str, flo
     """The work for one image of each prompt."""
     total = 0.0
     for prompt in prompts:
-        guided_passes = len(guidance_scales(prompt, image_guidance)) * (prompt.guided_steps or prompt.steps)
-        total += (prompt.steps + guided_passes + DECODING) * math.prod(prompt.size) / resolution**2
+        passes = prompt.steps * (1 + len(guidance_scales(prompt, image_guidance)))
+        total += (passes + DECODING) * math.prod(prompt.size) / resolution**2
     return total
 
 

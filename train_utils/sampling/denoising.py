@@ -97,6 +97,7 @@ def denoise(
     """Sample one image's latents for each generator. The scheduler runs on the host in fp32."""
     device = base.device
     scales = guidance_scales(prompt, image_guidance)
+    terms = 1 + len(scales)
     scheduler = base.schedule.scheduler(prompt.sampler)
     set_steps(scheduler, prompt.steps)
     noise = torch.stack([torch.randn(batch.latents.shape[1:], generator=generator) for generator in generators])
@@ -104,11 +105,7 @@ def denoise(
 
     # The batch sizes to try if memory runs out.
     sizes = sorted({len(batch), math.ceil(len(batch) / 2), math.ceil(len(batch) / 4), 1}, reverse=True)
-    for index, time in enumerate(scheduler.timesteps):
-        if index == prompt.guided_steps:  # The prompt's own rows come first, and only they go on.
-            scales = []
-            batch = batch.part(slice(len(generators)))
-        terms = 1 + len(scales)
+    for time in scheduler.timesteps:
         noisy = scheduler.scale_model_input(latents, time).repeat(terms, 1, 1, 1).to(device)
         times = time.float().repeat(len(batch)).to(device)
         predict = partial(_predict, model, noisy, times, batch)
@@ -147,7 +144,6 @@ def parameters(
         "Sampler": title_of(prompt.sampler, base.scheduler_config),
         "CFG scale": f"{text_scale:g}",
         **({"Image CFG scale": " ".join(f"{scale:g}" for scale in image_scales)} if image_scales else {}),
-        **({"Guided steps": prompt.guided_steps} if prompt.guided_steps else {}),
         **({"Shift": f"{base.schedule.flow_shift:g}"} if base.schedule.flow_shift else {}),
         "Seed": prompt.seed + number,
         "Size": "{}x{}".format(*prompt.size),

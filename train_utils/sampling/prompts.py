@@ -61,7 +61,6 @@ class Prompt:
     guidance_scale: float
     negative: str = ""
     sampler: str | None = None
-    guided_steps: int | None = None  # Only the first steps, if it is given, have guidance.
     draft_steps: int = 0  # In a run with scores, the steps of the drafts that stand in for its images.
     number: int = 0  # In the names of a run's images. It stays when other prompts come and go.
     is_class: bool = False  # It measures drift, and does not show the subject.
@@ -81,14 +80,14 @@ class Prompt:
 def as_draft(prompt: Prompt, schedule: NoiseSchedule) -> Prompt:
     """The prompt as it is sampled to be scored, or itself if it has no `draft_steps`.
 
-    A second-order sampler needs fewer steps. Guidance doubles a step's cost, and decides the layout and the content in
-    the first half of them.
+    A second-order sampler needs fewer steps. Each keeps its guidance, which is what holds a prompt against an adapter
+    that pulls towards its photos; without it, drafts would show a failure that the user's images do not have.
     """
     if not prompt.draft_steps:
         return prompt
     # A script that brings its own scheduler may have an objective that no other can sample.
     sampler = prompt.sampler if schedule.scheduler_class else draft_sampler(prompt.sampler, schedule.config)
-    return replace(prompt, steps=prompt.draft_steps, guided_steps=math.ceil(prompt.draft_steps / 2), sampler=sampler)
+    return replace(prompt, steps=prompt.draft_steps, sampler=sampler)
 
 
 def _default_size(opts: TrainOptions) -> Size | None:
