@@ -9,6 +9,7 @@ COMMANDS = {
     "train_sdxl_controlnet": "Train a ControlNet",
     "train_sdxl_t2i_adapter": "Train a T2I-Adapter",
     "train_sdxl_instruct_pix2pix": "Train a model that edits images by instruction",
+    "train_utils.make_dataset": "Turn a folder of photos into a dataset, with captions and masks",
     "train_utils.sample": "Make images from a run or a file, and compare snapshots",
     "train_utils.lora_tool": "Inspect, convert, resize, combine, merge or extract an adapter",
     "train_utils.from_kohya": "Translate a kohya recipe, preset or LoRA header into a config",

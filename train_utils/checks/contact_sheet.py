@@ -40,10 +40,10 @@ def sample_thumbnail(loader: Loader, sample: Sample, side: int) -> Image.Image:
     return ImageOps.contain(strip, (side, side))
 
 
-def tile_for(loader: Loader, sample: Sample) -> Tile:
+def tile_for(loader: Loader, sample: Sample, side: int = TILE) -> Tile:
     width, height = sample.bucket
     caption = loader.caption_for(sample) or "(empty caption)"
-    return Tile(sample_thumbnail(loader, sample, TILE), sample.example.name, f"{width}x{height}", caption)
+    return Tile(sample_thumbnail(loader, sample, side), sample.example.name, f"{width}x{height}", caption)
 
 
 def as_jpeg(image: Image.Image, side: int) -> bytes:
@@ -64,9 +64,11 @@ def page_template(path: Path) -> jinja2.Template:
     return jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined).get_template(path.name)
 
 
-def as_page(tiles: Sequence[Tile], facts: dict[str, str]) -> str:
+def as_page(tiles: Sequence[Tile], facts: dict[str, str], size: tuple[int, int] = (TILE, TILE)) -> str:
+    """Render the page. `size` is the width and height of the room for each tile."""
     template = page_template(Path(__file__).with_name("contact_sheet.html.jinja"))
-    return template.render(tiles=[(data_url(tile.image, TILE), tile) for tile in tiles], facts=facts)
+    with_urls = [(data_url(tile.image, max(size)), tile) for tile in tiles]
+    return template.render(tiles=with_urls, facts=facts, width=size[0], height=size[1])
 
 
 def _at_the_bottom(image: Image.Image) -> Image.Image:

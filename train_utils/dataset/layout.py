@@ -97,14 +97,14 @@ def masks_and_controls_in(listing: Listing, request: Request) -> set[str]:
     return {name for name in listing.images if _is_mask_or_control(listing, name, plain_stems)}
 
 
-def _mask_kind(name: str) -> str:
+def mask_kind(name: str) -> str:
     """The words that mark it as a mask or control map, and its file type. One tool wrote all the files of a kind."""
     *folders, stem = without_suffix(name).lower().split("/")
     words = [folder for folder in folders if MASK_FOLDER.fullmatch(folder)]
     return " ".join([*words, *MASK_ENDING.findall(stem), suffix_of(name)])
 
 
-def _could_be_a_photo(path: str, kind: str) -> bool:
+def could_be_a_photo(path: str, kind: str) -> bool:
     try:
         image = on_background(decode(read_bytes(LocalImage(path)), path, apply_profile=False), "black")
     except TrainingError:
@@ -119,11 +119,11 @@ def check_masks_are_not_photos(listing: Listing, masks_and_controls: Collection[
     by_kind = defaultdict(list)
     for name in sorted(masks_and_controls):
         if not ONETRAINER_ENDING.search(without_suffix(name)):  # Nobody names a photo so.
-            by_kind[_mask_kind(name)].append(name)
+            by_kind[mask_kind(name)].append(name)
     doubtful = []
     for kind, names in by_kind.items():
         stride = math.ceil(len(names) / MOST_LOOKED_AT)
-        doubtful += [name for name in names[::stride] if _could_be_a_photo(listing.files[name], kind)]
+        doubtful += [name for name in names[::stride] if could_be_a_photo(listing.files[name], kind)]
     if doubtful:
         raise TrainingError(
             f"in {listing.root}, {listed(doubtful)} could be a photo to train on or, by the name, the mask or control "

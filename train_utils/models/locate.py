@@ -55,7 +55,7 @@ class Repository:
         return path
 
     @property
-    def _cache(self) -> Path | None:
+    def cache_folder(self) -> Path | None:
         return Path(self.cache_dir).expanduser() if self.cache_dir else None
 
     def _hub_failure(self, error: Exception) -> TrainingError:
@@ -84,7 +84,11 @@ class Repository:
         except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
             try:  # Whatever filled the cache may have taken other files than we would, so require none.
                 cached = snapshot_download(
-                    self.name, revision=self.revision, cache_dir=self._cache, local_files_only=True, allow_patterns=[]
+                    self.name,
+                    revision=self.revision,
+                    cache_dir=self.cache_folder,
+                    local_files_only=True,
+                    allow_patterns=[],
                 )
             except (OSError, ValueError):
                 raise self._hub_failure(error) from error
@@ -94,7 +98,7 @@ class Repository:
     def _on_disk(self, name: str) -> Path | None:
         if folder := self._contents.folder:
             return folder / name
-        cached = try_to_load_from_cache(self.name, name, self._cache, self._contents.commit)
+        cached = try_to_load_from_cache(self.name, name, self.cache_folder, self._contents.commit)
         return Path(cached) if isinstance(cached, str) else None
 
     def fetch(self, name: str) -> Path:
@@ -102,7 +106,7 @@ class Repository:
             return path
         try:
             return Path(
-                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache, token=self.token)
+                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self.cache_folder, token=self.token)
             )
         except GatedRepoError as error:
             raise self._hub_failure(error) from error

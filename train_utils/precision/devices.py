@@ -61,6 +61,13 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def inference_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for a large model that is only run: bf16 where it is native, since it cannot overflow as fp16 can."""
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if has_bf16(device) and not refuses_bf16(device) else torch.float16
+
+
 def check_can_compile(device: torch.device) -> None:
     """Stop if `--compile` cannot work here. torch would complain only in the first step, with a long traceback."""
     if device.type == "cuda":

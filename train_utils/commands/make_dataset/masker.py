@@ -1,0 +1,109 @@
+"""Subject masks: DINOv2 finds what stands out in an image and recurs in the others, and SAM 2 outlines it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from ...dataset.decoding import to_tensor
+from ...models.image_embedder import MEAN, STD
+from .images import open_photo
+from .models import choose_device, load_whole, loading, repository_of
+from .options import Options
+
+GRID = 32  # DINOv2's patches along a side.
+MOST_REFERENCES = 8
+SHARPNESS = 10  # Of the softmax by which similar patches share their attention.
+THRESHOLD = 0.65  # Of the heat, from 0 to 1.
+LEAST_OVERLAP = 0.3  # Intersection over union. Below it, the two models do not mean the same thing.
+MARGIN = 1 / 128  # Of the side: one latent pixel at 1024 px, so that the subject's outline is learnt too.
+
+
+def _pixels(image: Image.Image, side: int, device: torch.device) -> Tensor:
+    """Squeeze the whole image into a square. Both models' own processors would need torchvision."""
+    pixels = to_tensor(image.resize((side, side), Image.Resampling.BICUBIC))
+    normalized = (pixels - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
+    return normalized[None].to(device)
+
+
+def _from_0_to_1(values: Tensor) -> Tensor:
+    return (values - values.min()) / (values.max() - values.min()).clamp(min=1e-6)
+
+
+def _largest_region(heat: Tensor) -> np.ndarray:
+    """The largest connected set of hot patches, as booleans. The median removes DINOv2's stray patches."""
+    is_hot = cv2.medianBlur(heat.view(GRID, GRID).numpy(), 3) > THRESHOLD
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(is_hot.astype(np.uint8))
+    if count == 1:  # Label 0 is the background.
+        return is_hot
+    return labels == 1 + stats[1:, cv2.CC_STAT_AREA].argmax()
+
+
+def _widened(mask: np.ndarray) -> np.ndarray:
+    radius = round(MARGIN * mask.size**0.5)
+    return cv2.dilate(mask, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1, 2 * radius + 1)))
+
+
+class SubjectMasker:
+    """Makes a mask that is white on the subject, or all black if it finds none. `images` all show that subject."""
+
+    def __init__(self, opts: Options, images: Sequence[Path]) -> None:
+        self.device = choose_device(opts)
+        # Both are small, so they run in fp32, which is safe on every device.
+        with loading(repository_of(opts.match_model, "--match_model", opts), self.device) as source:
+            self.dino = load_whole(transformers.Dinov2Model, source, dtype=torch.float32, attn_implementation="eager")
+        with loading(repository_of(opts.mask_model, "--mask_model", opts), self.device) as source:
+            self.sam = load_whole(transformers.Sam2Model, source, dtype=torch.float32)
+        self.dino.to(self.device)
+        self.sam.to(self.device)
+        count = min(len(images), MOST_REFERENCES)
+        spread_out = [images[index * len(images) // count] for index in range(count)]
+        self.references = {path: self._look_at(open_photo(path))[0] for path in spread_out}
+
+    @torch.no_grad()
+    def _look_at(self, image: Image.Image) -> tuple[Tensor, Tensor]:
+        """Return each patch's unit vector, and the attention that the class token pays to it."""
+        output = self.dino(_pixels(image, GRID * self.dino.config.patch_size, self.device), output_attentions=True)
+        patches = F.normalize(output.last_hidden_state[0, 1:], dim=-1)
+        attention = output.attentions[-1][0, :, 0, 1:].mean(dim=0)
+        return patches.cpu(), attention.cpu()
+
+    def _heat(self, image: Image.Image, path: Path) -> Tensor:
+        """Score each patch from 0 to 1. Attention alone would take any striking thing, and matches any shared wall."""
+        patches, attention = self._look_at(image)
+        ranks = attention.argsort().argsort().float()  # A few patches get most of the attention.
+        stands_out = _from_0_to_1((SHARPNESS * patches @ patches.T).softmax(dim=-1) @ ranks)
+        best_matches = [(patches @ other.T).amax(dim=1) for name, other in self.references.items() if name != path]
+        if not best_matches:
+            return stands_out
+        recurs = _from_0_to_1(torch.stack(best_matches).mean(dim=0))
+        return _from_0_to_1(stands_out * recurs).sqrt()
+
+    @torch.no_grad()
+    def _outline(self, image: Image.Image, region: np.ndarray) -> Tensor | None:
+        """Prompt SAM with the region's box, and return the logits of the answer that is most like the region."""
+        side = self.sam.config.prompt_encoder_config.image_size
+        left, top, width, height = cv2.boundingRect(region.astype(np.uint8))
+        box = torch.tensor([[[left, top, left + width, top + height]]], device=self.device) * (side / GRID)
+        output = self.sam(pixel_values=_pixels(image, side, self.device), input_boxes=box, multimask_output=True)
+        answers = output.pred_masks[0, 0].cpu()
+
+        covered = F.adaptive_avg_pool2d((answers > 0).float(), GRID)
+        wanted = torch.from_numpy(region).float()
+        overlaps = torch.minimum(covered, wanted).sum(dim=(1, 2)) / torch.maximum(covered, wanted).sum(dim=(1, 2))
+        return answers[overlaps.argmax()] if overlaps.max() >= LEAST_OVERLAP else None
+
+    def __call__(self, path: Path) -> Image.Image:
+        image = open_photo(path)
+        region = _largest_region(self._heat(image, path))
+        logits = self._outline(image, region) if region.any() else None
+        if logits is None:
+            return Image.new("L", image.size, "black")
+        is_subject = cv2.resize(logits.numpy(), image.size, interpolation=cv2.INTER_LINEAR) > 0
+        return Image.fromarray(_widened(is_subject.astype(np.uint8) * 255))
