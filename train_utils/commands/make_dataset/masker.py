@@ -22,6 +22,8 @@ MOST_REFERENCES = 8
 SHARPNESS = 10  # Of the softmax by which similar patches share their attention.
 THRESHOLD = 0.65  # Of the heat, from 0 to 1.
 LEAST_OVERLAP = 0.3  # Intersection over union. Below it, the two models do not mean the same thing.
+GROWTH_ROUNDS = 4
+SPECK = 0.01  # Of the mask. A separate piece below this is noise.
 MARGIN = 1 / 128  # Of the side: one latent pixel at 1024 px, so that the subject's outline is learnt too.
 
 
@@ -45,6 +47,12 @@ def _largest_region(heat: Tensor) -> np.ndarray:
     return labels == 1 + stats[1:, cv2.CC_STAT_AREA].argmax()
 
 
+def _without_specks(mask: np.ndarray) -> np.ndarray:
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    is_large = stats[:, cv2.CC_STAT_AREA] >= SPECK * mask.sum()
+    return mask & is_large[labels]
+
+
 def _widened(mask: np.ndarray) -> np.ndarray:
     radius = round(MARGIN * mask.size**0.5)
     return cv2.dilate(mask, cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1, 2 * radius + 1)))
@@ -62,6 +70,7 @@ class SubjectMasker:
             self.sam = load_whole(transformers.Sam2Model, source, dtype=torch.float32)
         self.dino.to(self.device)
         self.sam.to(self.device)
+        self.sam_side = self.sam.config.prompt_encoder_config.image_size
         count = min(len(images), MOST_REFERENCES)
         spread_out = [images[index * len(images) // count] for index in range(count)]
         self.references = {path: self._look_at(open_photo(path))[0] for path in spread_out}
@@ -85,19 +94,33 @@ class SubjectMasker:
         recurs = _from_0_to_1(torch.stack(best_matches).mean(dim=0))
         return _from_0_to_1(stands_out * recurs).sqrt()
 
-    @torch.no_grad()
-    def _outline(self, image: Image.Image, region: np.ndarray) -> Tensor | None:
-        """Prompt SAM with the region's box, and return the logits of the answer that is most like the region."""
-        side = self.sam.config.prompt_encoder_config.image_size
-        left, top, width, height = cv2.boundingRect(region.astype(np.uint8))
-        box = torch.tensor([[[left, top, left + width, top + height]]], device=self.device) * (side / GRID)
-        output = self.sam(pixel_values=_pixels(image, side, self.device), input_boxes=box, multimask_output=True)
+    def _answer_like(self, wanted: np.ndarray, embeddings: list[Tensor], slack: float) -> Tensor | None:
+        """Prompt SAM with a box around `wanted`, and return the logits of its answer that is most like that."""
+        left, top, width, height = cv2.boundingRect(wanted.astype(np.uint8))
+        corners = torch.tensor([[[left, top, left + width, top + height]]]) / len(wanted)
+        box = (corners + slack * torch.tensor([-1, -1, 1, 1])).clamp(0, 1) * self.sam_side
+        output = self.sam(image_embeddings=embeddings, input_boxes=box.to(self.device), multimask_output=True)
         answers = output.pred_masks[0, 0].cpu()
 
-        covered = F.adaptive_avg_pool2d((answers > 0).float(), GRID)
-        wanted = torch.from_numpy(region).float()
-        overlaps = torch.minimum(covered, wanted).sum(dim=(1, 2)) / torch.maximum(covered, wanted).sum(dim=(1, 2))
+        covered = F.adaptive_avg_pool2d((answers > 0).float(), len(wanted))
+        target = torch.from_numpy(wanted).float()
+        overlaps = torch.minimum(covered, target).sum(dim=(1, 2)) / torch.maximum(covered, target).sum(dim=(1, 2))
         return answers[overlaps.argmax()] if overlaps.max() >= LEAST_OVERLAP else None
+
+    @torch.no_grad()
+    def _outline(self, image: Image.Image, region: np.ndarray) -> Tensor | None:
+        """Return the logits of the thing in `region`."""
+        embeddings = self.sam.get_image_embeddings(_pixels(image, self.sam_side, self.device))
+        logits = self._answer_like(region, embeddings, slack=0)
+        if logits is None:
+            return None
+        # SAM stops at the box, which may cut off hair or an arm. A looser one lets the mask grow to the real edge.
+        # It never shrinks: a later answer may be only the clothes, and a lost face costs more than some background.
+        for _ in range(GROWTH_ROUNDS):
+            wider = self._answer_like(_without_specks(logits.numpy() > 0), embeddings, slack=1 / GRID)
+            if wider is not None:
+                logits = torch.maximum(logits, wider)
+        return logits
 
     def __call__(self, path: Path) -> Image.Image:
         image = open_photo(path)
@@ -106,4 +129,4 @@ class SubjectMasker:
         if logits is None:
             return Image.new("L", image.size, "black")
         is_subject = cv2.resize(logits.numpy(), image.size, interpolation=cv2.INTER_LINEAR) > 0
-        return Image.fromarray(_widened(is_subject.astype(np.uint8) * 255))
+        return Image.fromarray(_widened(_without_specks(is_subject).astype(np.uint8) * 255))

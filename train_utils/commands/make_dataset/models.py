@@ -30,12 +30,9 @@ def repository_of(name: str, flag: str, opts: Options) -> Repository:
 def loading(repository: Repository, device: torch.device) -> Iterator[dict[str, Any]]:
     """Yield the arguments for `from_pretrained`, and turn a failure to load into a message."""
     say(f"Loading {repository.name} on {devices.describe(device)}")
-    # Fetched here for the errors, which tell a wrong name from a gated model or a lost connection.
-    repository.configs()
-    repository.weight_files("")
+    repository.configs()  # Its errors tell a wrong name from a gated model or a lost connection.
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     try:
         yield {
             "pretrained_model_name_or_path": repository.local_path or repository.name,

@@ -97,8 +97,6 @@ class Dataset:
         edited = [str(record.path(entry, part)) for part in entry.written if record.is_users(entry, part)]
         if edited and entry.source_digest != photo.digest:
             warn(f"{photo.name} has changed; check that your edits still fit it: {listed(edited)}")
-        entry.source = photo.name
-        entry.source_digest = photo.digest
 
     def update_images(self) -> None:
         record = self.record
@@ -116,6 +114,9 @@ class Dataset:
                 except TrainingError as error:
                     outcome = "Its earlier image stays" if entry.stem in self.images else "It is left out"
                     warn(f"{error}. {outcome}")
+            if photo:
+                entry.source = photo.name
+                entry.source_digest = photo.digest
         record.entries = [entry for entry in record.entries if entry.written]
         record.save()
 

@@ -22,7 +22,7 @@ SENTENCE_END = re.compile(r"[.!?](\s|$)|\n")
 NOT_PROSE = re.compile(r"[^\w\s,.'&/-]")
 MEDIA = "photo|photograph|picture|image|painting|drawing|illustration|sketch|render|rendering|artwork|print|cartoon"
 STYLE_PHRASES = re.compile(
-    rf"^([\w,-]+ ){{0,5}}({MEDIA}) (of|shows|showing|depicts|depicting) "  # "a bright watercolor painting of"
+    rf"^(an? |the )?((?!an? |the )[\w,-]+ ){{0,4}}({MEDIA}) (of|shows|showing|depicts|depicting) "  # "a bright watercolor painting of"
     r"|,? (\w+ed |drawn |done )?in (an? ([\w,-]+ ){1,4}style\b|the style of [^,]*)",
     re.IGNORECASE,
 )
@@ -49,7 +49,7 @@ def question_for(opts: Options) -> Question:
     if opts.tags:
         leave_out = f"the {subject}'s own looks" if opts.is_subject else "the art style or medium"
         return Question(
-            "List Danbooru tags for this image, separated by commas: pose, clothes, place, objects and light. "
+            "List Danbooru tags for what is in this image and where it is. Separate them with commas. "
             f"Give no tags for {leave_out}.",
             f"Tags: {subject}," if opts.class_words else "Tags:",
         )
