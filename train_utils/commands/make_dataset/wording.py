@@ -21,8 +21,9 @@ LOOSE_END = re.compile(rf"(\W+({LINKS}|a|an|the|of|to|or|is|are|its|his|her|thei
 SENTENCE_END = re.compile(r"[.!?](\s|$)|\n")
 NOT_PROSE = re.compile(r"[^\w\s,.'&/-]")
 MEDIA = "photo|photograph|picture|image|painting|drawing|illustration|sketch|render|rendering|artwork|print|cartoon"
+# As in "a bright watercolor painting of" and ", drawn in a flat style".
 STYLE_PHRASES = re.compile(
-    rf"^(an? |the )?((?!an? |the )[\w,-]+ ){{0,4}}({MEDIA}) (of|shows|showing|depicts|depicting) "  # "a bright watercolor painting of"
+    rf"^(an? |the )?((?!an? |the )[\w,-]+ ){{0,4}}({MEDIA}) (of|shows|showing|depicts|depicting) "
     r"|,? (\w+ed |drawn |done )?in (an? ([\w,-]+ ){1,4}style\b|the style of [^,]*)",
     re.IGNORECASE,
 )
@@ -49,8 +50,8 @@ def question_for(opts: Options) -> Question:
     if opts.tags:
         leave_out = f"the {subject}'s own looks" if opts.is_subject else "the art style or medium"
         return Question(
-            "List Danbooru tags for what is in this image and where it is. Separate them with commas. "
-            f"Give no tags for {leave_out}.",
+            f"Without naming {leave_out}, list booru tags for this image, separated by commas: the pose, place, "
+            "objects and light.",
             f"Tags: {subject}," if opts.class_words else "Tags:",
         )
     if opts.is_subject:
@@ -69,7 +70,8 @@ def question_for(opts: Options) -> Question:
 
 def _without_last_phrase(text: str) -> str:
     starts = [match.start() for match in re.finditer(rf",| ({LINKS}) ", text)]
-    return text[: starts[-1]] if starts else text.rpartition(" ")[0]
+    shorter = text[: starts[-1]] if starts else text.rpartition(" ")[0]
+    return LOOSE_END.sub("", f" {shorter}").lstrip()
 
 
 def sentence_caption(answer: str, opts: Options, *, is_cut_off: bool = False, is_continuation: bool = True) -> str:
@@ -88,7 +90,7 @@ def sentence_caption(answer: str, opts: Options, *, is_cut_off: bool = False, is
         text = _without_last_phrase(text)
     while text and (has_word(text, opts.trigger) or len(f"{opts.trigger}, {text}") > LONGEST):
         text = _without_last_phrase(text)
-    text = LOOSE_END.sub("", f" {text}").lstrip(" ,")
+    text = text.strip(" ,.-")
     if not text:
         return opts.trigger
     return f"{opts.trigger} {text}" if opts.is_subject and is_continuation else f"{opts.trigger}, {text}"
