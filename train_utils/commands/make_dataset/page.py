@@ -57,6 +57,8 @@ def write_page(opts: Options, facts: Mapping[str, str]) -> Path:
         summary = {"images": len(examples), **facts, "buckets": count_buckets(buckets)}
         summary |= image_flaws(examples, data.bucket_of)
         summary |= closer_look(examples, buckets, data.loader)
+        if not opts.tags:
+            del summary["commonest tags"]
         samples = [Sample(example, data.bucket_of(example), (0,), augmented=False) for example in examples]
         tiles = [
             contact_sheet.tile_for(data.loader, sample, max(size)) for sample in progress(samples, "Page", unit="image")
