@@ -74,11 +74,14 @@ class Contest:
         return pictures_of(with_drafts, seeds_in_full, in_full=True) + self._class_pictures
 
     def _ranking(self) -> Ranking:
-        return self.page.judge(self.columns())
+        page = self.page
+        assert page.scorer
+        page.judge(self.columns())
+        return Ranking(page.scores, page.scorer.references)
 
     def write_choice(self, step: int) -> None:
         """Score the images that there are, and write best.json as of `step`. Only the first process calls it."""
-        self._ranking()
+        self.page.judge(self.columns())
         if self.page.choice:
             with self.run.files.writing("choice", step) as scratch:
                 self.page.choice.write(scratch)

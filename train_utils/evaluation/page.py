@@ -105,13 +105,11 @@ class Page:
         self.scores: dict[Column, Scores] = {}
         self.choice: Choice | None = None
 
-    def judge(self, columns: Sequence[Column]) -> Ranking:
-        """Set `scores` and `choice`, on a page that has a scorer."""
-        assert self.scorer
-        self.scores = self.scorer.score(columns)
-        ranking = Ranking(self.scores, self.scorer.references)
-        self.choice = choose(ranking)
-        return ranking
+    def judge(self, columns: Sequence[Column]) -> None:
+        """Set `scores` and `choice`."""
+        if self.scorer:
+            self.scores = self.scorer.score(columns)
+            self.choice = choose(Ranking(self.scores, self.scorer.references))
 
     def _make_thumbnail(self, path: Path, written_at: int, side: int = THUMBNAIL) -> dict[str, Any]:
         """Embed a small copy of an image. `written_at` is only part of the cache's key."""

@@ -298,8 +298,7 @@ class Sampling:
     def _compare(self, entries: Sequence[Entry], columns: Sequence[Column], count: int) -> None:
         write_png(self.folder / GRID, labelled_grid(columns, self.prompts))
         page = Page(self.folder, self.prompts, self.scorer)
-        if self.scorer:
-            page.judge(columns)
+        page.judge(columns)
         guides = self._guides(dict(zip(columns, entries, strict=True)), page)
         runs = None if self.is_alone else differences(self.contenders, self.inputs.origin)
         page.write(self.folder, columns, guides=guides, runs=runs)
