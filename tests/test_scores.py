@@ -185,7 +185,7 @@ BASE, HALF, GOOD = (0.2, 0.3, 0.6), (0.5, 0.6, 0.7), (0.68, 0.78, 0.8)
         ([BASE, (*GOOD, 0.2), (*GOOD, 0.0)], (1, False)),  # If all ignore it, not the worst.
         ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8)], (2, False)),  # More alike than the photos are is no gain.
         ([BASE, HALF, GOOD], (2, True)),
-        ([BASE, GOOD, GOOD, GOOD], (3, False)),
+        ([BASE, GOOD, (0.695, 0.78, 0.8), GOOD], (2, False)),  # Too close to be sure.
         ([BASE, BASE, (0.1, 0.2, 0.6)], (2, False)),  # Better than the last, but it has learnt nothing.
     ],
 )

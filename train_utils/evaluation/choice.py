@@ -73,7 +73,8 @@ def _within_a_run(ranking: Ranking, top: Column) -> Choice:
         return Choice(top, True, f"It has {_describe(ranking, top)}; the last has {of_last}.")
     if top == last and any(ranking.beats(last, column) for column in earlier):
         return Choice(last, True, f"The last scores highest: {of_last}.")
-    return Choice(last, False, f"The scores are too close to name a best one; the last has {of_last}.")
+    reason = f"The scores are too close to be sure of a best one; the highest has {_describe(ranking, top)}."
+    return Choice(top, False, reason)
 
 
 def _among_runs(ranking: Ranking, top: Column) -> Choice:
