@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from diffusers import DPMSolverMultistepScheduler
 from PIL import Image
 
 from train_utils import TrainingError
+from train_utils.commands.lora_tool.main import main as lora_tool
 from train_utils.evaluation.forecast import Forecast
 from train_utils.sampling.subject_prompts import subject_prompts
 
 from .scripted_scores import scripted_scores
-from .support import assert_same_bits, metrics, pipeline, pixels, run_copy, train
+from .support import assert_same_bits, load_data, metrics, pipeline, pixels, run_copy, train
 
 PEAK_AT_2 = dict(enumerate([0.2, 0.5, 0.8, 0.6, 0.5, 0.5, 0.5, 0.5, 0.5]))
 SCORED = (
@@ -108,7 +110,7 @@ def test_a_run_that_has_learnt_nothing_is_not_done_and_says_what_to_try(data, ca
     out = scored_run(data, "out", "--max_train_steps 6 --stop_when_done", flat)
     verdict = capsys.readouterr().out.splitlines()[-2]
     assert verdict.startswith("Nothing was learnt that the scores can see: likeness is 0.20")
-    assert "double --learning_rate" in verdict
+    assert "double the learning rates" in verdict
     assert (best(out)["step"], best(out)["recommended"]) == (6, False)
 
 
@@ -121,7 +123,7 @@ def test_score_makes_prompts_from_the_trigger_word(data):
     with scripted_scores(PEAK_AT_2):
         out = train("lora", data, "out", "--score --trigger_word 'sks toy' --max_train_steps 1 --score_draft_steps 1")
     prompts = [record["prompt"] for record in json.loads((out / "validation" / "prompts.json").read_text())]
-    assert sorted(prompts) == ["a photo", "sks toy on black", "sks toy on grey", "sks toy on white"]
+    assert sorted(prompts) == ["a photo of a toy", "sks toy on black", "sks toy on grey", "sks toy on white"]
     assert len(images_of(out, 0)) == 4 * 2
 
 
@@ -157,3 +159,19 @@ def test_the_first_images_and_steps_correct_the_forecast(capsys):
     forecast.correct([60.0, *[2.0] * 9])
     expected = "At 2.00 s a step, it needs about 25 minutes more: 20 minutes for training, 5 minutes for sample images."
     assert capsys.readouterr().out.strip() == expected
+
+
+def test_a_trigger_that_the_captions_were_not_written_for_is_named(data, capsys):
+    shutil.copytree(data, "cats")
+    Path("cats/p0.txt").write_text("sks cat on a sofa")
+    Path("cats/p1.txt").write_text("sks dog on a sofa")
+    load_data(Path("cats").resolve(), "--trigger_word 'sks dog'")
+    assert "check that it is the one that they were written for: p0.png\n" in capsys.readouterr().err
+
+
+def test_lora_tool_names_the_chosen_snapshot_of_a_run(data, capsys):
+    out = scored_run(data, "out", "--max_train_steps 3")
+    assert "Use it in place of the final weights" in capsys.readouterr().out
+    assert "Step 3 of 3. Finished." in (out / "report.html").read_text()
+    lora_tool(["inspect", "out"])
+    assert f"give {out / 'snapshots' / 'out-000002.safetensors'}" in capsys.readouterr().err

@@ -234,7 +234,7 @@ def test_one_file_trains_as_its_folder_does_and_its_markers_are_honoured(one_fil
     assert f"from_single_file('model.safetensors', config={POCKET_CODE}" in (from_file / "README.md").read_text()
     from_folder = train("lora", data, "folder", f"--pretrained_model_name_or_path {one_file}")
     assert metrics(from_file, "loss") == metrics(from_folder, "loss") != metrics(reference(), "loss")
-    with pytest.raises(TrainingError, match="--model_config stabilityai/.* neither the Hub nor its cache"):
+    with pytest.raises(TrainingError, match="--model_config stabilityai/.* could not be downloaded"):
         train("lora", data, "offline", single)
 
 

@@ -566,3 +566,15 @@ def test_sam_masks_the_red_toy_and_little_else(dinov2):
     red, green, blue = pixels(images[0]).transpose(2, 0, 1)
     is_red = (red > 100) & (red > 3 * green) & (red > 2 * blue)
     assert mask[is_red].mean() > 0.97 and is_red[mask].mean() > 0.4  # Its belly, eyes and feet are not red.
+
+
+def test_a_later_run_keeps_the_flags_that_it_is_not_given(models, capsys):
+    Path("photos").mkdir()
+    Image.new("RGB", (64, 64), "red").save("photos/a.png")
+    make("--masks --caption_model mine")
+    Image.new("RGB", (64, 64), "blue").save("photos/b.png")
+    make()
+    assert names("dataset-masks") == ["a.png", "b.png"] and len(models.captioned) == 2
+    assert "--mask_data_dir" in capsys.readouterr().out.splitlines()[-1]
+    make("--masks false")
+    assert "--mask_data_dir" not in capsys.readouterr().out

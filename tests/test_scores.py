@@ -186,11 +186,24 @@ BASE, HALF, GOOD = (0.2, 0.3, 0.6), (0.5, 0.6, 0.7), (0.68, 0.78, 0.8)
         ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8)], (2, False)),  # More alike than the photos are is no gain.
         ([BASE, HALF, GOOD], (2, True)),
         ([BASE, GOOD, (0.695, 0.78, 0.8), GOOD], (2, False)),  # Too close to be sure.
-        ([BASE, BASE, (0.1, 0.2, 0.6)], (2, False)),  # Better than the last, but it has learnt nothing.
+        ([BASE, BASE, (0.1, 0.2, 0.6)], (1, False)),  # Better than the last, but it has learnt nothing.
     ],
 )
 def test_the_choice(rows, expected):
     assert choice_among(*rows) == expected
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("trained", "words"),
+    [
+        (BASE, "double the learning rates"),
+        ((0.1, 0.2, 0.6), "score lower than the untrained ones, so halve"),
+        ((0.3, 0.4, 0.6), "under halfway from the untrained 0.20 to your photos' own 0.70"),
+    ],
+)
+def test_the_advice_follows_what_went_wrong(trained, words):
+    assert words in choose(ranking_of(BASE, trained)).reason
 
 
 @pytest.mark.quick
@@ -268,9 +281,7 @@ def test_the_score_model_is_in_the_memory_plan(data, dinov2, monkeypatch):
     assert updaters[1].plan.estimate - updaters[0].plan.estimate == pytest.approx(4 * 22.06e6 + 2**20 * 100, rel=0.01)
 
 
-@pytest.mark.parametrize(
-    ("model", "message"), [("pocket", "is not a DINOv2"), ("a/b", "neither the Hub nor its cache")]
-)
+@pytest.mark.parametrize(("model", "message"), [("pocket", "is not a DINOv2"), ("a/b", "could not be downloaded")])
 def test_a_wrong_score_model_stops_the_run_at_once(model, message, data, capsys):
     with pytest.raises(TrainingError, match=f"--score_model {model} .*{message}"):
         train("lora", data, "out", f"--score --score_model {model}", validate=True)

@@ -194,7 +194,7 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(name, data):
         ("lora", "--train_data_dir ''", "no training data"),
         ("lora", "--pretrained_model_name_or_path ./nowhere", "nowhere: no such file or folder"),
         ("lora", "--pretrained_model_name_or_path empty", "model_index.json is missing"),
-        ("lora", "--pretrained_model_name_or_path nobody/nothing", "neither the Hub nor its cache"),
+        ("lora", "--pretrained_model_name_or_path nobody/nothing", "could not be downloaded"),
         ("lora", f"--pretrained_model_name_or_path '{POCKET_MODEL}' --variant fp16", "check --variant"),
         ("lora", "--resolution 60", "multiples of 8"),
         ("lora", "--resume_from_checkpoint checkpoint-9", "checkpoint-9: no such folder"),

@@ -67,7 +67,7 @@ def test_a_request_that_cannot_be_deleted_counts_once_and_other_files_stay():
     requests = Requests(Path())
     Path("sample-now").mkdir()
     Path("finish-now.png").touch()
-    Path("snapshot-now.txt.txt").touch()
+    Path("snapshot now.txt.txt").touch()
     assert [requests.by(step) for step in (1, 1, 2)] == [{"sample-now", "snapshot-now"}] * 2 + [set()]
     assert names(Path(), "*-now*") == ["finish-now.png", "sample-now"]
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from .. import ranks
-from ..checks.captions import check_captions_are_plain, check_trigger_is_trained
+from ..checks.captions import check_captions_are_plain, check_trigger_is_trained, warn_of_another_trigger
 from ..checks.cpu_time import state_cpu_time
 from ..checks.disk_space import cache_bytes, has_adapter, output_bytes
 from ..checks.dry_run import closer_look, forecast_disk_space, show_dry_run
@@ -194,6 +194,7 @@ class TrainingData:
         if not self.has_images:
             return
         check_trigger_is_trained(self._subject, self.loader, self.opts)
+        warn_of_another_trigger(self._subject, self.loader)
         check_pairs_differ(self._subject, self.loader)
         if uses := mask_uses(examples, self.opts, paired):
             check_masks_survive_crops(uses, self.loader, self.bucket_of)

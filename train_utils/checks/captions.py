@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..console import counted, listed, shell_command
+from ..console import counted, listed, shell_command, warn
 from ..dataset.examples import Example, composed
 from ..dataset.flaws import refuse_unless_tolerated
 from ..loading.captions import GENERATOR_SYNTAX, PLACEHOLDER, has_word
@@ -49,6 +49,21 @@ def check_trigger_is_trained(subject: Sequence[Example], loader: Loader, opts: T
             f"To put those words in front of every caption, pass {flag}, or give a subset its trigger_word"
         )
         refuse_unless_tolerated("unused_prompt", opts.tolerate, problem)
+
+
+def warn_of_another_trigger(subject: Sequence[Example], loader: Loader) -> None:
+    """A command that is copied from a tutorial may say `sks dog` for captions that were written for `sks cat`."""
+    names = []
+    for example in subject:
+        trigger = loader.trigger_for(example) or ""
+        first_word, *others = subject_words(trigger) or [""]
+        if others and any(has_word(text, first_word) and not has_word(text, trigger) for text in example.captions):
+            names.append(example.name)
+    if names:
+        warn(
+            f"--trigger_word is put in front of {counted(len(names), 'caption')} with its first word before other "
+            f"words already; check that it is the one that they were written for: {listed(names)}"
+        )
 
 
 def check_captions_are_plain(examples: Sequence[Example], loader: Loader) -> None:

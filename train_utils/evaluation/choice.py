@@ -1,7 +1,7 @@
 """Which weights to take: those that show the subject as prompted, short of copying, if the scores can tell."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..console import counted
@@ -11,10 +11,12 @@ from .comparison import Column
 from .merit import Ranking, novelty
 
 FEWEST_IMAGES = 4
-IF_NOTHING_IS_LEARNT = (
-    "Check that the prompts have the captions' trigger word. Then double --learning_rate or --max_train_steps."
+IF_TOO_WEAK = (
+    "Check that the prompts have the captions' trigger word. Then double the learning rates or --max_train_steps; but "
+    "if the images have turned to mush, halve the rates."
 )
-IF_OVERTRAINED = "Halve --learning_rate, and use photos with more varied backgrounds and captions that name them."
+IF_RUINED = "The last images score lower than the untrained ones, so halve the learning rates."
+IF_OVERTRAINED = "Halve the learning rates, and use photos with more varied backgrounds and captions that name them."
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,28 @@ def _describe(ranking: Ranking, column: Column) -> str:
     )
 
 
-def _nothing_learnt(ranking: Ranking, base: Column, last: Column) -> Choice:
+def _nothing_learnt(ranking: Ranking, base: Column, top: Column) -> Choice:
+    last = ranking.candidates[-1]
     before = ranking.scores[base].likeness.mean()
     highest = max(ranking.scores[column].likeness.mean() for column in ranking.candidates)
+    advice = IF_RUINED if ranking.beats(base, last) else IF_TOO_WEAK
     reason = (
         f"Nothing was learnt that the scores can see: likeness is {before:.2f} for the {base.label}, and at most "
-        f"{highest:.2f} after training. {IF_NOTHING_IS_LEARNT}"
+        f"{highest:.2f} after training. {advice}"
     )
-    return Choice(last, False, reason)
+    return Choice(top if ranking.beats(top, last) else last, False, reason)
+
+
+def _if_weak(ranking: Ranking, column: Column) -> str:
+    """The best of a poor lot should not pass for a good result."""
+    aim = ranking.references.likeness
+    if ranking.base is None or aim is None:
+        return ""
+    before = ranking.scores[ranking.base].likeness.mean()
+    is_weak = ranking.scores[column].likeness.mean() < (before + aim) / 2
+    if not is_weak:
+        return ""
+    return f" Even the best likeness is under halfway from the untrained {before:.2f} to your photos' own {aim:.2f}."
 
 
 def _within_a_run(ranking: Ranking, top: Column) -> Choice:
@@ -99,11 +115,11 @@ def choose(ranking: Ranking) -> Choice | None:
     if image_count < FEWEST_IMAGES:
         reason = (
             f"The scores cannot choose from {counted(image_count, 'image')} for each set of weights; it takes "
-            f"{FEWEST_IMAGES}, so ask for more images or prompts."
+            f"{FEWEST_IMAGES}, so ask for more images of each prompt, or more prompts."
         )
         return Choice(last, False, reason)
     if base and not any(map(ranking.has_learnt, ranking.candidates)):
-        return _nothing_learnt(ranking, base, last)
+        return _nothing_learnt(ranking, base, top)
     if base and ranking.gains(top, over=base).mean() <= 0:
         reason = (
             "The subject was learnt, but only by weights that ignore their prompts or repeat themselves; the best "
@@ -111,4 +127,5 @@ def choose(ranking: Ranking) -> Choice | None:
         )
         return Choice(top, False, reason)
     has_several_runs = len({column.run for column in ranking.candidates}) > 1
-    return _among_runs(ranking, top) if has_several_runs else _within_a_run(ranking, top)
+    choice = _among_runs(ranking, top) if has_several_runs else _within_a_run(ranking, top)
+    return replace(choice, reason=choice.reason + _if_weak(ranking, top))

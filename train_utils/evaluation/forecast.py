@@ -60,13 +60,21 @@ class Forecast:
         self.sampling -= passes
         self.sampling_pace = seconds / passes
 
-    def correct(self, step_seconds: list[float]) -> None:
-        """Say it again in minutes, once `step_seconds` has the first steps."""
-        steps_left = self.steps - len(step_seconds)
-        if len(step_seconds) != FIRST_STEPS or not steps_left:
-            return
+    def _times_left(self, step_seconds: list[float]) -> dict[str, float]:
         seconds = statistics.median(step_seconds)
         pace = self.sampling_pace or seconds / self.step
-        parts = self._parts(steps_left * seconds, self.sampling * pace, self.held_out * pace)
-        times = [f"{as_duration(amount)} for {name}" for name, amount in parts.items()]
-        say(f"At {seconds:.2f} s a step, it needs about {as_duration(sum(parts.values()))} more: {', '.join(times)}.")
+        share_left = 1 - len(step_seconds) / self.steps
+        parts = self._parts(self.steps * seconds, self.sampling * pace, self.held_out * pace)
+        return {name: share_left * amount for name, amount in parts.items()}
+
+    def seconds_left(self, step_seconds: list[float]) -> float | None:
+        """None until the first steps have been timed."""
+        has_pace = FIRST_STEPS <= len(step_seconds) < self.steps
+        return sum(self._times_left(step_seconds).values()) if has_pace else None
+
+    def correct(self, step_seconds: list[float]) -> None:
+        """Say it again in minutes, once `step_seconds` has the first steps."""
+        if len(step_seconds) == FIRST_STEPS and (total := self.seconds_left(step_seconds)):
+            times = [f"{as_duration(amount)} for {name}" for name, amount in self._times_left(step_seconds).items()]
+            pace = f"{statistics.median(step_seconds):.2f} s a step"
+            say(f"At {pace}, it needs about {as_duration(total)} more: {', '.join(times)}.")

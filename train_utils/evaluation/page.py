@@ -146,6 +146,12 @@ class Page:
                 cell |= {"copies": nearest, "cosine": cosine}
         return cell
 
+    def _has_prompt_following(self, index: int) -> bool:
+        if not (self.scorer and self.scores and index in self.scorer.scored):
+            return False
+        scores = next(iter(self.scores.values()))
+        return not scores.following[self.scorer.scored.index(index), 0].isnan()
+
     def _rows(self, columns: Sequence[Column], destination: Path) -> list[dict[str, Any]]:
         if not columns:
             return []
@@ -156,7 +162,8 @@ class Page:
             for number in range(len(columns[0].images[index])):
                 cells_by_seed[prompt.seed + number] = [self._cell(column, index, number) for column in columns]
             as_read = self.scorer.as_read(index) if self.scorer else None
-            rows.append({"prompt": prompt, "given": given, "seeds": cells_by_seed, "as_read": as_read})
+            row = {"prompt": prompt, "given": given, "seeds": cells_by_seed, "as_read": as_read}
+            rows.append(row | {"is_telling": self._has_prompt_following(index)})
         return rows
 
     def _full_images(self) -> list[dict[str, Any]]:

@@ -139,7 +139,9 @@ class Report:
             usage=usage,
         )
 
-    def write(self, columns: Sequence[Column], step: int, plan: Mapping[str, object], saved: Saved | None) -> None:
+    def write(
+        self, columns: Sequence[Column], step: int, state: str, plan: Mapping[str, object], saved: Saved | None
+    ) -> None:
         self.written_at = time.monotonic()
         if not ranks.is_main():
             return
@@ -147,6 +149,7 @@ class Report:
             losses = Losses(self.metrics.samples)
             facts = self._facts(losses) | {
                 "step": step,
+                "state": state,
                 "plan": plan,
                 "settings": self.run.settings.at(step, waits_for_hash=False) if self.run.settings else [],
                 "usage": saved.shared_usage if saved else "",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..batches import Batch, TrainingData
 from ..checks.disk_space import has_adapter
-from ..console import advice_for, listed, say, shell_command, warn
+from ..console import advice_for, as_duration, listed, say, shell_command, warn
 from ..errors import TrainingError, summary
 from ..models import BaseModel, TextEncoders
 from ..models.adapter_flags import continues_an_adapter
@@ -203,14 +203,25 @@ class Validation:
         if self.contest:
             with _guarded("the chosen snapshot could not be sampled in full; the weights are safe"):
                 self.contest.show_the_choice(step)
-        self._write_report(saved)
-        if self.page.choice:
-            self.run.say_at_the_end(f"{self.page.choice} {self._left_out_of_the_choice()}".strip())
+        self._write_report(saved, is_finished=True)
+        if choice := self.page.choice:
+            is_earlier = choice.column.step != step
+            instead = "Use it in place of the final weights, which are the last step's." if is_earlier else ""
+            self.run.say_at_the_end(" ".join(filter(None, [str(choice), instead, self._left_out_of_the_choice()])))
 
-    def _write_report(self, saved: Saved | None = None) -> None:
+    def _state(self, step: int, *, is_finished: bool) -> str:
+        if is_finished:
+            return "Finished."
+        if step and self.run.is_stopping(step):
+            return "Stopped; it can be resumed."
+        seconds = self.forecast.seconds_left(self.run.metrics.step_seconds)
+        return f"About {as_duration(seconds)} left." if seconds else ""
+
+    def _write_report(self, saved: Saved | None = None, *, is_finished: bool = False) -> None:
         updater = self.updater
         plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.memory.speedups}
-        self.report.write(self._columns(), updater.steps_done, plan, saved)
+        state = self._state(updater.steps_done, is_finished=is_finished)
+        self.report.write(self._columns(), updater.steps_done, state, plan, saved)
         if not self._has_written_report and updater.steps_done < self.data.total_steps:
             say(f"Follow the run in {(self.run.output_dir / REPORT_FILE).resolve()}")
             say(f"To steer it, put an empty file in that folder, named one of: {', '.join(REQUESTS)}.")
@@ -223,7 +234,7 @@ class Validation:
             return ""
         words = ["python", "-m", "train_utils.sample", str(self.run.output_dir), "--snapshots", "all", "--score"]
         return (
-            f"The snapshots of steps {listed(steps)} were not compared, since they lack images of the present "
+            f"The snapshots of steps {listed(steps)} were not compared, since they were not sampled with the present "
             f"prompts. This compares them all: {shell_command(words)}"
         )
 

@@ -69,7 +69,10 @@ class Repository:
         elif isinstance(error, RevisionNotFoundError):
             reason = f"has no --revision {self.revision}"
         else:
-            reason = f"is not a local folder, and neither the Hub nor its cache has it ({summary(error)})"
+            reason = (
+                f"could not be downloaded, and is not in the cache ({summary(error)}). Check your connection, or give "
+                f"{self.flag} a model that is on this machine"
+            )
         return TrainingError(f"{self.flag} {self.name} {reason}")
 
     @cached_property

@@ -347,7 +347,8 @@ class ScoreOptions:
     stop_when_done: bool = option(False, "With --score, end the run once its snapshots no longer improve.", exact=False)
     score_class_prompt: str | None = option(
         None,
-        "A prompt that training should leave alone, such as `a dog`; by default --class_prompt, else `a photo`.",
+        "A prompt that training should leave alone, such as `a dog`; by default --class_prompt, else from the "
+        "words after the first of --trigger_word, else `a photo`.",
         exact=False,
         needs="score",
     )

@@ -1,6 +1,7 @@
 """Steering a run from outside: a file of a certain name in its output folder asks for something."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +16,7 @@ REQUESTS = (SAMPLE_NOW, SNAPSHOT_NOW, FINISH_NOW)
 
 def _request_in(file_name: str) -> str | None:
     """Explorer and Notepad add `.txt` to a name without showing it, also where it was typed."""
-    name = file_name.lower().replace(".txt", "")
+    name = re.sub("[ _]", "-", file_name.lower().replace(".txt", ""))
     return name if name in REQUESTS else None
 
 

@@ -238,6 +238,12 @@ def check_samplers(prompts: Sequence[Prompt], schedule: NoiseSchedule) -> None:
         set_steps(schedule.scheduler(sampler), steps)
 
 
+def _class_of(opts: TrainOptions) -> str:
+    """The class prompt that a trigger such as `sks dog` implies."""
+    _, *kind = (opts.trigger_word or "").removeprefix("a ").split(" ")
+    return f"a photo of a {' '.join(kind)}" if kind else ANY_CLASS
+
+
 def prepare_prompts(
     inputs: Sequence[ValidationInput],
     opts: TrainOptions,
@@ -256,7 +262,7 @@ def prepare_prompts(
         distinct = list(dict.fromkeys(syntax))
         warn(f"prompts here have no weights or LoRA tags, so these are read as words: {listed(distinct)}")
     if opts.score and prompts:
-        text = opts.score_class_prompt or optional_group(ClassOptions, opts).class_prompt or ANY_CLASS
+        text = opts.score_class_prompt or optional_group(ClassOptions, opts).class_prompt or _class_of(opts)
         prompts.append(replace(prompts[0], text=text, is_class=True, forms={}))
     return prompts
 

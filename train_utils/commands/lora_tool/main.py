@@ -9,13 +9,17 @@ python -m train_utils.lora_tool merge toy.safetensors merged.safetensors --base 
 """
 
 import argparse
+import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...adapters.stored import PICKLES
+from ...console import warn
 from ...errors import TrainingError
-from ...files import check_name, check_path
+from ...files import check_name, check_path, read_text
+from ...run.output_folder import is_run_folder, read_record
+from ...run.record import CHOICE_FILE
 from .combine import combine
 from .convert import convert
 from .extract import extract
@@ -148,8 +152,22 @@ def _new_output(name: str, *, may_be_folder: bool) -> Path:
     return path
 
 
+def _name_a_better_snapshot(adapter: str) -> None:
+    """A run's folder stands for its final weights, which its scores may have advised against."""
+    folder = Path(adapter).expanduser()
+    if not is_run_folder(folder):
+        return
+    record = read_record(folder)
+    if record.files("choice"):
+        choice = json.loads(read_text(folder / CHOICE_FILE))
+        if choice["step"] != max(record.snapshots(), default=None):
+            warn(f"{folder} means its last weights; to use those that its scores chose, give {folder / choice['file']}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if "output" in args:
         args.output = _new_output(args.output, may_be_folder=args.run is merge)
+    if "adapter" in args:
+        _name_a_better_snapshot(args.adapter)
     args.run(args)

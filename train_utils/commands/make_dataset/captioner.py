@@ -50,9 +50,8 @@ class ImageToText:
             model = load_whole(transformers.AutoModelForImageTextToText, source, dtype=inference_dtype(device))
         self.model = model.to(device)
         if hasattr(self.processor.image_processor, "do_image_splitting"):
-            self.processor.image_processor.do_image_splitting = (
-                False  # Tiles are for reading text, and take far longer.
-            )
+            # Tiles are for reading text, and take far longer.
+            self.processor.image_processor.do_image_splitting = False
         self.first_tokens = self._tokens_for(self.question.next_word) if self.is_chat else []
 
     def _inputs(self, image: Image.Image) -> Any:

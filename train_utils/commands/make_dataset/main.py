@@ -25,6 +25,7 @@ from .options import Options
 from .page import write_page
 from .photos import find_photos
 from .record import OWN_FOLDER, RECORD, Part
+from .remembered import remember_flags, with_remembered_flags
 from .update import Dataset, images_in
 
 CHECKPOINT = "model.safetensors"
@@ -90,6 +91,7 @@ def _make(opts: Options, dataset: Dataset) -> None:
             f"the command goes on where it stopped ({summary(error)})"
         ) from error
 
+    remember_flags(opts)
     say(f"{counted(len(dataset.entries), 'image')} in {opts.folder}")
     facts = _account_for(dataset, "caption", opts.captioner_name)
     if opts.masks:
@@ -108,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     if words and not words[0].startswith("-"):
         words.insert(0, "--photos")
-    opts = parse_options(Options, words, description=__doc__)
+    opts = with_remembered_flags(parse_options(Options, words, description=__doc__))
     photos = find_photos(opts)
     _check_output_dir(opts)
     lock = OutputLock(opts.folder / OWN_FOLDER)

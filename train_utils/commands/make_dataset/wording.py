@@ -109,9 +109,8 @@ def _is_wanted(tag: str, opts: Options) -> bool:
 
 def tag_caption(tags: Iterable[str], opts: Options) -> str:
     """Put the trigger first, and then as many of the tags as fit, spelt as Illustrious and Pony are prompted."""
-    spelt = [
-        re.sub(r"(?<=\w\w)_|_(?=\w\w)", " ", tag).strip().lower() for tag in tags
-    ]  # Faces such as ^_^ keep theirs.
+    # Underscores become spaces, but faces such as ^_^ keep theirs.
+    spelt = [re.sub(r"(?<=\w\w)_|_(?=\w\w)", " ", tag).strip().lower() for tag in tags]
     caption = opts.trigger
     for tag in dict.fromkeys(spelt):
         if _is_wanted(tag, opts) and len(f"{caption}, {tag}") <= LONGEST:

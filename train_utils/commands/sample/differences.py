@@ -9,6 +9,7 @@ from ...formats.shareable import NAMES_A_FILE
 from ...options import AdapterOptions, ControlOptions, groups
 from ...options.resuming import with_former_values
 from ...options.specs import Spec, specs_of
+from ...run.output_folder import read_record
 from .contender import Contender
 from .models import resolved
 
@@ -99,11 +100,19 @@ def _base_names(contenders: Sequence[Contender]) -> list[str]:
     return names
 
 
+def _steps_trained(contender: Contender) -> str:
+    """A run may have ended before its --max_train_steps."""
+    folder = contender.source.run_folder
+    steps = [entry.step for entry in read_record(folder).all_files()] if folder else []
+    return str(max(steps, default=UNKNOWN))
+
+
 def differences(contenders: Sequence[Contender], origin: str) -> Differences:
     facts = {
         "Base model": _base_names(contenders),
         "Objective": [str(each.model.schedule) for each in contenders],
         "Trigger": [each.trigger or NOT_SET for each in contenders],
+        "Steps trained": [_steps_trained(each) for each in contenders],
     }
     rows = {name: values for name, values in facts.items() if len(set(values)) > 1}
     if not all(each.source.run_folder for each in contenders):

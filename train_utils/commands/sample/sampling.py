@@ -82,6 +82,11 @@ def _file_stems(variants: Sequence[Variant]) -> list[str]:
     return list(stems.values())
 
 
+def _file_to_use(path: Path) -> Path:
+    """A run's folder holds several files, so the one for ComfyUI is named."""
+    return (result_at(path).file or path) if is_run_folder(path) else path
+
+
 def _output_folder(output_dir: str) -> Path:
     folder = check_path("--output_dir", output_dir)
     check_name("--output_dir", output_dir)
@@ -193,7 +198,7 @@ class Sampling:
             label=variant.label,
             images=tuple(paths_of(prompt) for prompt in range(len(self.prompts))),
             step=weights.step if weights else 0,
-            file=str(weights.path) if weights else None,
+            file=str(_file_to_use(weights.path)) if weights else None,
             strength=variant.strength if weights and entry.contender.strengths else None,
             is_base=weights is None,
             run=entry.run,

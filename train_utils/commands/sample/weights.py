@@ -161,7 +161,7 @@ def _best_steps(record: Record, will_score: bool) -> set[int]:
         return {max(steps)}
     choice = json.loads(read_text(record.folder / CHOICE_FILE))
     if not choice["recommended"]:
-        say(f"The scores did not single out a snapshot, so the last is used: step {choice['step']}.")
+        say(f"The scores did not single out a snapshot, so best.json's is used: step {choice['step']}.")
     return {choice["step"]}
 
 
