@@ -104,7 +104,7 @@ TRIALS = {
     "ignores": Trial(
         800,
         50,
-        [4, 5, 6],
+        [7, 8, 9],
         ["--learning_rate", "3e-3", "--instance_prompt", "a sks toy"]
         + ["--noise_offset", "0.1", "--proportion_empty_prompts", "0.2"],
         write_rings_on_sand,

@@ -299,12 +299,14 @@ def reader(siglip):
     [
         ({"instance_prompt": "a photo of sks dog"}, "a sks dog on the moon", "a dog on the moon"),
         ({"trigger_word": "ohwx teapot"}, "OHWX teapot, on a tray", "teapot, on a tray"),
+        ({}, "zwx dog on a windowsill", "dog on a windowsill"),
         ({"trigger_word": "Max"}, "Max, a dog, at maximum speed", "a dog, at maximum speed"),
         ({"instance_prompt": "shs corgi", "score_class_prompt": "a corgi"}, "shs corgi in snow", "corgi in snow"),
     ],
 )
 def test_a_prompt_is_read_without_its_trigger(given, prompt, expected, reader):
-    assert PromptJudge(reader, TrainOptions(**given), ["<new>"]).as_read(f"<new> {prompt}") == expected
+    captions = ["a zwx dog on a windowsill", "zwx dog, running"]
+    assert PromptJudge(reader, TrainOptions(**given), captions, ["<new>"]).as_read(f"<new> {prompt}") == expected
 
 
 @pytest.mark.slow
@@ -321,7 +323,7 @@ def test_siglip_gets_what_its_own_processor_gives(reader):
 @pytest.mark.slow
 def test_prompt_following_tells_the_prompted_place_from_the_photos_own(reader):
     """A real photo of the duck by the sea stands for the untrained model's image; the others are the training set."""
-    judge = PromptJudge(reader, TrainOptions(trigger_word="sks"), [])
+    judge = PromptJudge(reader, TrainOptions(trigger_word="sks"), [], [])
     embeddings = torch.stack([reader.image(Image.open(path)) for path in SUBJECTS["duck_toy"]])
     fits = judge.fit("sks toy on a rocky beach by the sea", embeddings)
     mirrored = reader.image(ImageOps.mirror(Image.open(SUBJECTS["duck_toy"][3])))

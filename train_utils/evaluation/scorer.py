@@ -57,7 +57,8 @@ class Scorer:
         new_words: Iterable[str] = (),
     ) -> None:
         self.embedder = judges.of_images
-        self.prompt_judge = PromptJudge(judges.of_prompts, opts, new_words) if judges.of_prompts else None
+        captions = (caption for example in examples for caption in example.captions)
+        self.prompt_judge = PromptJudge(judges.of_prompts, opts, captions, new_words) if judges.of_prompts else None
         self.prompts = prompts
         self.scored: list[int] = []  # The prompts, by index, that the rows of the latest scores are for.
         self.store = store

@@ -9,7 +9,7 @@ from torch import Tensor
 
 # Between photos of one subject the cosine reached 0.86; altered copies of a photo mostly lay above 0.9.
 LEAST_FOR_A_COPY = 0.9
-LEAST_GAP = 0.015  # In SigLIP's cosines, which differ by about 0.005 between images that show the same.
+LEAST_GAP = 0.025  # In SigLIP's cosines. Another subject in the same place moved them by up to 0.02.
 FULL_MARKS = 0.75  # Of the gap. A new subject moves the cosine a little, even where the prompt is followed.
 
 

@@ -154,7 +154,8 @@ class Sampling:
                 not is_there, f"the run's images were in {opts.train_data_dir}; give --train_data_dir for --score"
             )
         cache = open_cache(opts)
-        found = find_examples(replace(opts, instance_prompt="any"), (), cache, prefers_instance_prompt=True)
+        caption = self.lead.trigger or "a photo"  # Captions matter here only for the trigger that is in them.
+        found = find_examples(replace(opts, instance_prompt=caption), (), cache, prefers_instance_prompt=True)
         judges = Judges(opts)
         self.budget.hold_on_host(judges.bytes)
         examples = [example for example in found.examples if not example.is_class]
