@@ -181,6 +181,7 @@ BASE, HALF, GOOD = (0.2, 0.3, 0.6), (0.5, 0.6, 0.7), (0.68, 0.78, 0.8)
         ([BASE, HALF, GOOD, (0.78, 0.96, 0.8)], (2, True)),  # The last copies,
         ([BASE, HALF, GOOD, (0.7, 0.8, 0.97)], (2, True)),  # ignores its seed,
         ([BASE, HALF, GOOD, (0.7, 0.8, 0.8, 0.3)], (2, True)),  # ignores its prompt,
+        ([BASE, (0.55, 0.6, 0.7), (0.7, 0.8, 0.8, 0.77)], (1, True)),  # even if it has more likeness,
         ([BASE, HALF, GOOD, HALF], (2, True)),  # or has fallen apart.
         ([BASE, (*GOOD, 0.2), (*GOOD, 0.0)], (1, False)),  # If all ignore it, not the worst.
         ([BASE, (0.75, 0.8, 0.8), (0.79, 0.85, 0.8)], (2, False)),  # More alike than the photos are is no gain.

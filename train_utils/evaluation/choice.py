@@ -85,7 +85,7 @@ def _if_weak(ranking: Ranking, column: Column) -> str:
 def _within_a_run(ranking: Ranking, top: Column) -> Choice:
     *earlier, last = ranking.candidates
     of_last = _describe(ranking, last)
-    if ranking.beats(top, last):
+    if ranking.beats(top, last) or ranking.follows_better(top, last):
         return Choice(top, True, f"It has {_describe(ranking, top)}; the last has {of_last}.")
     if top == last and any(ranking.beats(last, column) for column in earlier):
         return Choice(last, True, f"The last scores highest: {of_last}.")

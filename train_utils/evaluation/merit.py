@@ -38,7 +38,7 @@ def _standard_error(gains: Tensor) -> float:
 def is_clear(gains: Tensor) -> bool:
     """Whether gains on the same prompts and seeds are more than chance: large, or passing a t-test at 97.5%."""
     degrees_of_freedom = gains.numel() - 1
-    if not degrees_of_freedom:
+    if degrees_of_freedom < 1:
         return False
     t_quantile = 1.96 + 2.4 / degrees_of_freedom + 3.8 / degrees_of_freedom**2  # Student's, to within 1%.
     needed = min(PLAIN_GAIN, max(LEAST_GAIN, t_quantile * _standard_error(gains)))
@@ -64,6 +64,12 @@ class Ranking:
 
     def beats(self, column: Column, other: Column) -> bool:
         return is_clear(self.gains(column, over=other))
+
+    def follows_better(self, column: Column, other: Column) -> bool:
+        """Only some prompts may show this, and the others would dilute it in the merit."""
+        own, others = self._paired(column, other)
+        gains = own.following - others.following
+        return is_clear(gains[~gains.isnan()])
 
     def trails(self, column: Column, other: Column) -> bool:
         """Whether more images are unlikely to put `column` ahead: it is behind by over a standard error."""
