@@ -25,8 +25,9 @@ def sabotage(module, what):
         calls.append(None)
         if what in ("SIGTERM", "SIGKILL") and len(calls) == 2:
             os.kill(os.getpid(), getattr(signal, what))
-        if what == "steer" and len(calls) in (1, 3):
-            Path(kwargs["opts"].output_dir, "snapshot-now" if len(calls) == 1 else "finish-now").touch()
+        step = batch.places[0][-1] // 4 + 1  # A place ends in the sample's position, and a step has four.
+        if what == "steer" and step == 3:
+            Path(kwargs["opts"].output_dir, "finish-now").touch()
         return real(model, batch, *args, **kwargs) * (float("nan") if what == "nan" and len(calls) >= 2 else 1)
 
     def read(*_):

@@ -270,8 +270,10 @@ def test_checkpoints_validation_and_the_log_may_swap_places(data, plain):
     assert files_in(out) == files_in(plain)
     run(SWAPPED, data, extra=f"{ALL_OUTPUTS} --resume_from_checkpoint out/checkpoint-2", validate=True, folder=RELEASED)
     assert_same_bits(out, plain)
-    for name in ("validation/before_after.png", "validation/step-000002-p0-0.png", "best_checkpoint.json"):
+    for name in ("validation/before_after.png", "best_checkpoint.json"):
         assert (out / name).read_bytes() == (plain / name).read_bytes()
+    # Its record differs, since it can name only a snapshot that was written before it.
+    assert (validation_image(out, 2) == validation_image(plain, 2)).all()
     assert metrics(out, "held_out_loss") == metrics(plain, "held_out_loss")
 
 

@@ -93,8 +93,9 @@ def test_before_and_after_never_compares_two_prompts(data):
     old = Path("out/validation/step-000000-p1-0.png").read_bytes()
     draw(f"{RESUME} --max_train_steps 4", "a red circle", "a blue square")
     shown = sorted(path.stem for path in Path("out/validation").glob("step-*"))
-    assert shown == ["step-000000-p0-0", "step-000003-p0-0", "step-000004-p0-0", "step-000004-p1-0"]
-    assert [path.read_bytes() for path in Path("out").glob("superseded-*/validation/step-000000-*")] == [old]
+    numbers = {0: (0, 1), 3: (0, 1), 4: (0, 2)}  # The changed prompt has a number of its own.
+    assert shown == [f"step-00000{step}-p{prompt}-0" for step, prompts in numbers.items() for prompt in prompts]
+    assert Path("out/validation/step-000000-p1-0.png").read_bytes() == old
     sheet = np.array(Image.open("out/validation/before_after.png"))
     is_blank = [[bool((sheet[y : y + 128, x : x + 128] == 200).all()) for x in (4, 136)] for y in (4, 136)]
     assert is_blank == [[False, True], [False, False]]

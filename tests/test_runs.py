@@ -377,19 +377,19 @@ def test_the_fused_step_stops_without_saving(data, monkeypatch):
 def test_a_failed_validation_tracker_or_upload_never_costs_the_weights(data, reference, monkeypatch, capsys):
     from huggingface_hub import HfApi, ModelInfo, RepoUrl
 
-    from train_utils.evaluation import validation
+    from train_utils.evaluation.live_sampler import LiveSampler
 
-    real, saved_by_then = validation.write_rows, {}
+    real, saved_by_then = LiveSampler._write, {}
 
     def fail(*_args, **_kwargs):
         raise ConnectionError("gone")
 
-    def write_rows(folder, step, *others):
+    def write(sampler, step, *others):
         saved_by_then[step] = Path("out", LORA_FILE).exists()
-        return fail() if step else real(folder, step, *others)
+        return fail() if step else real(sampler, step, *others)
 
     expected = reference()
-    monkeypatch.setattr(validation, "write_rows", write_rows)
+    monkeypatch.setattr(LiveSampler, "_write", write)
     monkeypatch.setattr(metrics_module.TensorBoardTracker, "log", fail)
     monkeypatch.setattr(HfApi, "create_repo", lambda _api, name, **_: RepoUrl(name))
     monkeypatch.setattr(HfApi, "model_info", lambda *_: ModelInfo(id="a/b", private=True))

@@ -152,14 +152,14 @@ def ranking_of(*rows, count=8, runs=None):
     """Each row has a likeness, the cosines with the nearest training image and other seed, and maybe its following."""
     generator, scores = torch.Generator().manual_seed(0), {}
     for step, row in enumerate(rows):
-        values = [value + 0.01 * torch.randn(1, count, generator=generator) for value in (*row, 1.0)]
+        values = [value + 0.01 * torch.randn(1, count, generator=generator) for value in row]
         run = runs[step] if runs else None
         column = Column(label=str(step), images=(), step=step, file=f"{step}.safetensors", is_base=not step, run=run)
         scores[column] = Scores(
             likeness=values[0],
             copying=values[1],
             between_seeds=values[2][..., None].expand(1, count, count),
-            following=values[3],
+            following=values[3] if values[3:] else torch.ones(1, count),
             nearest=torch.zeros(1, count),
             variety={},
         )
