@@ -79,7 +79,8 @@ def _if_weak(ranking: Ranking, column: Column) -> str:
     is_weak = ranking.scores[column].likeness.mean() < (before + aim) / 2
     if not is_weak:
         return ""
-    return f" Even the best likeness is under halfway from the untrained {before:.2f} to your photos' own {aim:.2f}."
+    halfway = f"halfway from the untrained {before:.2f} to your photos' own {aim:.2f}"
+    return f" The likeness of {column.label} is under {halfway}."
 
 
 def _within_a_run(ranking: Ranking, top: Column) -> Choice:
