@@ -30,6 +30,7 @@ class BestWeights:
 
     def keep(self, step: int) -> None:
         """Replace them by the model's present weights, if the disk has room."""
+        self.discard()  # After resuming from an earlier checkpoint, the old ones may have this step's label.
         weights = self.updater.evaluated_weights()
         size = sum(weight.nbytes for weight in weights.values())
         with suppress(TrainingError, OSError):  # Without them, the run ends by saying how to make those images.
