@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from train_utils import AutocastManager, TrainingError, log_validation, unify_attention_dtypes
 from train_utils.batches import training_data
 from train_utils.commands.doctor.main import main as doctor
-from train_utils.evaluation import validation
+from train_utils.evaluation import live_sampler
 from train_utils.models import BaseModel
 from train_utils.precision import attention, devices
 from train_utils.precision.devices import resolve_device
@@ -225,14 +225,14 @@ def test_attention_is_bounded_contiguous_and_equal(extra, data, monkeypatch):
 @only_mps
 def test_the_cache_is_released_after_validation_and_adamw_is_not_fused(data, monkeypatch):
     events, updaters = [], spy_on_updater(monkeypatch, "lora")
-    real = validation.sample_rows
+    real = live_sampler.sample_rows
 
     def sample_rows(*args, **options):
         images = real(*args, **options)
         events.append("sampled")
         return images
 
-    monkeypatch.setattr(validation, "sample_rows", sample_rows)
+    monkeypatch.setattr(live_sampler, "sample_rows", sample_rows)
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: events.append("released"))
     train("lora", data, "out", "--device mps --validation_steps 2", validate=True)
     assert " ".join(events).count("sampled released") == 3

@@ -48,6 +48,14 @@ def _is_per_element(state: Any) -> bool:
     return isinstance(state, Tensor) and state.ndim > 0
 
 
+def _with_gradient_for_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """ZeRO-3 frees a block's weights once its input has its gradient. If that needs none, it frees them too early."""
+    hidden_states, *others = args
+    if hidden_states.requires_grad or not torch.is_grad_enabled():
+        return args
+    return hidden_states.detach().requires_grad_(), *others
+
+
 class DeepSpeedEngine(Engine):
     is_sharded = True
     model: Any
@@ -79,6 +87,10 @@ class DeepSpeedEngine(Engine):
         self._fp32_weights = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
         self._shapes = {name: tuple(weight.shape) for name, weight in self._fp32_weights.items()}
         set_z3_leaf_modules(self.module, list(BLOCK_TYPES), raise_if_not_found=False)
+        for block in self.module.modules():
+            is_trained = isinstance(block, BLOCK_TYPES) and any(weight.requires_grad for weight in block.parameters())
+            if is_trained and self.stage == 3:
+                block.register_forward_pre_hook(_with_gradient_for_input)
         engine, self.zero, _, _ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)
         if self.scales_loss:  # The updater decides when to stop, and names the images.
             self.zero.loss_scaler.raise_error_at_min_scale = False
