@@ -79,11 +79,10 @@ class PromptSource:
         """Make prompts for `--score`, which was given none."""
         needs_images = any(spec.key != "image" and "loss_mask" not in spec.forms for spec in self.specs)
         if needs_images or not (trigger and self._uses_flags and self.opts.num_validation_images):
-            raise TrainingError(
-                "--score judges sample images, so it needs a --validation_prompt"
-                + ("" if trigger or needs_images else ", or a --trigger_word from which to make some"),
-                on_every_rank=True,
-            )
+            problem = "--score judges sample images, so it needs a --validation_prompt"
+            if not (trigger or needs_images):
+                problem += ", or a --trigger_word from which to make some"
+            raise TrainingError(problem, on_every_rank=True)
         texts = subject_prompts(trigger, captions, is_pocket=self.base.is_pocket)
         say(f"No --validation_prompt is given, so --score takes: {listed([repr(text) for text in texts])}")
         return self._prepare(self._as_the_script_wants([ValidationInput(text) for text in texts]))

@@ -74,10 +74,9 @@ class Contest:
         return pictures_of(with_drafts, seeds_in_full, in_full=True) + self._class_pictures
 
     def _ranking(self) -> Ranking:
-        page = self.page
-        assert page.scorer
-        page.judge(self.columns())
-        return Ranking(page.scores, page.scorer.references)
+        """Score the images that there are now."""
+        self.page.judge(self.columns())
+        return self.page.ranking
 
     def write_choice(self, step: int) -> None:
         """Score the images that there are, and write best.json as of `step`. Only the first process calls it."""
@@ -88,7 +87,7 @@ class Contest:
 
     def _log_scores(self, step: int) -> None:
         self.write_choice(step)
-        ranking = self._ranking()
+        ranking = self.page.ranking
         for column, scores in ranking.scores.items():
             if column.step == step:
                 self.run.metrics.add(step, scores.means() | {OWN_LIKENESS: ranking.references.likeness})

@@ -38,11 +38,11 @@ def passes_in_a_step(updater: Updater, *, is_adapter: bool) -> float:
 class Forecast:
     """The work that is left, in passes."""
 
-    steps: int
-    step: float
-    images: int
-    sampling: float
-    held_out: float
+    steps: int  # How many are left.
+    step: float  # The work of one.
+    images: int  # How many sample images are left, at most.
+    sampling: float  # The work of all of those.
+    held_out: float  # That of all the held-out losses.
     sampling_pace: float | None = None  # Seconds for a pass, with the scoring, if the first images have been timed.
 
     def _parts(self, training: float, sampling: float, held_out: float) -> dict[str, float]:

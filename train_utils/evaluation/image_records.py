@@ -23,13 +23,10 @@ AUTOV3_DIGITS = 12
 
 def autov3(path: Path) -> str:
     """A LoRA's hash. It leaves out the header, so a run's last snapshot and its final file have the same."""
-    digest = hashlib.sha256()
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         file.seek(8 + header_bytes)
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()[:AUTOV3_DIGITS]
+        return hashlib.file_digest(file, "sha256").hexdigest()[:AUTOV3_DIGITS]
 
 
 @dataclass(frozen=True)

@@ -109,7 +109,13 @@ class Page:
         """Set `scores` and `choice`."""
         if self.scorer:
             self.scores = self.scorer.score(columns)
-            self.choice = choose(Ranking(self.scores, self.scorer.references))
+            self.choice = choose(self.ranking)
+
+    @property
+    def ranking(self) -> Ranking:
+        """Compare the columns by the scores of the last `judge`. The page must have a scorer."""
+        assert self.scorer
+        return Ranking(self.scores, self.scorer.references)
 
     def _make_thumbnail(self, path: Path, written_at: int, side: int = THUMBNAIL) -> dict[str, Any]:
         """Embed a small copy of an image. `written_at` is only part of the cache's key."""

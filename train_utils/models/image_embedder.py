@@ -20,7 +20,7 @@ PATCHES = 256  # An image of any shape is cut into about this many.
 SUBJECT_PATCHES = 16  # Few enough to lie on a small subject.
 
 
-def _normalized(image: Image.Image) -> Tensor:
+def normalized(image: Image.Image) -> Tensor:
     pixels = torch.from_numpy(np.array(image)) / 255
     return ((pixels - torch.tensor(MEAN)) / torch.tensor(STD)).permute(2, 0, 1)
 
@@ -29,7 +29,7 @@ def pixels_of(image: Image.Image) -> Tensor:
     resized = ImageOps.cover(image.convert("RGB"), (RESIZED, RESIZED), Image.Resampling.BICUBIC)
     left = (resized.width - CROPPED) // 2
     top = (resized.height - CROPPED) // 2
-    return _normalized(resized.crop((left, top, left + CROPPED, top + CROPPED)))
+    return normalized(resized.crop((left, top, left + CROPPED, top + CROPPED)))
 
 
 def subject_among(patches: Tensor) -> Tensor:
@@ -61,6 +61,6 @@ class ImageEmbedder(ScoreModel):
         with self._running() as model:
             patch = model.config.patch_size
             resized = image.convert("RGB").resize((columns * patch, rows * patch), Image.Resampling.BICUBIC)
-            tokens = model(_normalized(resized)[None]).last_hidden_state[0]
+            tokens = model(normalized(resized)[None]).last_hidden_state[0]
             patches = tokens[-rows * columns :].unflatten(0, (rows, columns))  # The class token and registers lead.
             return subject_among(F.normalize(patches, dim=-1))

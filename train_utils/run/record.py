@@ -14,12 +14,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
-from typing import Literal
+from typing import Any, Literal
 
 import xxhash
 
 from ..console import say
-from ..files import PARTIAL, remove, rename, stamp_of, write_text
+from ..files import PARTIAL, read_text, remove, rename, stamp_of, write_text
 
 RECORD_FILE = "run_files.jsonl"
 CONFIG_FILE = "config.toml"
@@ -113,6 +113,10 @@ class Record:
         """Every recorded file that is still there, even if the user has changed it."""
         present = (name for name in self._entries if (self.folder / name).is_file())
         return [self._matching(name) or self._entries[name][-1] for name in present]
+
+    def choice(self) -> dict[str, Any] | None:
+        """Read best.json, if the run has scored its snapshots."""
+        return json.loads(read_text(self.folder / CHOICE_FILE)) if self.files("choice") else None
 
     def snapshots(self) -> dict[int, Path]:
         """Find the snapshots by step, oldest first. Each is a file or a folder."""

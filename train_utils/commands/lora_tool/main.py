@@ -9,7 +9,6 @@ python -m train_utils.lora_tool merge toy.safetensors merged.safetensors --base 
 """
 
 import argparse
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,9 +16,8 @@ from pathlib import Path
 from ...adapters.stored import PICKLES
 from ...console import warn
 from ...errors import TrainingError
-from ...files import check_name, check_path, read_text
+from ...files import check_name, check_path
 from ...run.output_folder import is_run_folder, read_record
-from ...run.record import CHOICE_FILE
 from .combine import combine
 from .convert import convert
 from .extract import extract
@@ -158,10 +156,9 @@ def _name_a_better_snapshot(adapter: str) -> None:
     if not is_run_folder(folder):
         return
     record = read_record(folder)
-    if record.files("choice"):
-        choice = json.loads(read_text(folder / CHOICE_FILE))
-        if choice["step"] != max(record.snapshots(), default=None):
-            warn(f"{folder} means its last weights; to use those that its scores chose, give {folder / choice['file']}")
+    choice = record.choice()
+    if choice and choice["step"] != max(record.snapshots(), default=None):
+        warn(f"{folder} means its last weights; to use those that its scores chose, give {folder / choice['file']}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

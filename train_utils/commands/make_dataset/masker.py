@@ -11,8 +11,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from ...dataset.decoding import to_tensor
-from ...models.image_embedder import MEAN, STD
+from ...models.image_embedder import normalized
 from .images import open_photo
 from .models import choose_device, load_whole, loading, repository_of
 from .options import Options
@@ -29,9 +28,8 @@ MARGIN = 1 / 128  # Of the side: one latent pixel at 1024 px, so that the subjec
 
 def _pixels(image: Image.Image, side: int, device: torch.device) -> Tensor:
     """Squeeze the whole image into a square. Both models' own processors would need torchvision."""
-    pixels = to_tensor(image.resize((side, side), Image.Resampling.BICUBIC))
-    normalized = (pixels - torch.tensor(MEAN).view(3, 1, 1)) / torch.tensor(STD).view(3, 1, 1)
-    return normalized[None].to(device)
+    square = image.resize((side, side), Image.Resampling.BICUBIC)
+    return normalized(square)[None].to(device)
 
 
 def _from_0_to_1(values: Tensor) -> Tensor:

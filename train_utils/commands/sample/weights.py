@@ -1,6 +1,5 @@
 """What RUN_OR_FILE holds: which kind of weights, which of them are meant, and the run that made them."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from ...adapters.other_files import is_embedding, what_it_is
 from ...adapters.stored import LORA_FILE, PEFT_FOLDER, PICKLES, StoredTensors, files_of, safetensors_in
 from ...console import listed, say
 from ...errors import TrainingError
-from ...files import check_path, read_text
+from ...files import check_path
 from ...formats.side_models import SideKind, side_kind, unsupported_control
 from ...formats.single_file import open_tensors
 from ...models.weight_files import read_config
@@ -19,7 +18,7 @@ from ...run.checkpoint_folders import checkpoints_in
 from ...run.guide import EXTRA_FILE, MODEL_FILE
 from ...run.output_folder import read_record, run_folder_of
 from ...run.provenance import FILES, options_of
-from ...run.record import CHOICE_FILE, SNAPSHOTS, Record, fingerprint
+from ...run.record import SNAPSHOTS, Record, fingerprint
 from ...run.results import is_checkpoint
 
 Kind = Literal["adapter", "textual inversion", "ControlNetModel", "T2IAdapter", "whole model"]
@@ -150,7 +149,8 @@ def _in_training_order(files: Sequence[Path]) -> list[Weights]:
 
 def _best_steps(record: Record, will_score: bool) -> set[int]:
     steps = set(record.snapshots())
-    if not record.files("choice"):
+    choice = record.choice()
+    if choice is None:
         if will_score:
             say(f"{record.folder} did not score its snapshots, so all of them are scored now.")
             return steps
@@ -159,7 +159,6 @@ def _best_steps(record: Record, will_score: bool) -> set[int]:
             "compare all."
         )
         return {max(steps)}
-    choice = json.loads(read_text(record.folder / CHOICE_FILE))
     if not choice["recommended"]:
         say(f"The scores did not single out a snapshot, so best.json's is used: step {choice['step']}.")
     return {choice["step"]}
