@@ -84,16 +84,32 @@ class Allocator:
         return first
 
 
-def fits(events: Sequence[Event], limit: int) -> bool:
-    allocator, spans = Allocator(limit), {}
-    try:
+class LiveAllocator:
+    """Follows a list of events as it grows."""
+
+    def __init__(self, events: Sequence[Event], limit: int = 1 << 60) -> None:
+        self.events = events
+        self.allocator = Allocator(limit)
+        self.spans: dict[int, Span] = {}
+        self.done = 0
+
+    def reserved(self) -> int:
+        """The bytes that the allocator holds after the events so far."""
+        events = self.events[self.done :]
+        self.done += len(events)
         for number, size in events:
             if size:
-                spans[number] = allocator.allocate(size)
+                self.spans[number] = self.allocator.allocate(size)
             elif (number, size) == EMPTY_CACHE:
-                allocator.empty_cache()
+                self.allocator.empty_cache()
             else:
-                allocator.free(spans.pop(number))
+                self.allocator.free(self.spans.pop(number))
+        return self.allocator.reserved
+
+
+def fits(events: Sequence[Event], limit: int) -> bool:
+    try:
+        LiveAllocator(events, limit).reserved()
     except MemoryError:
         return False
     return True

@@ -66,6 +66,7 @@ GRID = [
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type loha", 24),
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type lokr", 12),
     *(Case("two_passes", "--rank 16", card) for card in (12, 24)),
+    *(Case("through_vae", "--rank 16 --resolution 512", card) for card in (16, 24)),
     *(Case("dreambooth", f"--rank 16 {PRIOR}", card) for card in (12, 24)),
     Case("controlnet", "--use_8bit_adam", 24),
     Case("controlnet", SMALLEST_FINE_TUNE, 12),
@@ -100,14 +101,27 @@ SMALLEST_CARDS = [  # For the table in the docs.
 ]
 
 
+# Copies of the LoRA script, as users make them: the lines that each adds before a line that starts so.
+COPIES = {
+    "two_passes": {"    errors = ": "prediction = prediction + model(noise, timesteps, batch)"},
+    "through_vae": {
+        "    loss_fn = ": "globals().update(vae=base.load_vae())",
+        "    return losses * ": "losses = losses + vae.decode(noisy_latents - prediction).sample.mean(dim=(1, 2, 3))",
+    },
+}
+
+
 def _script(name: str, folder: Path) -> Path:
     if name in SCRIPTS:
         return ROOT / SCRIPTS[name]
-    if name != "two_passes":
+    if name not in COPIES:
         return ROOT / "examples" / f"train_sdxl_{name}.py"
-    code, line = (ROOT / SCRIPTS["lora"]).read_text(encoding="utf-8"), "    errors = prediction_error("
-    path = folder / "two_passes.py"
-    path.write_text(code.replace(line, f"    prediction = prediction + model(noise, timesteps, batch)\n{line}"))
+    code = (ROOT / SCRIPTS["lora"]).read_text(encoding="utf-8")
+    for start, line in COPIES[name].items():
+        assert start in code
+        code = code.replace(start, f"    {line}\n{start}")
+    path = folder / f"{name}.py"
+    path.write_text(code, encoding="utf-8")
     return path
 
 

@@ -29,7 +29,7 @@ from train_utils.models import BaseModel
 from train_utils.optimization import Updater
 from train_utils.rescuer import rescuer
 
-from .allocator import EMPTY_CACHE, Event, fits, smallest_limit
+from .allocator import EMPTY_CACHE, Event, LiveAllocator, fits, smallest_limit
 from .tally import Tally
 from .workload import SIZES, write_configs
 
@@ -63,6 +63,8 @@ class Trace(TorchDispatchMode):
         self.layouts: dict[Any, Any] = {}
         self.numbers = count()
         self.used = self.peak = 0
+        self.asked_peak = 0  # The same as `peak`, but the run resets it and not this benchmark.
+        self.allocator = LiveAllocator(self.events)
         self.tally: Tally | None = None  # Only while a step is counted, which is slow.
 
     def _allocate(self, layout: Any) -> Any:
@@ -75,6 +77,7 @@ class Trace(TorchDispatchMode):
             self.events.append((number := next(self.numbers), size))
             self.used += size
             self.peak = max(self.peak, self.used)
+            self.asked_peak = max(self.asked_peak, self.used)
             weakref.finalize(tensor.untyped_storage(), self._free, number, size)
         return tensor
 
@@ -112,6 +115,17 @@ class Trace(TorchDispatchMode):
         if self.tally:
             self.tally.waits += 1
 
+    def answers(self) -> dict[str, Callable[..., Any]]:
+        """For the functions of `torch.cuda` that ask the allocator or tell it something."""
+        return {
+            "memory_allocated": lambda *_: self.used,
+            "max_memory_allocated": lambda *_: self.asked_peak,
+            "reset_peak_memory_stats": lambda *_: setattr(self, "asked_peak", self.used),
+            "memory_reserved": lambda *_: self.allocator.reserved(),
+            "empty_cache": lambda: self.events.append(EMPTY_CACHE),
+            "synchronize": self.wait,
+        }
+
     def take_peak(self) -> int:
         peak, self.peak = self.peak, self.used
         return peak
@@ -137,7 +151,7 @@ def main(result: str, script: str, *flags: str) -> None:
         def noting_the_peak(instance: Any, *args: Any, **kwargs: Any) -> Any:
             outcome = None if before else original(instance, *args, **kwargs)
             peaks[phase] = max(peaks.get(phase, 0), trace.take_peak())
-            if isinstance(instance, Updater):
+            if phase == "step":
                 updaters.append(instance)
                 if instance.steps_done == steps:
                     rescuer.forget()  # Or the checkpoint that it writes would be traced too.
@@ -150,9 +164,9 @@ def main(result: str, script: str, *flags: str) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         patch.object(BaseModel, "_reader", _weightless_reader),
-        patch.object(torch.cuda, "empty_cache", lambda: trace.events.append(EMPTY_CACHE)),
-        patch.object(torch.cuda, "synchronize", trace.wait),
+        patch.multiple(torch.cuda, **trace.answers()),
         ends_phase("encoding", MemoryGuard, "__init__", before=True),
+        ends_phase("measuring", Updater, "plan_memory"),
         ends_phase("step", Updater, "step"),
         ends_phase("validation", Validation, "sample_baseline"),
         ends_phase("validation", Validation, "sample_if_due"),

@@ -72,7 +72,7 @@ def block_names(unet):
 def sped_up(stock, checkpointed=False, **options):
     unet = copy.deepcopy(stock)
     speedups = Speedups(unet, TrainOptions(**options))
-    speedups.set_checkpointing(block_names(unet) if checkpointed else [])
+    speedups.checkpointing.choose(block_names(unet) if checkpointed else [])
     report = str(speedups)
     return unet, report
 

@@ -29,6 +29,13 @@ def generator_at(*place: int | str) -> torch.Generator:
 
 
 @contextmanager
+def device_generator_restored(device: torch.device) -> Iterator[None]:
+    """Put a GPU's generator back after the context."""
+    with torch.random.fork_rng(devices=[device], device_type=device.type, enabled=device.type != "cpu"):
+        yield
+
+
+@contextmanager
 def seeded_at(*place: int | str) -> Iterator[None]:
     """Seed the host's global generators (Python's, NumPy's and torch's) inside the context, and put them back after."""
     python_state = random.getstate()

@@ -76,11 +76,13 @@ def _answers(torch, native):
 
     constants = {"is_available": True, "is_initialized": True, "device_count": 1, "current_device": 0}
     constants |= {"get_arch_list": ["sm_75", "sm_80", "sm_90"], "_exchange_device": 0, "_maybe_exchange_device": 0}
-    constants |= dict.fromkeys(("memory_reserved", "max_memory_reserved", "max_memory_allocated"), 0)
+    constants |= dict.fromkeys(
+        ("memory_reserved", "max_memory_reserved", "memory_allocated", "max_memory_allocated"), 0
+    )
     constants |= dict.fromkeys(
         ("_lazy_init", "set_device", "synchronize", "empty_cache", "is_current_stream_capturing")
     )
-    constants |= {"set_per_process_memory_fraction": None}
+    constants |= {"set_per_process_memory_fraction": None, "reset_peak_memory_stats": None}
     return {name: lambda *_, answer=answer, **__: answer for name, answer in constants.items()} | {
         "get_device_properties": properties,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or card.capability >= (8, 0),

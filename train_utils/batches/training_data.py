@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
-from itertools import chain, count
+from itertools import chain, count, cycle, islice
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,7 +41,6 @@ from ..dataset.find import (
     repeats_of,
 )
 from ..dataset.threads import map_ahead
-from ..errors import TrainingError
 from ..files import hash_values
 from ..loading.augmentation import check_keys
 from ..loading.batch import Batch
@@ -50,7 +49,7 @@ from ..loading.captions import check_prompts_are_filled
 from ..loading.columns import ANY_NUMBER, check_numeric, columns_in
 from ..loading.encodings import Encodings
 from ..loading.loader import LoadedSample, Loader, Sample
-from ..memory.budget import Workload
+from ..memory.guard import Decoder
 from ..models import BaseModel
 from ..options import ClassOptions, TrainOptions
 from ..options.due_steps import DueSteps, snapshot_steps
@@ -461,23 +460,18 @@ class TrainingData:
         captions += loader.other_prompts.values()
         return [(caption, loader.lengths.of_settled(caption)) for caption in captions] + for_validation
 
-    def workload(self) -> Workload:
-        """The data's part of the memory plan: the largest batch, the live encoders, and decoding for validation."""
-        if not self.is_encoded:
-            raise TrainingError("call data.encode() before prepare")
-        loader = self.loader
-        buckets = {self.bucket_of(example) for example in self.all_examples}
+    @property
+    def accumulates(self) -> bool:
+        """Whether a step can have several batches on one rank."""
         has_several_batches = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
         # A batch is also split where its samples differ in bucket or in caption length.
-        samples_differ = len(buckets) > 1 or loader.lengths.splits_batches
-        may_split_batch = samples_differ and self.batch_size > 1 and not self.opts.fused_backward
-        runs_text = not (loader.caches_text or self.trains_text)
-        return Workload(
-            latent_pixels=self.batch_size * max(map(math.prod, buckets)) // self.base.latent_stride**2,
-            text_tokens=self.batch_size * loader.lengths.most_in_a_batch(self.batch_size) * 77,
-            accumulates=has_several_batches or may_split_batch,
-            **self.encodings.memory(runs_vae=loader.runs_vae, runs_text=runs_text, decodes=bool(self.prompts)),
-        )
+        buckets = {self.bucket_of(example) for example in self.all_examples}
+        samples_differ = len(buckets) > 1 or self.loader.lengths.splits_batches
+        return has_several_batches or (samples_differ and self.batch_size > 1)
+
+    def decoder(self) -> Decoder | None:
+        """For the memory plan: the VAE, if validation will decode with it."""
+        return self.encodings.decoder() if self.prompts else None
 
     def fingerprint(self) -> dict[str, str]:
         """Hash the data's parts by name, so that a resumed run can say what changed."""
@@ -551,3 +545,12 @@ class TrainingData:
             sample = Sample(example, self.bucket_of(example), (index, "probe"), augmented=False)
             batches.append(self._collate([self.loader.load(sample)]))
         return batches
+
+    def largest_batch(self) -> Batch:
+        """A batch as large as any of the run's, with the longest text, and with class images if it can have them."""
+        streams = [examples for examples, _ in self.streams.values()]
+        bucket = max((self.bucket_of(example) for example in chain(*streams)), key=math.prod)
+        firsts = [next((e for e in examples if self.bucket_of(e) == bucket), None) for examples in streams]
+        examples = islice(cycle(example for example in firsts if example), self.batch_size)
+        samples = [Sample(example, bucket, (row, "largest batch")) for row, example in enumerate(examples)]
+        return self._collate([self.loader.with_longest_text(self.loader.load(each), len(samples)) for each in samples])

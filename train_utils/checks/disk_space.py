@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..dataset.examples import Example
 from ..loading.buckets import Size
 from ..loading.loader import Loader
-from ..memory.budget import STATE_BYTES, state_kind
+from ..memory.optimizer_state import state_bytes
 from ..models import BaseModel
 from ..models.adapter_weights import trained_adapters
 from ..models.pretrained import COMPONENTS
@@ -50,19 +50,13 @@ def _trains_unet(model: nn.Module) -> bool:
     return any(parameter.requires_grad for unet in unets for parameter in unet.parameters())
 
 
-def _optimizer_bytes(optimizer: str, weights: Sequence[Tensor]) -> int:
-    if state_kind(optimizer) == "adafactor":  # A mean for each row and each column of the last two dimensions.
-        return 4 * sum(w.numel() // side for w in weights for side in (w.shape[-2:] if w.ndim > 1 else [1]))
-    return STATE_BYTES[state_kind(optimizer)] * sum(map(Tensor.numel, weights))
-
-
 def output_bytes(opts: TrainOptions, base: BaseModel, model: nn.Module, *, single_file: bool) -> OutputBytes:
     """The sizes of what a run writes for `model`, which need not have values."""
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trained = sum(map(Tensor.numel, weights))
     trained_size = 2 if opts.full_bf16 else 4
     saved_size = DTYPES[opts.save_precision].itemsize if opts.save_precision else None
-    checkpoint = trained * trained_size + _optimizer_bytes(opts.optimizer, weights)
+    checkpoint = trained * trained_size + state_bytes(opts.optimizer, weights)
     if opts.use_ema:
         checkpoint += 4 * trained
 

@@ -74,6 +74,7 @@ class Validation:
         self._has_opened = False
         self._has_written_report = False
         check_objective(run, updater, base, data, loss)
+        updater.plan_memory(loss)
 
     # What follows from the data is made on first use: resuming may still change which images are held out.
 
@@ -219,7 +220,7 @@ class Validation:
 
     def _write_report(self, saved: Saved | None = None, *, is_finished: bool = False) -> None:
         updater = self.updater
-        plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.memory.speedups}
+        plan = {"precision": self.precision, "memory": updater.plan, "blocks": updater.speedups}
         state = self._state(updater.steps_done, is_finished=is_finished)
         self.report.write(self._columns(), updater.steps_done, state, plan, saved)
         if not self._has_written_report and updater.steps_done < self.data.total_steps:

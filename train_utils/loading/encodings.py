@@ -17,7 +17,7 @@ from ..dataset.masks import open_mask
 from ..dataset.threads import map_ahead
 from ..errors import TrainingError
 from ..files import hash_values
-from ..memory.budget import Decoder
+from ..memory.guard import Decoder
 from ..models.latents import scale_latents
 from ..models.pretrained import BaseModel
 from ..models.text import Text, TextEncoders
@@ -104,23 +104,10 @@ class Encodings:
         stride = self.latent_stride
         return torch.zeros(count, channels, height // stride, width // stride, device=self.device)
 
-    def memory(self, *, runs_vae: bool, runs_text: bool, decodes: bool) -> dict[str, Any]:
-        """Return what the encoders need during training, as fields of a `Workload`."""
+    def decoder(self) -> Decoder:
         base = self.base
-        vae_bytes = base.weight_bytes("vae", base.vae_dtype)
-        resident = 0
-        encoding = 0
-        if runs_vae:
-            resident += vae_bytes
-            encoding = self.budget.encoding_peak(base.vae_config, base.vae_dtype)
-        if runs_text:
-            for name in ("text_encoder", "text_encoder_2"):
-                resident += base.weight_bytes(name, self.precision.weight_dtype)
-        decoder = None
-        if decodes:
-            bytes_to_load = 0 if runs_vae else vae_bytes
-            decoder = Decoder(base.vae_config, base.vae_dtype, bytes_to_load)
-        return {"resident": resident, "encoding": encoding, "decodes_with": decoder}
+        bytes_to_load = 0 if "vae" in vars(self) else base.weight_bytes("vae", base.vae_dtype)
+        return Decoder(base.vae_config, base.vae_dtype, bytes_to_load)
 
     @torch.no_grad()
     def encode_pixels(self, pixels: Tensor) -> Entry:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 from typing import Any
@@ -200,6 +200,17 @@ class Loader:
             elif "pixels" in spec.forms or needs_encoding:
                 pixels[spec.key] = to_tensor(self.cropped(example, spec, crop))
         return LoadedSample(sample, crop, tokens, text, cached, pixels, unfinished, self._mask(example, crop))
+
+    def with_longest_text(self, loaded: LoadedSample, batch_size: int) -> LoadedSample:
+        """The sample with the first chunk of its caption repeated, to as many chunks as a batch can have."""
+        if self.lengths.fixed:
+            return loaded
+        chunks = self.lengths.most_in_a_batch(batch_size)
+        tokens = loaded.tokens[:, :1].repeat(1, chunks, 1)
+        if loaded.text is None:
+            return replace(loaded, tokens=tokens)
+        states = loaded.text["states"][: tokens.shape[2]].repeat(chunks, 1)
+        return replace(loaded, tokens=tokens, text={**loaded.text, "states": states})
 
     def _finish_images(self, loaded: LoadedSample) -> None:
         images = completed(loaded.unfinished, self.specs, loaded.sample.place)

@@ -1,1 +1,1 @@
-"""Making a run fit in memory (VRAM): the estimate, the plan, and changing the plan when it proves wrong."""
+"""Making a run fit in memory (VRAM): measuring a step, the plan, and changing the plan when it proves wrong."""

@@ -1,23 +1,27 @@
-"""Keeping a run within its memory: the plan, and changing it when it proves wrong."""
+"""Keeping a run within its memory: the plan from a measured step, and changing it when it proves wrong."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from diffusers import UNet2DConditionModel
 from torch import nn
 
 from .. import ranks
-from ..console import say
-from ..errors import TrainingError
-from ..precision.devices import release_memory
-from ..speed.speedups import Speedups
-from .budget import MemoryBudget, MemoryPlan, Workload
+from ..errors import is_out_of_memory
+from ..options.specs import with_values
+from ..precision import devices
+from ..precision.gradient_checkpointing import Checkpointing
+from . import advice
+from .budget import GIB, HEADROOM, MemoryBudget
+from .measurement import Measurement
+from .meters import meter_for
+from .optimizer_state import state_bytes, update_bytes
 
-FIRST_STEP_PASSES = 4  # Until a step has shown how often the loss calls the model, leave room for this many calls.
-# Changing one of these on resuming makes a new plan.
+# What an allocator leaves empty between tensors that come and go. The host's keeps more for reuse.
+GAPS = {"cuda": 0.06, "mps": 0.06, "cpu": 0.2}
+# Changing one of these on resuming frees the plan from the blocks that were checkpointed before.
 PLAN_OPTIONS = (
     "max_memory",
     "resolution",
@@ -27,94 +31,158 @@ PLAN_OPTIONS = (
     "full_bf16",
     "fused_backward",
 )
-TRIES = 3  # Each checkpoints another third of the blocks.
+TRIES = 3  # After running out of memory, each checkpoints another third of the blocks.
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    checkpointed: list[str]
+    block_count: int
+    estimate: int  # 0 if no step was measured.
+    limit: int
+    vae_tile: int | None = None  # Validation decodes in tiles of this side, because a whole image does not fit.
+
+    def __str__(self) -> str:
+        size = f"about {self.estimate / GIB:.1f} GiB" if self.estimate else "an unmeasured part"
+        return (
+            f"{size} of {self.limit / GIB:.1f} GiB, "
+            f"gradient checkpointing in {len(self.checkpointed)} of {self.block_count} blocks"
+            + (", decoding validation images in tiles" if self.vae_tile else "")
+        )
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """The VAE that decodes validation images."""
+
+    config: Mapping[str, Any]
+    dtype: torch.dtype
+    weight_bytes: int  # Those that are loaded only for decoding.
 
 
 class MemoryGuard:
-    """Holds a run's memory plan, and checkpoints more blocks if it proves too small. Every rank makes every call."""
+    """Holds a run's memory plan. Until a step is measured, it checkpoints every block. Every rank makes every call."""
 
-    plan: MemoryPlan
-    speedups: Speedups
-
-    def __init__(self, budget: MemoryBudget, module: nn.Module, workload: Workload) -> None:
+    def __init__(self, budget: MemoryBudget, model: nn.Module, optimizer: torch.optim.Optimizer, has_ema: bool) -> None:
+        """Stop if the weights and their state cannot fit. Call it before `model` moves to the device."""
         self.budget = budget
-        self.module = module
-        self.device = budget.precision.device
-        self.is_free_to_choose = budget.opts.gradient_checkpointing is None
-        self.demand = budget.demand(module, workload, ranks.weight_shards())
-        self.passes = 0  # The most calls of the model with gradients that one batch has made.
-        self._planned_passes = 0
-        self._pixels_seen: Counter[nn.Module] = Counter()
+        self.device = budget.device
+        self.optimizer = optimizer
+        self.opts = with_values(budget.opts, optimizer=type(optimizer).__name__, use_ema=has_ema)  # As built.
 
-    def make_plan(self, resumed: Mapping[str, Any] | None) -> None:
-        """Choose the plan, or say why the run cannot fit. `resumed` is the state of the checkpoint it continues."""
-        budget = self.budget
-        chosen = None
-        if resumed and all(resumed["options"].get(name) == getattr(budget.opts, name) for name in PLAN_OPTIONS):
-            try:
-                chosen = budget.choose(self.demand, resumed["checkpointed_blocks"])
-            except TrainingError:
-                say("The checkpoint's memory plan does not fit here, so a new one is made.")
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        numbers = sum(weight.numel() for weight in trained)
+        frozen = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+        shards = ranks.weight_shards()
+        self.trains_much = 4 * numbers > frozen
+        self.state_bytes = state_bytes(self.opts.optimizer, trained) // shards
+        self.update_bytes = update_bytes(self.opts, trained)
+
+        weights = sum(weight.nbytes for weight in model.parameters())
+        gradients = 0 if self.opts.fused_backward else sum(weight.nbytes for weight in trained)
+        averages = 4 * numbers if has_ema else 0
+        needed = budget.fixed + (weights + gradients + averages) // shards + self.state_bytes
         with ranks.together():
-            chosen = chosen or budget.choose(self.demand)
-        self.plan = _agreed(chosen)
+            budget.check(needed, "Training these weights", self._weight_advice())
 
-    def start(self, speedups: Speedups) -> None:
-        self.speedups = speedups
-        self.budget.prepare_for_training(self.plan)
-        speedups.set_checkpointing(self._plan_for(FIRST_STEP_PASSES).checkpointed)
-        for module in self.module.modules():
-            if isinstance(module, UNet2DConditionModel):
-                module.register_forward_pre_hook(self._note_call, with_kwargs=True)
+    def start(self, checkpointing: Checkpointing, resumed: Mapping[str, Any] | None) -> None:
+        """`resumed` is the state of the checkpoint that the run continues, which may have run out of memory."""
+        self.checkpointing = checkpointing
+        self.order = list(checkpointing.names.values())  # In which blocks get checkpointed.
+        self.at_least: set[str] = set()
+        if resumed and all(resumed["options"].get(name) == getattr(self.opts, name) for name in PLAN_OPTIONS):
+            self.at_least = set(resumed["checkpointed_blocks"])
+        checkpointed = [] if self.opts.gradient_checkpointing is False else self.order
+        self._follow(MemoryPlan(checkpointed, len(self.order), 0, self.budget.limit))
 
-    def _plan_for(self, passes: int) -> MemoryPlan:
-        if not self.is_free_to_choose:
-            return self.demand.plan(self.plan.checkpointed, passes)
-        return _agreed(self.demand.fastest(self.plan.checkpointed, passes))
+    def _follow(self, plan: MemoryPlan) -> None:
+        self.plan = plan
+        self.checkpointing.choose(plan.checkpointed)
 
-    def _note_call(self, unet: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.is_grad_enabled():
-            self._pixels_seen[unet] += _pixels(args[0] if args else kwargs["sample"])
+    def _state_to_come(self) -> int:
+        """Most optimizers make their state in the first update, but some have it already."""
+        values = [value for state in self.optimizer.state.values() for value in state.values()]
+        return max(0, self.state_bytes - sum(value.nbytes for value in values if torch.is_tensor(value)))
 
-    def count_passes(self, latents: torch.Tensor) -> None:
-        """Note how often a batch's forward pass has called the model. A call on a doubled batch counts as two."""
-        seen = max(self._pixels_seen.values(), default=1)
-        self.passes = max(self.passes, math.ceil(seen / _pixels(latents)))
-        self._pixels_seen.clear()
+    def measure(self, rehearse: Callable[[Measurement], None]) -> Measurement:
+        """Have `rehearse` run a forward and a backward pass with every block checkpointed."""
+        devices.release_memory(self.device)
+        room = self.budget.limit - devices.memory_in_use(self.device)
+        measurement = Measurement(meter_for(self.device, room), self.checkpointing.names)
+        try:
+            with self.checkpointing.watching_all(measurement.watch), measurement.meter:
+                rehearse(measurement)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            problem = "A step ran out of memory with every block checkpointed,"
+            raise self.budget.refusal(problem, self._step_advice()) from None
+        return measurement
 
-    def settle(self, passes: int) -> None:
-        """Fit the plan to the most passes that any rank has counted. Call it after each step."""
-        if passes <= self._planned_passes:
-            return
-        if passes > 1:
-            self.plan = self._plan_for(passes)
-            self.budget.prepare_for_training(self.plan)
-            say(f"The loss calls the model {passes} times, so the plan is now {self.plan}")
-        self._planned_passes = passes
-        self.speedups.set_checkpointing(self.plan.checkpointed)
-        release_memory(self.device)  # The old plan's cached blocks have the wrong sizes.
+    def make_plan(self, measurement: Measurement, decoder: Decoder | None) -> None:
+        """Checkpoint as few blocks as fit, the cheapest first, unless a flag has settled it."""
+        budget = self.budget
+        devices.release_memory(self.device)
+        resting = devices.memory_in_use(self.device)  # Weights, encoders, workspaces: whatever outlasts a step.
+        state = self._state_to_come()
+        steady = resting + budget.still_to_load + state
+        tile = None
+        decoding = 0
+        if decoder:
+            tile, working = budget.vae_tile(steady + decoder.weight_bytes, decoder.config, decoder.dtype)
+            decoding = decoder.weight_bytes + working
+
+        def plan_with(checkpointed: list[str]) -> MemoryPlan:
+            step = measurement.peak(set(checkpointed))
+            if self.opts.fused_backward:
+                step += self.update_bytes
+            else:
+                step = max(step, measurement.gradients + self.update_bytes)
+            gaps = int(GAPS[self.device.type] * (state + step))
+            estimate = steady + max(step + gaps, decoding)
+            return MemoryPlan(checkpointed, len(self.order), estimate, budget.limit, tile)
+
+        self.order = sorted(measurement.cheapest_first(), key=lambda name: name not in self.at_least)
+        smallest = plan_with(self.order)
+        if self.opts.gradient_checkpointing is None:
+            goal = max(HEADROOM * budget.limit, smallest.estimate)
+            plans = (plan_with(self.order[:count]) for count in range(len(self.at_least), len(self.order) + 1))
+            plan = next(plan for plan in plans if plan.estimate <= goal)
+        else:
+            plan = smallest if self.opts.gradient_checkpointing else plan_with([])
+
+        with ranks.together():
+            changes = self._step_advice()
+            if plan.estimate > smallest.estimate:
+                changes.insert(0, "--gradient_checkpointing")
+            budget.check(resting + state + measurement.peak(set(plan.checkpointed)), "Training", changes)
+        # Sharded ranks must all checkpoint the same blocks.
+        self._follow(max(ranks.gather(plan), key=lambda rank_plan: len(rank_plan.checkpointed)))
+        self._set_up_host_allocator()
+
+    def _set_up_host_allocator(self) -> None:
+        """Make the host return freed tensors at once if the run is short of memory. That is slower, so others don't."""
+        opts = self.opts
+        is_short = bool(self.plan.checkpointed and (opts.max_memory or not opts.gradient_checkpointing))
+        if is_short or opts.frozen_dtype:
+            devices.return_freed_host_memory(self.device, at_once=is_short)
 
     def checkpoint_more(self) -> bool:
         """Checkpoint more blocks, after running out of memory. Return False if every block is checkpointed already."""
-        self._pixels_seen.clear()
-        order = self.demand.blocks
-        now = [name for name in order if self.module.get_submodule(name) in self.speedups.checkpointed_blocks]
-        if len(now) == len(order):
-            return False
-        self.plan = self.demand.with_more(now, math.ceil(len(order) / TRIES), max(1, self.passes))
-        self.speedups.set_checkpointing(self.plan.checkpointed)
-        return True
+        others = [name for name in self.order if name not in self.plan.checkpointed]
+        more = others[: math.ceil(len(self.order) / TRIES)]
+        self._follow(replace(self.plan, checkpointed=self.plan.checkpointed + more))
+        return bool(more)
+
+    def _weight_advice(self, is_resuming: bool = False) -> list[str]:
+        precision = self.budget.precision
+        return advice.for_weights(self.opts, precision, trains_much=self.trains_much, is_resuming=is_resuming)
+
+    def _step_advice(self, is_resuming: bool = False) -> list[str]:
+        return advice.for_activations(self.opts) + self._weight_advice(is_resuming)
 
     def advice(self, *, is_resuming: bool) -> str:
-        can_checkpoint = len(self.speedups.checkpointed_blocks) < self.plan.block_count
-        advice = self.budget.advice(self.demand, is_resuming=is_resuming)
-        return f"--gradient_checkpointing; {advice}" if can_checkpoint else advice
-
-
-def _pixels(latents: torch.Tensor) -> int:
-    return latents.numel() // latents.shape[1]
-
-
-def _agreed(plan: MemoryPlan) -> MemoryPlan:
-    """Return the plan of the rank that checkpoints most, since sharded ranks must all checkpoint the same blocks."""
-    return max(ranks.gather(plan), key=lambda rank_plan: len(rank_plan.checkpointed))
+        """What would help after a step has run out of memory."""
+        can_checkpoint = len(self.plan.checkpointed) < self.plan.block_count
+        checkpointing = ["--gradient_checkpointing"] if can_checkpoint else []
+        return "; ".join(checkpointing + self._step_advice(is_resuming))

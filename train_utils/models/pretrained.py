@@ -326,7 +326,11 @@ class BaseModel:
             self.repository.weight_names("unet")
         stored = self._stored_dtype(self.precision.weight_dtype)
         self.precision.check_storage(stored)
-        self.budget.check_before_loading(self.weight_count("unet"), stored, False, ranks.weight_shards())
+        self._check_unet_fits(stored, trainable=False)
+
+    def _check_unet_fits(self, stored: torch.dtype, *, trainable: bool) -> None:
+        size = self.weight_bytes("unet", stored) // ranks.weight_shards()
+        self.budget.check_weights(size, "The UNet alone", trains_much=trainable)
 
     def plan_sampling(self, what: str, way_out: str, more_bytes: int = 0) -> int | None:
         """Before sampling outside of training: the tile that lets the VAE decode beside the UNet, if one is needed."""
@@ -349,7 +353,7 @@ class BaseModel:
         stored = self._stored_dtype(dtype)
         shards = ranks.weight_shards()
         if not self._gives_skeletons:
-            self.budget.check_before_loading(self.weight_count("unet"), stored, trainable, shards)
+            self._check_unet_fits(stored, trainable=trainable)
         self.fetch("unet", unrounded=trainable)
         device = precision.device if shards == 1 else torch.device("cpu")  # A device may only have room for its shard.
         unet = self._fill(self.skeleton("unet"), "unet", dtype, device, stored if stored != dtype else None)

@@ -19,7 +19,6 @@ class Totals(NamedTuple):
     losses: list[tuple[str, float]]  # Of every rank's samples, by name.
     quantiles: list[float | None]  # Of those samples' timesteps.
     metrics: dict[str, float]
-    passes: int
 
     @property
     def images(self) -> list[str]:
@@ -47,7 +46,7 @@ class Accumulation:
             self.quantiles += [None] * len(batch) if is_mean else batch.uniform_on_host("timestep")
             self.metrics += batch.metrics.items()
 
-    def totals(self, norm: Tensor, loss_scale: Tensor, passes: int) -> Totals:
+    def totals(self, norm: Tensor, loss_scale: Tensor) -> Totals:
         """Bring the step's numbers to the host, and combine those of all ranks."""
         # In one copy, which is the step's only wait for the device.
         metric_values = [values for _, values in self.metrics]
@@ -61,17 +60,15 @@ class Accumulation:
         losses = []
         quantiles = []
         metrics: dict[str, list[float]] = defaultdict(list)
-        most_passes = passes
-        local = (local_norm, local_losses, self.quantiles, local_metrics, passes)
-        for rank_norm, rank_losses, rank_quantiles, rank_metrics, rank_passes in ranks.gather(local):
+        local = (local_norm, local_losses, self.quantiles, local_metrics)
+        for rank_norm, rank_losses, rank_quantiles, rank_metrics in ranks.gather(local):
             norms.append(rank_norm)
             losses += rank_losses
             quantiles += rank_quantiles
             for name, values in rank_metrics:
                 metrics[name] += values
-            most_passes = max(most_passes, rank_passes)
         means = {name: sum(values) / len(values) for name, values in metrics.items()}
-        return Totals(norms, scale, losses, quantiles, means, most_passes)
+        return Totals(norms, scale, losses, quantiles, means)
 
     def undo(self) -> None:
         """Free the graph and put back buffers, such as BatchNorm's statistics, after running out of memory."""

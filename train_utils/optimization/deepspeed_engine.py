@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..errors import TrainingError
 from ..formats.checkpoint import Shard
-from ..memory.footprint import BLOCK_TYPES
+from ..precision.gradient_checkpointing import BLOCK_TYPES
 from .engine import Engine
 
 
@@ -108,6 +108,9 @@ class DeepSpeedEngine(Engine):
 
     def backward(self, loss: Tensor) -> None:
         self.model.backward(loss * ranks.count())
+
+    def make_gradients(self) -> None:
+        """It keeps its own."""
 
     def gradient_norm(self) -> Tensor:
         """Take DeepSpeed's step, which is the only way to learn the norm. It skips the update if that is not finite."""

@@ -94,6 +94,11 @@ class Engine:
             self.model.was_called = False
         self.scaler.scale(loss * ranks.count()).backward()  # The ranks' gradients are averaged, not added.
 
+    def make_gradients(self) -> None:
+        """Give each trained weight a gradient of zeros, for backward to add to."""
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
     def _gradients(self) -> list[Tensor]:
         return [self.local(p.grad) for p in self.parameters.values() if p.grad is not None]
 

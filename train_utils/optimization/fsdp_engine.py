@@ -13,7 +13,7 @@ from torch.distributed.tensor import distribute_tensor
 from .. import ranks
 from ..errors import TrainingError
 from ..formats.checkpoint import Shard
-from ..memory.footprint import BLOCK_TYPES
+from ..precision.gradient_checkpointing import BLOCK_TYPES
 from ..private import torch_private
 from .engine import Engine
 

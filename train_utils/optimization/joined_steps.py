@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..memory.budget import JOINED_BELOW
+from ..memory.optimizer_state import JOINED_BELOW
 from ..private import torch_private
 
 MAX_JOINED_ELEMENTS = 1 << 25  # The update of a flat tensor takes a few copies of it.

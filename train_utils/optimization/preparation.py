@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .. import ranks
 from ..batches import TrainingData
 from ..console import say, warn
+from ..errors import TrainingError
 from ..memory.guard import MemoryGuard
 from ..models.adapter_flags import check_adapter_flags
 from ..run import Run
@@ -43,7 +44,7 @@ def prepare(
     lr_scheduler: LRScheduler | None = None,
     ema: EMA | None = None,
 ) -> Updater:
-    """Plan memory, then move `model` to the device in its dtypes, fuse its blocks and wrap it for several processes.
+    """Move `model` to the device in its dtypes, fuse its blocks and wrap it for several processes.
 
     The script steps `lr_scheduler` itself, and hands it over so that it is checkpointed.
     """
@@ -51,6 +52,8 @@ def prepare(
     precision = run.precision
     engine_class = _engine_class()
     is_sharded = engine_class.is_sharded
+    if not data.is_encoded:
+        raise TrainingError("call data.encode() before prepare")
     check_optimizer(model, optimizer, is_sharded=is_sharded, steps_singly=opts.fused_backward or opts.full_bf16)
     check_scheduler(optimizer, lr_scheduler)
     check_adapter_flags(model, run.opts, is_resumed=run.resumed is not None)
@@ -65,23 +68,18 @@ def prepare(
 
     dtype = torch.bfloat16 if opts.full_bf16 else torch.float32
     precision.set_dtypes(model, dtype)
-    run.memory.expect(optimizer, has_ema=ema is not None)
-    memory = MemoryGuard(run.memory, model, data.workload())
-    memory.make_plan(run.resumed.state if run.resumed else None)
+    memory = MemoryGuard(run.memory, model, optimizer, has_ema=ema is not None)
     precision.prepare(model, dtype, move=not is_sharded)
     speedups = Speedups(model, run.opts, precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size)
-    if speedups.keeps_more_than_planned:
-        run.memory.expect_stock_blocks()
-        memory = MemoryGuard(run.memory, model, data.workload())
-        memory.make_plan(None)
-    memory.start(speedups)
+    memory.start(speedups.checkpointing, run.resumed.state if run.resumed else None)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     settings = Settings(opts, precision.mixed_precision, data, model, optimizer)
     run.record_settings(settings)
     rate = "" if settings.learning_rate is None else f" at a rate of {settings.learning_rate:g}"
-    say(f"Training {trained:,} parameters in {memory.plan}; {speedups}; {settings.optimizer_name}{rate}")
+    say(f"Training {trained:,} parameters; {speedups}; {settings.optimizer_name}{rate}")
 
     engine = engine_class(run.accelerator, precision, model, optimizer, opts.max_grad_norm)
     if ema:
         ema.start(engine.weights())
-    return Updater(opts, data, TrainingState(engine, lr_scheduler, ema, run.first_step), memory, run.stop)
+    state = TrainingState(engine, lr_scheduler, ema, run.first_step)
+    return Updater(opts, data, state, memory, speedups, run.stop)

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from .. import ranks
 from ..batches import Batch, TrainingData
-from ..console import warn
+from ..console import say, warn
 from ..errors import Diverged, TrainingError, is_out_of_memory, summary
-from ..memory.budget import MemoryPlan
-from ..memory.guard import MemoryGuard
+from ..memory.guard import MemoryGuard, MemoryPlan
 from ..models.kohya_adapters import NormLimit
 from ..options import TrainOptions
 from ..options.adapter import AdapterFlags
@@ -25,10 +24,12 @@ from ..precision.devices import release_memory
 from ..precision.modules import evaluation_mode
 from ..randomness import seed_at, seeded_at
 from ..run import StepResult
+from ..speed.speedups import Speedups
 from .accumulation import Accumulation, Totals
 from .checks import check_nothing_is_left_out, refuse
 from .divergence import report_bad_step
 from .per_parameter import step_one
+from .rehearsal import LossFunction, rehearse
 from .state import TrainingState
 
 
@@ -44,12 +45,14 @@ class Updater:
         data: TrainingData,
         state: TrainingState,
         memory: MemoryGuard,
+        speedups: Speedups,
         stop_run: Callable[[str, str], NoReturn],
     ) -> None:
         self.opts = opts
         self.data = data
         self.state = state
         self.memory = memory
+        self.speedups = speedups
         self.engine = state.engine
         self.model = self.engine.model
         self.module = self.engine.module
@@ -68,8 +71,29 @@ class Updater:
         self._may_step = False  # Tells our calls of optimizer.step() from the script's.
         self._oom_message: str | None = None  # What the device said, if this try at the step has run out of memory.
         self.optimizer.register_step_pre_hook(self._check_caller)
-        if opts.fused_backward:
+
+    def plan_memory(self, loss_fn: LossFunction) -> None:
+        """Measure `loss_fn` on the largest batch, and checkpoint only as many blocks as the memory requires.
+
+        It changes no weight and no random number. Every rank must call it, before the first step.
+        """
+        try:
+            measurement = self.memory.measure(partial(rehearse, loss_fn, self.data, self.state))
+        except TrainingError:
+            raise
+        except Exception as error:  # It may need what only the loop provides. Any other fault shows in the first step.
+            warn(f"the loss could not be run before the first step, to measure its memory ({summary(error)})")
+            return
+        self.memory.make_plan(measurement, self.data.decoder())
+        say(f"Training in {self.plan}")
+
+    def _start(self) -> None:
+        check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
+        if not self.plan.estimate:
+            say(f"Training in {self.plan}. updater.plan_memory(loss_fn) before the loop finds how many are needed.")
+        if self.opts.fused_backward:
             self._fuse_updates_into_backward()
+        self.has_started = True
 
     def _fuse_updates_into_backward(self) -> None:
         names = {parameter: name for name, parameter in self.engine.parameters.items()}
@@ -174,8 +198,7 @@ class Updater:
         runs out of memory, the rest of the block is skipped; see `batches`.
         """
         if not self.has_started:
-            check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
-            self.has_started = True
+            self._start()
         if self.opts.fused_backward and not batch.is_last:
             raise TrainingError("--fused_backward needs each step in one bucket; with class images, pass --no_buckets")
         if self._has_buffers and not self._accumulation.buffers_before:
@@ -193,7 +216,6 @@ class Updater:
                 "the loss does not depend on any trainable parameter; is the prediction detached, or are the "
                 "adapters still disabled?"
             )
-        self.memory.count_passes(batch.latents)
         with self._catching_out_of_memory(), self._stepping():
             self._accumulation.pending_losses = losses
             self._backward(losses, batch)
@@ -244,7 +266,7 @@ class Updater:
             self._warn_of_unused_weights()
 
         norm = torch.stack(self._accumulation.fused_norms).norm() if is_fused else engine.gradient_norm()
-        totals = self._accumulation.totals(norm, engine.loss_scale(), self.memory.passes)
+        totals = self._accumulation.totals(norm, engine.loss_scale())
         grad_norm = engine.whole_norm(totals.norms)
         lr = float(self.optimizer.param_groups[0]["lr"])
         loss = sum(value for _, value in totals.losses) / self.data.samples_per_step
@@ -261,7 +283,6 @@ class Updater:
         self.scheduler_steps_at_update = state.scheduler_steps
         state.updated_early.clear()
         state.steps_done += 1
-        self.memory.settle(totals.passes)
 
         is_last = state.steps_done == self.data.total_steps
         has_learnt = is_finite or state.loss_scale_history.highest_working_scale > 0

@@ -1,13 +1,21 @@
-"""Gradient checkpointing that replays dropout correctly on every device."""
+"""Gradient checkpointing of chosen blocks, which replays dropout correctly on every device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from .modules import forward_of
+
+BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is checkpointed, or exchanged between ranks, as one.
+Forward = Callable[..., Tensor]
+Watch = Callable[[nn.Module, Forward, Tensor], Forward]  # Wraps a block's forward pass, knowing its input.
 
 
 def _replay_mps_randomness() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
@@ -29,9 +37,47 @@ def _replay_mps_randomness() -> tuple[AbstractContextManager[None], AbstractCont
     return nullcontext(), replay()
 
 
-def checkpointed(function: Callable[..., Any], first: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def checkpointed(function: Forward, first: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     """`function(first, ...)`, keeping only its inputs for backward."""
     if not torch.is_grad_enabled():
         return function(first, *args, **kwargs)
     replay: dict[str, Any] = {"context_fn": _replay_mps_randomness} if first.is_mps else {}
     return checkpoint(partial(function, **kwargs), first, *args, use_reentrant=False, **replay)
+
+
+class Checkpointing:
+    """Which of a model's blocks use gradient checkpointing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {block: name for name, block in model.named_modules() if isinstance(block, BLOCK_TYPES)}
+        self.chosen: set[nn.Module] = set()
+        self.self_served: set[nn.Module] = set()  # The blocks whose forward pass calls `run`.
+        self._watch: Watch | None = None
+
+    def choose(self, names: Iterable[str]) -> None:
+        """From the next forward pass on, these blocks and no others use it."""
+        wanted = set(names)
+        self.chosen = {block for block, name in self.names.items() if name in wanted}
+        for block in self.chosen - self.self_served:
+            block.forward = partial(self.run, block, forward_of(block))
+            self.self_served.add(block)
+
+    def run(self, block: nn.Module, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        if block not in self.chosen or not torch.is_grad_enabled():
+            return forward(hidden, *args, **kwargs)
+        if self._watch:
+            forward = self._watch(block, forward, hidden)
+        return checkpointed(forward, hidden, *args, **kwargs)
+
+    @contextmanager
+    def watching_all(self, watch: Watch) -> Iterator[None]:
+        """Checkpoint every block inside the context, and run each to its end in backward, for `watch` to see."""
+        before = [self.names[block] for block in self.chosen]
+        self.choose(self.names.values())
+        self._watch = watch
+        try:
+            with set_checkpoint_early_stop(False):
+                yield
+        finally:
+            self._watch = None
+            self.choose(before)

@@ -6,6 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class OperatorWatcher(TorchDispatchMode):
+    """Inside it, `on_new_tensor` sees every result of an operator that is not one of its inputs, or a view of one."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or torch.compile would give up on whatever it meets inside.
+
+    def on_new_tensor(self, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        returns = func._schema.returns if isinstance(func, torch._ops.OpOverload) else ()
+        if returns and not returns[0].alias_info:
+            for value in result if isinstance(result, tuple | list) else [result]:
+                if type(value) is Tensor and value.layout == torch.strided:  # Others have no storage of their own.
+                    self.on_new_tensor(value)
+        return result
 
 
 def set_allocator(settings: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..console import say
-from ..precision.gradient_checkpointing import checkpointed
+from ..precision.gradient_checkpointing import Checkpointing
 from ..precision.modules import forward_of
 from .projection import Norm, Projection
 from .stacks import AdapterStack, join
@@ -44,7 +44,6 @@ class Fusion(ABC):
 
     def __init__(self, blocks: Sequence[Any]) -> None:
         self.blocks = blocks
-        self.checkpointed_blocks: set[nn.Module] = set()
         self.norms = [[Norm(norm.weight, norm.bias, norm.eps) for norm in self.norms_of(block)] for block in blocks]
         self.dtype = self.norms[0][0].weight.dtype
 
@@ -135,7 +134,9 @@ class Fusion(ABC):
                 projections[index][slot] = adapted
         return projections
 
-    def install(self, model: nn.Module) -> None:
+    def install(self, model: nn.Module, checkpointing: Checkpointing) -> None:
+        self.checkpointing = checkpointing
+        checkpointing.self_served.update(self.blocks)
         for index, block in enumerate(self.blocks):
             block.forward = partial(self._block, index, forward_of(block))
         self.watch = Watch(self.blocks, self.methods, ("forward", *self.watched))
@@ -177,6 +178,4 @@ class Fusion(ABC):
             args = self.pending.pop(index)  # Taken now, so that recomputing in backward sees this pass's tensors.
         else:
             function = partial(stock, **kwargs)
-        if self.blocks[index] in self.checkpointed_blocks:
-            return checkpointed(function, hidden, *args)
-        return function(hidden, *args)
+        return self.checkpointing.run(self.blocks[index], function, hidden, *args)

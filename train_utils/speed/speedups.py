@@ -1,4 +1,4 @@
-"""Applying fusion, gradient checkpointing and compilation to a script's model."""
+"""Applying fusion and compilation to a script's model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
 from ..options.groups import SpeedOptions
-from ..precision.gradient_checkpointing import checkpointed
+from ..precision.gradient_checkpointing import Checkpointing
 from ..precision.modules import forward_of
 from ..private import torch_private
 from .frozen_layers import lean_forward, lean_layers
@@ -43,7 +43,7 @@ def _mark_weights_static(fusion: Fusion) -> None:
 
 
 class Speedups:
-    """Fuses, compiles and checkpoints a model's blocks. Create it once `model` is on its device and in its dtypes.
+    """Fuses and compiles a model's blocks. Create it once `model` is on its device and in its dtypes.
 
     `autocast` is the context of the model's forward passes.
     """
@@ -65,15 +65,13 @@ class Speedups:
         # So that training reuses the proved graph: the compiler treats a 1 apart, and ties sizes that happen to agree.
         self.compiled_batch = 1 if batch_size == 1 else 7
         self.compile = partial(torch.compile, dynamic=True, mode="reduce-overhead" if opts.cuda_graphs else None)
-        self.checkpointed_blocks: set[nn.Module] = set()
+        self.checkpointing = Checkpointing(model)
         self.fusions: list[Fusion] = []
-        self.keeps_more_than_planned = False  # A path that saves memory has failed its proof.
 
         if not (opts.no_fusion or is_sharded):
             self._fuse_all()
         self.fused_blocks = {block for fusion in self.fusions for block in fusion.blocks}
         self.transformer_blocks = [module for module in model.modules() if isinstance(module, BasicTransformerBlock)]
-        self._can_checkpoint = set(self.fused_blocks)
         if self.is_compiled:
             self._compile_stock([block for block in self.transformer_blocks if block not in self.fused_blocks])
 
@@ -102,10 +100,8 @@ class Speedups:
     def _fuse(self, kind: type[Fusion], model: nn.Module, blocks: Sequence[Any]) -> None:
         one_per_width = _first_of_each(blocks, lambda block: kind.norms_of(block)[0].weight.shape)
         if not all(self._holds("fused", kind([block]), kind.function, block) for block in one_per_width):
-            self.keeps_more_than_planned = True
             return
         fusion = kind(blocks)
-        fusion.checkpointed_blocks = self.checkpointed_blocks
         self.fusions.append(fusion)
 
         compiles = self.is_compiled and kind is UNetFusion
@@ -116,7 +112,7 @@ class Speedups:
                 for block in one_per_width
             )
             fusion.function = compiled if self.is_compiled else kind.function
-        fusion.install(model)
+        fusion.install(model, self.checkpointing)
         if compiles:
             _mark_weights_static(fusion)
 
@@ -130,7 +126,6 @@ class Speedups:
             channels = getattr(layer, "in_channels", len(layer.weight))
             inputs = [proof.random(2, channels, 6, 10)]
             if not proof.holds("lean convolutions and norms", forward_of(layer), lean_forward(layer), layer, inputs):
-                self.keeps_more_than_planned = True
                 return
         for layer in layers:
             layer.forward = lean_forward(layer)
@@ -149,19 +144,6 @@ class Speedups:
         if self.is_compiled:
             for block in blocks:
                 block.forward = compiled[block]
-
-    def set_checkpointing(self, names: Sequence[str]) -> None:
-        """From the next forward pass on, these blocks and no others use gradient checkpointing."""
-        self.checkpointed_blocks.clear()
-        self.checkpointed_blocks.update(map(self.model.get_submodule, names))
-        for block in self.checkpointed_blocks - self._can_checkpoint:
-            block.forward = partial(self._forward, block, forward_of(block))
-            self._can_checkpoint.add(block)
-
-    def _forward(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if block in self.checkpointed_blocks:
-            return checkpointed(forward, *args, **kwargs)
-        return forward(*args, **kwargs)
 
     def __str__(self) -> str:
         fused = Counter(type(fusion) for fusion in self.fusions for _ in fusion.blocks)
