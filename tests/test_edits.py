@@ -23,7 +23,6 @@ from train_utils import TrainingError
 from train_utils.batches import PairedImage, ValidationInput
 from train_utils.formats.checkpoint import Checkpoint
 from train_utils.formats.nested_state import pack, unpack
-from train_utils.memory import budget
 from train_utils.models import BaseModel, adapters_disabled
 
 from .support import (
@@ -396,17 +395,6 @@ def test_a_module_alone_is_exported(data):
     out, updater = run(edits, data)
     exec(re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.DOTALL)[1], scope := {})
     torch.testing.assert_close(scope["state"], updater.module.norm.state_dict(), atol=0, rtol=0)
-
-
-def test_the_plan_follows_a_loss_that_calls_the_model_twice(data, monkeypatch, capsys):
-    """test_memory_plan.py holds such a plan against a trace."""
-    monkeypatch.setattr(budget.devices, "memory_in_use", lambda _: 0)
-    monkeypatch.setattr(budget, "HEADROOM", 1)
-    once = run([], data, "once", "--resolution 128")[1].plan
-    edit = before("    errors = ", "prediction = (prediction + model(noisy_latents, timesteps, batch)) / 2")
-    twice = run([edit], data, "twice", f"--resolution 128 --max_memory {1.001 * once.estimate / 2**20:.3f}MiB")[1].plan
-    assert "calls the model 2 times" in capsys.readouterr().out
-    assert len(once.checkpointed) == 0 < len(twice.checkpointed) and twice.estimate <= twice.limit
 
 
 BY_DIFFUSERS = [

@@ -1,5 +1,6 @@
 """An injected shortage of memory: the run goes on to the same weights, or saves them and says what to do."""
 
+import math
 import re
 import weakref
 from collections import Counter
@@ -27,13 +28,13 @@ def run_out(*_):
 
 
 def fail_loss(monkeypatch, calls, where, name="lora"):
-    """In these calls of the loss: after its forward pass, or halfway through its backward pass."""
+    """In these calls of the loss: after its forward pass, or halfway through its backward pass. Call 0 is measured."""
     skip_probes(monkeypatch)
     real, made = script(name).compute_loss, []
 
     def compute_loss(model, *args, **kwargs):
         made.append(None)
-        if len(made) not in calls:
+        if len(made) - 1 not in calls:
             return real(model, *args, **kwargs)
         with model.unet.up_blocks[0].register_forward_hook(lambda _m, _i, y: y.register_hook(run_out) and None):
             losses = real(model, *args, **kwargs)
@@ -57,9 +58,10 @@ def test_a_step_is_repeated_to_the_same_weights(name, flags, call, where, data, 
     out = train(name, data, "out", flags)
     assert_same_bits(out, whole)
     assert metrics(out, "loss") == metrics(whole, "loss")
-    assert re.search(
-        r"step \d ran out of memory; repeating it, .* gradient checkpointing in [67] of", capsys.readouterr().err
+    said = re.search(
+        r"step \d ran out of memory; repeating it, .* checkpointing in (\d+) of (\d+)", capsys.readouterr().err
     )
+    assert int(said[1]) == math.ceil(int(said[2]) / 3) > 0
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
@@ -80,7 +82,15 @@ def test_the_failed_try_is_freed_and_the_next_keeps_less(where, data, monkeypatc
 
     monkeypatch.setattr(script("lora"), "compute_loss", compute_loss)
     train("lora", data, "out")
-    assert alive_at_start == [0] * 4 and len(saved[0]) == len(saved[1]) > len(saved[2]) == len(saved[3])
+    assert alive_at_start == [0] * 5 and len(saved[1]) == len(saved[2]) > len(saved[3]) == len(saved[4])
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_running_out_while_measuring_is_a_refusal_that_leaves_no_folder(where, data, monkeypatch):
+    fail_loss(monkeypatch, [0], where)
+    with pytest.raises(TrainingError, match="with every block checkpointed.*--resolution.*--frozen_dtype"):
+        train("lora", data, "out")
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize("where", ["loss", "optimizer"])

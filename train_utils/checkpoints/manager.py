@@ -24,6 +24,7 @@ from ..run import Run
 from ..run.checkpoint_folders import mark_best, prune
 from ..run.checks import script_name
 from ..run.resume_point import ways_on
+from ..speed import products
 from .rescue import Rescue
 from .script_state import pack_state, restore_state
 
@@ -158,6 +159,7 @@ class Checkpoints:
             "objective": self.data.base.objective.record(),
             "inputs": self.inputs,
             "checkpointed_blocks": plan.checkpointed,
+            "backward_kernel": products.backward_kernel,
             "best": self.best,
             "spared": self.spared,
             "held_out": self.data.held_out_record() if self.data.held_out else None,

@@ -14,10 +14,13 @@ from .quantized import read_weight
 from .sgm import single_file_key
 
 
-def open_tensors(path: Path) -> Any:
-    """Open a file to be read with pread: mapped pages would count as memory beside their converted copies."""
+def open_tensors(path: Path, *, mapped: bool = False) -> Any:
+    """Open a file. Its tensors are copies unless it is `mapped`, where they are the file's own pages, copied on write.
+
+    Map it only for tensors that are used as they are: its pages would count as memory beside their converted copies.
+    """
     try:
-        return safe_open(path, "pt", backend="pread")
+        return safe_open(path, "pt", backend="mmap" if mapped else "pread")
     except SafetensorError as error:
         raise TrainingError(
             f"{path} is not a readable .safetensors file: {error}. If it is a download that was cut short or a web "
@@ -33,9 +36,11 @@ def _third_of_in_proj(component: str, key: str) -> int | None:
     return "qkv".index(match[1]) if match else None
 
 
-def component_reader(path: Path, component: str, config: Mapping[str, Any]) -> Callable[[str], Tensor]:
+def component_reader(
+    path: Path, component: str, config: Mapping[str, Any], *, mapped: bool = False
+) -> Callable[[str], Tensor]:
     """Return a function that reads a tensor by its diffusers key. A file with only a VAE may use either naming."""
-    file = open_tensors(path)
+    file = open_tensors(path, mapped=mapped)
     stored = set(file.keys())
 
     def read(key: str) -> Tensor:

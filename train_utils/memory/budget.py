@@ -15,6 +15,7 @@ from . import advice
 
 GIB = 1 << 30
 VAE_TILE = 512
+DECODING_MARGIN = 4 / 3  # For the workspace of a convolution, and for gaps.
 HEADROOM = 0.95  # A plan aims this far below the limit, for what other programs may take meanwhile.
 
 
@@ -29,9 +30,10 @@ def parse_size(text: str) -> int:
 
 
 def vae_peak(config: Mapping[str, Any], side: int, dtype: torch.dtype, *, decoding: bool) -> int:
-    """Four tensors of the image's size are held at once: of the decoder's second width, or of the encoder's first."""
-    channels = config["block_out_channels"][1 if decoding else 0]
-    return 4 * side**2 * channels * dtype.itemsize
+    """The least that the VAE takes: the tensors of the image's size that it holds at once."""
+    widths = config["block_out_channels"]
+    channels = 3 * widths[1] if decoding else 4 * widths[0]
+    return side**2 * channels * dtype.itemsize
 
 
 class MemoryBudget:
@@ -80,9 +82,9 @@ class MemoryBudget:
         self.check(needed, "Encoding an image", [*tiling, "a lower --resolution"])
 
     def vae_tile(self, held: int, config: Mapping[str, Any], dtype: torch.dtype) -> tuple[int | None, int]:
-        """The tile for decoding beside `held` bytes, if a whole image does not fit, and what decoding then takes."""
+        """The tile for decoding beside `held` bytes, if a whole image does not fit, and the least that it takes."""
         whole = vae_peak(config, self._vae_side, dtype, decoding=True)
-        if self._vae_side <= VAE_TILE or held + whole <= HEADROOM * self.limit:
+        if self._vae_side <= VAE_TILE or held + DECODING_MARGIN * whole <= HEADROOM * self.limit:
             return None, whole
         return VAE_TILE, vae_peak(config, VAE_TILE, dtype, decoding=True)
 

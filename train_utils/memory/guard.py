@@ -14,7 +14,7 @@ from ..options.specs import with_values
 from ..precision import devices
 from ..precision.gradient_checkpointing import Checkpointing
 from . import advice
-from .budget import GIB, HEADROOM, MemoryBudget
+from .budget import DECODING_MARGIN, GIB, HEADROOM, MemoryBudget
 from .measurement import Measurement
 from .meters import meter_for
 from .optimizer_state import state_bytes, update_bytes
@@ -130,7 +130,7 @@ class MemoryGuard:
         decoding = 0
         if decoder:
             tile, working = budget.vae_tile(steady + decoder.weight_bytes, decoder.config, decoder.dtype)
-            decoding = decoder.weight_bytes + working
+            decoding = decoder.weight_bytes + int(DECODING_MARGIN * working)
 
         def plan_with(checkpointed: list[str]) -> MemoryPlan:
             step = measurement.peak(set(checkpointed))

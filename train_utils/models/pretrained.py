@@ -265,15 +265,15 @@ class BaseModel:
     def weight_bytes(self, component: str, dtype: torch.dtype) -> int:
         return dtype.itemsize * self.weight_count(component)
 
-    def _reader(self, component: str) -> Callable[[str], Tensor]:
+    def _reader(self, component: str, *, mapped: bool) -> Callable[[str], Tensor]:
         files = self.fetch(component)
         if self.sources[component][0].single_file:
-            return single_file.component_reader(files[0], component, self.configs[component])
-        return folder_reader(files)
+            return single_file.component_reader(files[0], component, self.configs[component], mapped=mapped)
+        return folder_reader(files, mapped=mapped)
 
-    def weights(self, component: str) -> LazyWeights:
+    def weights(self, component: str, *, mapped: bool = False) -> LazyWeights:
         """The component's `state_dict` in its stored dtypes. Each tensor is read from its file when it is asked for."""
-        read = self._reader(component)
+        read = self._reader(component, mapped=mapped)
         shapes = {key: parameter.shape for key, parameter in self.layout(component).named_parameters()}
 
         def checked(key: str) -> Tensor:
@@ -292,18 +292,24 @@ class BaseModel:
     def _fill(
         self, model: Any, component: str, dtype: torch.dtype, device: torch.device, stored: torch.dtype | None
     ) -> Any:
-        """Give a skeleton frozen weights, one at a time so that none is held twice. `stored` quantizes layers."""
+        """Give a skeleton frozen weights, one at a time so that none is held twice. `stored` quantizes layers.
+
+        Weights that a CPU can use as they are stored are mapped from their file, which takes no time.
+        """
         if self._gives_skeletons:
             return model.requires_grad_(False).eval()
         weights = self.weights(component)
         # Weights that fusing will move come last and by kind, so that they leave whole segments free, not holes.
         parameters = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0]))
+        first_key, _ = parameters[0]
+        is_used_as_stored = device.type == "cpu" and not stored and weights[first_key].dtype == dtype
+        staying = self.weights(component, mapped=True) if is_used_as_stored else weights
         unreleased = 0
         reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
         for key, _ in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module = model.get_submodule(name)
-            tensor = weights[key]
+            tensor = weights[key] if joint_weight_of(key) else staying[key]
             if stored and attribute == "weight" and quantization.can_quantize(name, module):
                 quantization.quantize(module, tensor, stored, dtype, device)
             else:

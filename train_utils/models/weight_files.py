@@ -78,7 +78,7 @@ def shapes_in(files: Sequence[Path]) -> dict[str, list[int]]:
     return shapes
 
 
-def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
+def folder_reader(files: Sequence[Path], *, mapped: bool = False) -> Callable[[str], Tensor]:
     """Return a function that reads a tensor from these files by its key, also under the key's older names."""
     getters: dict[str, Callable[[str], Tensor]] = {}
     for path in files:
@@ -86,7 +86,7 @@ def folder_reader(files: Sequence[Path]) -> Callable[[str], Tensor]:
             tensors = _unpickled(path)
             getters |= dict.fromkeys(tensors, tensors.__getitem__)
         else:
-            file = open_tensors(path)
+            file = open_tensors(path, mapped=mapped)
             getters |= dict.fromkeys(file.keys(), file.get_tensor)
     quantized.check_scheme(files[0], getters)
 

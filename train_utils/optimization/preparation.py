@@ -1,6 +1,7 @@
 """Readying what a script has built for the device and for several processes."""
 
 import warnings
+from functools import partial
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from ..memory.guard import MemoryGuard
 from ..models.adapter_flags import check_adapter_flags
 from ..run import Run
 from ..run.settings import Settings
+from ..speed.backward_kernel import choose_backward_kernel
+from ..speed.products import prefers_onednn, use_backward_kernel
 from ..speed.speedups import Speedups
 from .checks import check_optimizer, check_scheduler, refuse
 from .ema import EMA
@@ -34,6 +37,17 @@ def _engine_class() -> type[Engine]:
 
         return FsdpEngine
     return Engine
+
+
+def _backward_kernel(run: Run, data: TrainingData, model: nn.Module) -> str | None:
+    """The faster one on this CPU, or the one that a resumed run began with. None where there is no choice."""
+    if not prefers_onednn(torch.empty(0, dtype=run.precision.compute_dtype, device=run.device)):
+        return None
+    if run.resumed:
+        return run.resumed.state.get("backward_kernel")
+    rows = data.batch_size * (data.resolution // data.base.latent_stride // 4) ** 2  # In the widest blocks.
+    with data.cache.memo("kernels") as memo:
+        return ranks.from_main(partial(choose_backward_kernel, model, rows, memo.answer))
 
 
 def prepare(
@@ -70,6 +84,7 @@ def prepare(
     precision.set_dtypes(model, dtype)
     memory = MemoryGuard(run.memory, model, optimizer, has_ema=ema is not None)
     precision.prepare(model, dtype, move=not is_sharded)
+    use_backward_kernel(_backward_kernel(run, data, model))
     speedups = Speedups(model, run.opts, precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size)
     memory.start(speedups.checkpointing, run.resumed.state if run.resumed else None)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -28,3 +28,18 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling():
         return _opaque_product(x, weight, bias)
     return torch_private.onednn_linear(x, weight, bias)
+
+
+BACKWARD_KERNELS = {"onednn": lambda gradient, weight: product(gradient, weight.T), "torch": torch.matmul}
+backward_kernel: str | None = None  # Until one is chosen, oneDNN's.
+
+
+def use_backward_kernel(name: str | None) -> None:
+    """For the whole process, since autograd runs backward outside any context of ours."""
+    global backward_kernel
+    backward_kernel = name
+
+
+def backward_product(gradient: Tensor, weight: Tensor) -> Tensor:
+    """Compute gradient @ weight."""
+    return BACKWARD_KERNELS[backward_kernel or "onednn"](gradient, weight)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
-from .products import prefers_onednn, product
+from .products import backward_product, prefers_onednn, product
 
 FP8 = torch.float8_e4m3fn
 CHUNK = 1 << 21  # Elements widened at once on a CPU, so that they stay in its cache.
@@ -66,9 +66,9 @@ def _row_chunks(weight: Tensor, scale: Tensor | None) -> list[tuple[slice, Tenso
 def frozen_linear_backward(grad_output: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
     """Return the input's gradient, grad_output @ weight."""
     if weight.dtype == grad_output.dtype:
-        return product(grad_output, weight.T)
+        return backward_product(grad_output, weight)
     terms = [
-        product(grad_output[..., rows], widen(chunk, chunk_scale, grad_output.dtype).T)
+        backward_product(grad_output[..., rows], widen(chunk, chunk_scale, grad_output.dtype))
         for rows, chunk, chunk_scale in _row_chunks(weight, scale)
     ]
     return sum(terms[1:], start=terms[0])
