@@ -20,7 +20,7 @@ from .meters import meter_for
 from .optimizer_state import state_bytes, update_bytes
 
 # What an allocator leaves empty between tensors that come and go. The host's keeps more for reuse.
-GAPS = {"cuda": 0.06, "mps": 0.06, "cpu": 0.2}
+GAPS = {"cuda": 0.08, "mps": 0.08, "cpu": 0.2}
 # Changing one of these on resuming frees the plan from the blocks that were checkpointed before.
 PLAN_OPTIONS = (
     "max_memory",
@@ -117,12 +117,13 @@ class MemoryGuard:
                 raise
             problem = "A step ran out of memory with every block checkpointed,"
             raise self.budget.refusal(problem, self._step_advice()) from None
+        devices.release_memory(self.device)
+        measurement.finish()
         return measurement
 
     def make_plan(self, measurement: Measurement, decoder: Decoder | None) -> None:
         """Checkpoint as few blocks as fit, the cheapest first, unless a flag has settled it."""
         budget = self.budget
-        devices.release_memory(self.device)
         resting = devices.memory_in_use(self.device)  # Weights, encoders, workspaces: whatever outlasts a step.
         state = self._state_to_come()
         steady = resting + budget.still_to_load + state

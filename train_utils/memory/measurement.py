@@ -43,9 +43,15 @@ class Measurement:
     def start_backward(self) -> None:
         self.first_backward_span = self._end_span()
 
-    def finish(self) -> None:
+    def end_backward(self) -> None:
         self._end_span()
         self.gradients = self.meter.held
+
+    def finish(self) -> None:
+        """Once the gradients are gone. What is still held, such as an encoder that loaded, is no part of a step."""
+        lasting = self.meter.held
+        self.peaks = [peak - lasting for peak in self.peaks]
+        self.gradients -= lasting
 
     def watch(self, block: nn.Module, forward: Callable[..., Tensor], hidden: Tensor) -> Callable[..., Tensor]:
         """Wrap the function that is about to be checkpointed, to note what each of its two runs leaves behind."""

@@ -42,4 +42,4 @@ def rehearse(loss_fn: LossFunction, data: TrainingData, state: TrainingState, me
             # Times zero, for gradients that cannot be dropped: DeepSpeed's, and those of the script's other models.
             engine.backward(0 * losses.sum())
         del batch, losses
-        measurement.finish()
+        measurement.end_backward()
