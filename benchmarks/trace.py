@@ -115,7 +115,7 @@ class Trace(TorchDispatchMode):
         if self.tally:
             self.tally.waits += 1
 
-    def answers(self) -> dict[str, Callable[..., Any]]:
+    def answers(self) -> dict[str, Any]:
         """For the functions of `torch.cuda` that ask the allocator or tell it something."""
         return {
             "memory_allocated": lambda *_: self.used,

@@ -1,7 +1,10 @@
 """Single-file checkpoints as other programs write them."""
 
+import hashlib
 import json
 import shutil
+import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,10 +13,12 @@ from diffusers import EDMDPMSolverMultistepScheduler
 from safetensors.torch import load_file, save_file
 
 from train_utils import TrainingError
-from train_utils.models import BaseModel, pretrained
+from train_utils.files import hash_file
+from train_utils.models import BaseModel, file_hashes
+from train_utils.models.file_hashes import FileHashes
 from train_utils.models.locate import POCKET_MODEL
 
-from .support import assert_same_bits, metrics, skip_probes, train
+from .support import assert_same_bits, load_data, metrics, skip_probes, train
 
 UNET, CLIP_L = "model.diffusion_model.", "conditioner.embedders.0.transformer.text_model."
 FILE = "--pretrained_model_name_or_path model.safetensors --model_config pocket"
@@ -142,11 +147,37 @@ def test_nan_in_an_unused_layer_trains_and_is_exported_but_an_overflow_is_not(so
         train("fine_tune", data, "large", f"{FILE} --output_single_file")
 
 
+def test_hashing_starts_with_the_data_and_gives_the_files_hashes(sound, data, monkeypatch):
+    monkeypatch.setattr(file_hashes, "BLOCK", 1000)
+    save_file(sound, "model.safetensors")
+    threads = set(threading.enumerate())
+    base = load_data(data, f"{FILE} --encoding_cache_dir cache").base
+    for thread in set(threading.enumerate()) - threads:
+        if thread.name == "hashing":
+            thread.join()
+    monkeypatch.setattr(FileHashes, "_read", lambda *_: pytest.fail("the file is read again"))
+    assert base.sha256() == hashlib.sha256(Path("model.safetensors").read_bytes()).hexdigest()
+    assert FileHashes.for_cache_keys(Path("cache")).of(base.file) == hash_file(base.file)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+@pytest.mark.parametrize(("flags", "is_mapped"), [("--mixed_precision fp16", True), ("--mixed_precision no", False)])
+def test_weights_that_are_used_as_stored_are_mapped_and_never_written(flags, is_mapped, sound, data):
+    save_file({key: tensor.half() for key, tensor in sound.items()}, "model.safetensors")
+    stored = Path("model.safetensors").read_bytes()
+    base = load_data(data, f"{FILE} {flags}").base
+    weight = base.load_unet().conv_out.weight
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith("model.safetensors")]
+    spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines]
+    assert any(start <= weight.data_ptr() < end for start, end in spans) == is_mapped
+    assert torch.equal(weight.half(), sound["model.diffusion_model.out.2.weight"].half())
+    weight.zero_()
+    assert Path("model.safetensors").read_bytes() == stored and base.load_unet().conv_out.weight.any()
+
+
 def test_a_file_is_hashed_once_until_it_changes(sound, data, monkeypatch):
-    hashed = []
-    for name in ("hash_file", "sha256_of"):  # For the cache, and for the header.
-        real = getattr(pretrained, name)
-        monkeypatch.setattr(pretrained, name, lambda path, real=real: hashed.append(real) or real(path))
+    hashed, real = [], FileHashes._read  # One kind for the cache, and one for the header.
+    monkeypatch.setattr(FileHashes, "_read", lambda hashes, path: hashed.append(hashes.folder) or real(hashes, path))
     save_file(sound, "model.safetensors")
     first, _ = train("lora", data, "first", FILE), train("lora", data, "second", FILE)
     assert len(hashed) == len(set(hashed)) == 2

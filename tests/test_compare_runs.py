@@ -21,7 +21,7 @@ from train_utils.evaluation.choice import Choice
 from train_utils.evaluation.comfyui import sampler_names
 from train_utils.evaluation.page import Page
 from train_utils.evaluation.report import Report
-from train_utils.models import pretrained
+from train_utils.models.file_hashes import FileHashes
 from train_utils.models.locate import POCKET_MODEL
 from train_utils.run.results import Result, result_at
 
@@ -314,15 +314,17 @@ def hashes_in(path):
 
 def test_a_single_file_base_is_named_and_read_once(on_a_checkpoint, data, monkeypatch):
     checkpoint, flags = on_a_checkpoint
-    read, real = [], pretrained.sha256_of
-    monkeypatch.setattr(pretrained, "sha256_of", lambda path: read.append(path) or real(path))
+    read, real = [], FileHashes._read
+    monkeypatch.setattr(
+        FileHashes, "_read", lambda kind, path: read.append((kind.folder.name, path)) or real(kind, path)
+    )
     flags += " --encoding_cache_dir cache --validation_steps 1 --snapshot_steps 0 --max_train_steps 2"
     out = train("lora", data, "out", flags, validate=True)
     model = {"Model hash": file_hash(checkpoint)}
     both = model | {"Lora hashes": f"pytorch_lora_weights_kohya: {tensor_hash(out / KOHYA)}"}
     assert [hashes_in(out / f"validation/step-00000{step}-p0-0.png") for step in range(3)] == [model, model, both]
     assert hashes_in(sample("out") / "out-p0-0.png") == both
-    assert read == [checkpoint]
+    assert [path for kind, path in read if kind.endswith("sha256")] == [checkpoint]
 
 
 @pytest.mark.slow

@@ -242,7 +242,7 @@ def test_the_plan_counts_adafactors_state():
     assert state_bytes("adafactor", list(unet.parameters())) == held
 
 
-def test_resuming_reuses_the_plan(data, capsys):
+def test_resuming_keeps_the_flag_for_checkpointing(data, capsys):
     train("lora", data, "out", "--gradient_checkpointing --checkpointing_steps 3")
     train("lora", data, "out", "--resume_from_checkpoint latest --max_train_steps 4")
     assert re.findall(r"gradient checkpointing in (\d+)", capsys.readouterr().out) == ["18", "18"]

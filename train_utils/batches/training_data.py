@@ -111,6 +111,8 @@ class TrainingData:
         # Of each stream. Class images are a second stream, whose mean loss is added to the first one's.
         self.samples_per_step = options.train_batch_size * options.gradient_accumulation_steps * ranks.count()
         check_model_flags(options, base)
+        if ranks.is_main() and not options.dry_run:
+            base.hash_in_background(["vae"] if trains_text else ["text_encoder", "text_encoder_2", "vae"])
 
         # Which images a sample has, and how they are read.
         if any(subset.mask_data_dir for subset in options.by_subset()):

@@ -149,7 +149,6 @@ class Checkpoints:
 
     def _contents(self, step: int) -> tuple[dict[str, Any], dict[str, Any]]:
         values, tensors = self.training.save()
-        plan = self.updater.plan
         state = {
             "run_id": self.run.output.run_id,
             "step": step,
@@ -158,7 +157,6 @@ class Checkpoints:
             "script_name": script_name(self.opts),
             "objective": self.data.base.objective.record(),
             "inputs": self.inputs,
-            "checkpointed_blocks": plan.checkpointed,
             "backward_kernel": products.backward_kernel,
             "best": self.best,
             "spared": self.spared,

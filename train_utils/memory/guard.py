@@ -21,16 +21,6 @@ from .optimizer_state import state_bytes, update_bytes
 
 # What an allocator leaves empty between tensors that come and go. The host's keeps more for reuse.
 GAPS = {"cuda": 0.08, "mps": 0.08, "cpu": 0.2}
-# Changing one of these on resuming frees the plan from the blocks that were checkpointed before.
-PLAN_OPTIONS = (
-    "max_memory",
-    "resolution",
-    "resolution_height",
-    "train_batch_size",
-    "frozen_dtype",
-    "full_bf16",
-    "fused_backward",
-)
 TRIES = 3  # After running out of memory, each checkpoints another third of the blocks.
 
 
@@ -85,13 +75,9 @@ class MemoryGuard:
         with ranks.together():
             budget.check(needed, "Training these weights", self._weight_advice())
 
-    def start(self, checkpointing: Checkpointing, resumed: Mapping[str, Any] | None) -> None:
-        """`resumed` is the state of the checkpoint that the run continues, which may have run out of memory."""
+    def start(self, checkpointing: Checkpointing) -> None:
         self.checkpointing = checkpointing
         self.order = list(checkpointing.names.values())  # In which blocks get checkpointed.
-        self.at_least: set[str] = set()
-        if resumed and all(resumed["options"].get(name) == getattr(self.opts, name) for name in PLAN_OPTIONS):
-            self.at_least = set(resumed["checkpointed_blocks"])
         checkpointed = [] if self.opts.gradient_checkpointing is False else self.order
         self._follow(MemoryPlan(checkpointed, len(self.order), 0, self.budget.limit))
 
@@ -143,11 +129,11 @@ class MemoryGuard:
             estimate = steady + max(step + gaps, decoding)
             return MemoryPlan(checkpointed, len(self.order), estimate, budget.limit, tile)
 
-        self.order = sorted(measurement.cheapest_first(), key=lambda name: name not in self.at_least)
+        self.order = measurement.cheapest_first()
         smallest = plan_with(self.order)
         if self.opts.gradient_checkpointing is None:
             goal = max(HEADROOM * budget.limit, smallest.estimate)
-            plans = (plan_with(self.order[:count]) for count in range(len(self.at_least), len(self.order) + 1))
+            plans = (plan_with(self.order[:count]) for count in range(len(self.order) + 1))
             plan = next(plan for plan in plans if plan.estimate <= goal)
         else:
             plan = smallest if self.opts.gradient_checkpointing else plan_with([])

@@ -2,8 +2,9 @@
 
 import json
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -19,7 +20,7 @@ from ..console import progress, say
 from ..diffusion import NoiseSchedule
 from ..diffusion.scheduler_configs import config_of
 from ..errors import TrainingError
-from ..files import cache_root, hash_file, hash_values
+from ..files import cache_root, hash_values
 from ..formats import single_file
 from ..formats.header import Header
 from ..formats.sgm import single_file_key
@@ -31,13 +32,14 @@ from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
 from ..speed.stacks import joint_weight_of
+from .file_hashes import FileHashes
 from .latents import use_tiles
 from .locate import POCKET, Repository
 from .objective import Objective
 from .side_configs import RGB, Host
 from .side_models import SideModel
 from .text import TextEncoders, Tokenizers
-from .weight_files import LazyWeights, building_skeleton, folder_reader, read_config, remembered_hash, sha256_of
+from .weight_files import LazyWeights, building_skeleton, folder_reader, read_config
 
 COMPONENTS = ("unet", "vae", "text_encoder", "text_encoder_2")
 RELEASE_EVERY = 1 << 28
@@ -99,6 +101,9 @@ class BaseModel:
         self.objective = Objective(scheduler_config, self.header, self.vae_config, opts, self.device)
         self.vae_config |= self.objective.vae_settings
 
+        notes = cache_root(opts.encoding_cache_dir, opts.cache_dir)
+        self._key_hashes = FileHashes.for_cache_keys(notes)
+        self._sha256 = FileHashes.sha256(notes)
         self.fingerprint = cache(self._fingerprint)
         self.weight_count = cache(self._weight_count)
         self._files: dict[str, list[Path]] = {}
@@ -201,14 +206,28 @@ class BaseModel:
         if self._gives_skeletons:
             return []
         if unrounded or component not in self._files:
-            repository, subfolder = self.sources[component]
-            is_fp16 = (self.vae_dtype if component == "vae" else self.precision.weight_dtype) == torch.float16
-            self._files[component] = (
-                [repository.single_file]
-                if repository.single_file
-                else repository.weight_files(subfolder, fp16_will_do=is_fp16 and not unrounded)
-            )
+            self._files[component] = self._find_files(component, unrounded=unrounded)
         return self._files[component]
+
+    def _find_files(self, component: str, *, unrounded: bool = False) -> list[Path]:
+        repository, subfolder = self.sources[component]
+        if repository.single_file:
+            return [repository.single_file]
+        is_fp16 = (self.vae_dtype if component == "vae" else self.precision.weight_dtype) == torch.float16
+        return repository.weight_files(subfolder, fp16_will_do=is_fp16 and not unrounded)
+
+    def hash_in_background(self, encoders: Sequence[str]) -> None:
+        """Start on the hashes that a run will ask for, while it reads its data. It downloads nothing."""
+        jobs = [(self._key_hashes, component) for component in encoders] + [(self._sha256, "unet")]
+
+        def work() -> None:
+            for hashes, component in jobs:
+                if self.sources[component][0].local_path:
+                    with suppress(TrainingError, OSError):  # Whoever needs the file reports what is wrong with it.
+                        for path in self._find_files(component):
+                            hashes.of(path)
+
+        threading.Thread(target=work, name="hashing", daemon=True).start()
 
     @property
     def variant(self) -> str | None:
@@ -219,8 +238,7 @@ class BaseModel:
     def _fingerprint(self, component: str) -> str:
         """A hash that changes with the component's weights or config, not with its location."""
         config = sorted((key, value) for key, value in self.configs[component].items() if not key.startswith("_"))
-        notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes"
-        hashes = [remembered_hash(path, notes, hash_file) for path in self.fetch(component)]
+        hashes = [self._key_hashes.of(path) for path in self.fetch(component)]
         if self.header and self.header.has_scales:
             hashes.append("scaled")  # A cache may hold encodings that were made from this file without its scales.
         return hash_values(config, hashes)
@@ -238,8 +256,7 @@ class BaseModel:
 
     def sha256_of(self, path: Path) -> str:
         """The hash of any file, which is read only once while it stays the same."""
-        notes = cache_root(self.opts.encoding_cache_dir, self.opts.cache_dir) / "file-hashes-sha256"
-        return remembered_hash(path, notes, sha256_of)
+        return self._sha256.of(path)
 
     def skeleton(self, component: str) -> Any:
         """A new copy of the component, without weights."""

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from ..errors import TrainingError, summary
-from ..files import cache_root, hash_file, hash_values
+from ..files import cache_root, hash_values
 from ..options import TrainOptions
+from .file_hashes import FileHashes
 from .locate import Repository
-from .weight_files import read_config, remembered_hash
+from .weight_files import read_config
 
 WORKING_BYTES = 100 << 20  # For one image at a time.
 
@@ -33,8 +34,8 @@ class ScoreModel:
         if model_type.split("_")[0] != self.title.lower():
             raise TrainingError(f"{self.label} is not a {self.title} model in transformers' layout")
         files = repository.weight_files("")
-        hash_folder = cache_root(options.encoding_cache_dir, options.cache_dir) / "file-hashes"
-        self.identity = hash_values([remembered_hash(path, hash_folder, hash_file) for path in files])
+        hashes = FileHashes.for_cache_keys(cache_root(options.encoding_cache_dir, options.cache_dir))
+        self.identity = hash_values([hashes.of(path) for path in files])
         self.bytes = sum(path.stat().st_size for path in files) + WORKING_BYTES
 
     def _load(self, kind: Any, **arguments: Any) -> Any:

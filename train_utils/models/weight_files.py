@@ -1,9 +1,8 @@
-"""Reading one component's config and weights from a diffusers folder, and recognising large files again."""
+"""Reading one component's config and weights from a diffusers folder."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor
 
 from ..errors import TrainingError
-from ..files import hash_values, read_text, write_text
+from ..files import read_text
 from ..formats import quantized
 from ..formats.header import Header
 from ..formats.single_file import open_tensors
@@ -98,22 +97,3 @@ def folder_reader(files: Sequence[Path], *, mapped: bool = False) -> Callable[[s
         raise TrainingError(f"{files[0]} has no tensor {key}")
 
     return read
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def remembered_hash(path: Path, folder: Path, hash_with: Callable[[Path], str]) -> str:
-    """A file's content hash, noted in `folder` so that it is read again only after it has changed."""
-    status = path.stat()
-    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
-    note = folder / f"{hash_values(str(path.resolve()))}.json"
-    with suppress(OSError, ValueError, KeyError):
-        known = json.loads(note.read_bytes())
-        if known["stamp"] == stamp:
-            return known["hash"]
-    digest = hash_with(path)
-    write_text(note, json.dumps({"stamp": stamp, "hash": digest}))
-    return digest

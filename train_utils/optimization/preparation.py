@@ -86,7 +86,7 @@ def prepare(
     precision.prepare(model, dtype, move=not is_sharded)
     use_backward_kernel(_backward_kernel(run, data, model))
     speedups = Speedups(model, run.opts, precision.autocast, is_sharded=is_sharded, batch_size=data.batch_size)
-    memory.start(speedups.checkpointing, run.resumed.state if run.resumed else None)
+    memory.start(speedups.checkpointing)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     settings = Settings(opts, precision.mixed_precision, data, model, optimizer)
     run.record_settings(settings)
