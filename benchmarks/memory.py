@@ -66,7 +66,7 @@ GRID = [
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type loha", 24),
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type lokr", 12),
     *(Case("two_passes", "--rank 16", card) for card in (12, 24)),
-    *(Case("through_vae", "--rank 16 --resolution 512", card) for card in (16, 24)),
+    *(Case("through_vae", "--rank 16 --resolution 512", card) for card in (12, 24)),
     *(Case("dreambooth", f"--rank 16 {PRIOR}", card) for card in (12, 24)),
     Case("controlnet", "--use_8bit_adam", 24),
     Case("controlnet", SMALLEST_FINE_TUNE, 12),

@@ -496,7 +496,9 @@ def test_a_random_transform_resumes_exactly(data, monkeypatch):
         return image.rotate(100 * sum(angles[-1]))
 
     whole_and_resumed([("transform=None", "transform=turn")], data, "--dataloader_num_workers 2", turn=turn)
-    assert [len(set(source)) for source in zip(*angles, strict=True)] == [6] * 3  # Five steps, and the report's.
+    assert [len(set(source)) for source in zip(*angles, strict=True)] == [
+        7
+    ] * 3  # Five steps, the measured, the report's.
 
 
 def test_validation_takes_the_scripts_own_inputs(table):
@@ -510,7 +512,10 @@ def test_validation_inputs_bring_their_images_and_size(table):
     image, batches = Image.new("RGB", (96, 32), (255, 0, 0)), []
     inputs = [ValidationInput("toy", {"image": image, "better": table / "better.png"}, size=(64, 64))]
     arguments = "[PairedImage('better', 'better', forms=('latents',))], pixels=True, validation_inputs=inputs"
-    edits = [("transform=None", arguments), before("        added = ", "batches.append(batch)")]
+    edits = [
+        ("transform=None", arguments),
+        before("        added = ", "batch.names[0] == 'validation' and batches.append(batch)"),
+    ]
     run(edits, table, validate=True, inputs=inputs, batches=batches, PairedImage=PairedImage)
     assert torch.equal(batches[0].pixels["image"][:1], as_tensor(image.resize((64, 64))))
     torch.testing.assert_close(

@@ -554,5 +554,5 @@ class TrainingData:
         bucket = max((self.bucket_of(example) for example in chain(*streams)), key=math.prod)
         firsts = [next((e for e in examples if self.bucket_of(e) == bucket), None) for examples in streams]
         examples = islice(cycle(example for example in firsts if example), self.batch_size)
-        samples = [Sample(example, bucket, (row, "largest batch")) for row, example in enumerate(examples)]
+        samples = [Sample(example, bucket, (row, "probe")) for row, example in enumerate(examples)]
         return self._collate([self.loader.with_longest_text(self.loader.load(each), len(samples)) for each in samples])

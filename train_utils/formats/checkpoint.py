@@ -109,7 +109,6 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     inputs = {name.replace("picture", "image"): value for name, value in state["inputs"].items()}
     return {
         **state,
-        "checkpointed_blocks": state["recomputed_blocks"],
         "inputs": inputs,
         "updater": updater,
         "total_steps": None,

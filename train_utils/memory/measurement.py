@@ -22,7 +22,7 @@ class Call:
     work: int  # The multiplications that running it again repeats.
     first_span: int
     recomputed_span: int = 0  # Stays 0 if backward never visits the block.
-    saved: int = 0  # The bytes that its backward needs.
+    saved: int = 0  # The bytes that its backward needs, less those that a checkpoint holds.
     cached: int = 0  # Those of them that autocast holds during forward anyway: its casts of trained weights.
 
 
@@ -59,20 +59,23 @@ class Measurement:
         work = hidden.numel() // channels * sum(weight.numel() for weight in block.parameters())
         call = Call(self.names[block], work, first_span=self._end_span())
         self.calls.append(call)
-        runs = 0
+        has_run = False
 
-        def measured(*args: Any, **kwargs: Any) -> Tensor:
-            nonlocal runs
-            runs += 1
-            if runs > 1:
-                call.recomputed_span = self._end_span()
+        def left_behind(run: Callable[[], Tensor]) -> tuple[Tensor, int]:
             before = self.meter.held
-            output = forward(*args, **kwargs)
-            left_behind = max(0, self.meter.held - before - output.nbytes)
-            if runs > 1:
-                call.saved = left_behind
-            else:
-                call.cached = left_behind
+            output = run()
+            return output, self.meter.held - before - output.nbytes
+
+        def measured(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                output, call.cached = left_behind(lambda: forward(hidden, *args, **kwargs))
+                return output
+            call.recomputed_span = self._end_span()
+            # A checkpoint holds the block's input. The copy stays only if the block would hold it too.
+            output, with_input = left_behind(lambda: forward(hidden.clone(), *args, **kwargs))
+            call.saved = max(0, with_input - hidden.nbytes)
             return output
 
         return measured

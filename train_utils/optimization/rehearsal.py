@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..batches import Batch, TrainingData
 from ..memory.measurement import Measurement
+from ..models.peft_adapters import adapters_restored
 from ..randomness import device_generator_restored, seeded_at
 from .accumulation import Accumulation
 from .state import TrainingState
@@ -26,6 +27,7 @@ def rehearse(loss_fn: LossFunction, data: TrainingData, state: TrainingState, me
         buffers = [(buffer, buffer.clone()) for buffer in state.buffers().values()]
         clean_up.callback(Accumulation(buffers_before=buffers).undo)
         clean_up.callback(engine.optimizer.zero_grad)
+        clean_up.enter_context(adapters_restored(engine.module))
         if data.opts.fused_backward:  # Each gradient is used and dropped as soon as it is there.
             for parameter in engine.parameters.values():
                 clean_up.enter_context(parameter.register_post_accumulate_grad_hook(_drop_gradient))

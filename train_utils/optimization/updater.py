@@ -16,6 +16,7 @@ from ..batches import Batch, TrainingData
 from ..console import say, warn
 from ..errors import Diverged, TrainingError, is_out_of_memory, summary
 from ..memory.guard import MemoryGuard, MemoryPlan
+from ..memory.measurement import Measurement
 from ..models.kohya_adapters import NormLimit
 from ..options import TrainOptions
 from ..options.adapter import AdapterFlags
@@ -77,15 +78,22 @@ class Updater:
 
         It changes no weight and no random number. Every rank must call it, before the first step.
         """
+        # The ranks of a sharded model wait for each other inside it, so one that fails cannot tell the others.
+        with nullcontext() if self.is_sharded else ranks.together():
+            measurement = self._measure(loss_fn)
+        if all(ranks.gather(measurement is not None)) and measurement:
+            self.memory.make_plan(measurement, self.data.decoder())
+            say(f"Training in {self.plan}")
+
+    def _measure(self, loss_fn: LossFunction) -> Measurement | None:
         try:
-            measurement = self.memory.measure(partial(rehearse, loss_fn, self.data, self.state))
-        except TrainingError:
-            raise
-        except Exception as error:  # It may need what only the loop provides. Any other fault shows in the first step.
+            return self.memory.measure(partial(rehearse, loss_fn, self.data, self.state))
+        except Exception as error:
+            if isinstance(error, TrainingError) or self.is_sharded:
+                raise
+            # It may need something that only the loop provides. Any other fault comes again in the first step.
             warn(f"the loss could not be run before the first step, to measure its memory ({summary(error)})")
-            return
-        self.memory.make_plan(measurement, self.data.decoder())
-        say(f"Training in {self.plan}")
+            return None
 
     def _start(self) -> None:
         check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
