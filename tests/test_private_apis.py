@@ -1,6 +1,8 @@
-"""Each private API that we use still does what we take it to do. Run these first when raising a version cap."""
+"""Each private API that we use still does what we take it to do. Without it, we do without or say what to install."""
 
 import copy
+import importlib
+import runpy
 import tomllib
 
 import pytest
@@ -8,26 +10,45 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from packaging.requirements import Requirement
-from packaging.version import Version
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
+from train_utils import TrainingError
+from train_utils.models.weight_files import building_skeleton
 from train_utils.pocket.architecture import POCKET, build_unet
-from train_utils.private import accelerate_private, peft_private, torch_private
+from train_utils.private import accelerate_private, diffusers_private, peft_private, torch_private, versions
 
 from .support import ROOT
 
 pytestmark = pytest.mark.quick
 
 
-@pytest.mark.parametrize("package", ["torch", "peft", "diffusers", "deepspeed"])
-def test_the_range_ends_at_the_tested_minor_version(package):
+def is_allowed(package, version, system="linux"):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     ranges = map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["deepspeed"]])
+    here = [each for each in ranges if not each.marker or each.marker.evaluate({"sys_platform": system})]
+    return all(version in each.specifier for each in here if each.name == package)
+
+
+def pinned(package):
     pins = "".join((ROOT / name).read_text() for name in ("requirements.txt", "requirements-dev.txt"))
-    tested = Version(pins.split(f"\n{package}==")[1].split()[0].rstrip(";"))
-    (allowed,) = (each.specifier for each in ranges if each.name == package)
-    assert tested in allowed and f"{tested.major}.{tested.minor + 1}" not in allowed
+    return pins.split(f"\n{package}==")[1].split()[0].rstrip(";")
+
+
+@pytest.mark.parametrize("package", ["torch", "peft", "diffusers", "deepspeed"])
+def test_only_deepspeeds_range_ends_at_the_tested_minor_version(package):
+    major, minor, _ = map(int, pinned(package).split("."))
+    assert is_allowed(package, pinned(package))
+    assert is_allowed(package, f"{major}.{minor + 1}") == (package != "deepspeed")
+
+
+def test_a_mac_needs_a_later_torch():
+    assert is_allowed("torch", "2.11.0") and is_allowed("torch", "2.11.0", "win32")
+    assert not is_allowed("torch", "2.12.1", "darwin") and is_allowed("torch", "2.13.0", "darwin")
+
+
+def test_messages_name_the_pinned_versions():
+    assert {package: pinned(package) for package in versions.TESTED} == versions.TESTED
 
 
 def test_set_allocator():
@@ -49,7 +70,11 @@ def test_mark_static_address():
     assert get_static_address_type(tensor) == "unguarded"
 
 
-def test_one_call_for_many_tensors():
+@pytest.mark.parametrize("has_foreach", [True, False])
+def test_one_call_for_many_tensors(has_foreach, monkeypatch):
+    if not has_foreach:
+        for name in ("norm", "mul_", "lerp_", "copy_"):
+            monkeypatch.delattr(torch, f"_foreach_{name}")
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])]
     assert torch_private.norms([torch.full((4,), 6e4).half()])[0] == 12e4
     torch_private.multiply_(tensors, 2)
@@ -57,6 +82,8 @@ def test_one_call_for_many_tensors():
     assert [tensor.tolist() for tensor in tensors] == [[4.5, 6], [5]]
     torch_private.copy_(tensors[1:], [torch.ones(1)])
     assert tensors[1].tolist() == [1]
+    torch_private.multiply_(tensors, [2.0, 3.0])
+    assert [tensor.tolist() for tensor in tensors] == [[9, 12], [3]]
 
 
 def test_the_tables_are_live():
@@ -125,6 +152,50 @@ def test_mark_as_adapted_lets_diffusers_disable_the_adapter():
     unet = inject_adapter_in_model(LoraConfig(target_modules=["conv_in"]), build_unet(POCKET))
     with pytest.raises(ValueError, match="No adapter loaded"):
         unet.disable_adapters()
-    peft_private.mark_as_adapted(unet)
+    diffusers_private.mark_as_adapted(unet)
     unet.disable_adapters()
     assert unet.conv_in.disable_adapters
+
+
+def test_no_init_weights_and_a_skeleton_without_it(monkeypatch):
+    weight = torch.zeros(3)
+    with diffusers_private.no_init_weights():
+        nn.init.uniform_(weight, 1, 2)
+    assert weight.tolist() == [0, 0, 0]
+    monkeypatch.delattr("diffusers.models.modeling_utils.no_init_weights")
+    generator = torch.get_rng_state()
+    with building_skeleton():
+        assert nn.Linear(2, 2).weight.is_meta
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_torch_without_the_hints_goes_on(monkeypatch):
+    from torch._dynamo.utils import get_static_address_type
+
+    monkeypatch.delattr(torch._C, "_accelerator_setAllocatorSettings")
+    monkeypatch.delattr(torch._dynamo, "mark_static_address")
+    torch_private.set_allocator("expandable_segments:perhaps")  # Which the allocator would refuse.
+    torch_private.mark_static_address(tensor := torch.ones(1))
+    assert get_static_address_type(tensor) is None
+
+
+def test_a_missing_table_names_the_version_to_install():
+    module = nn.Linear(1, 1)
+    del module._forward_hooks
+    with pytest.raises(TrainingError, match=f"^torch .*_forward_hooks.*pip install torch=={pinned('torch')}$"):
+        torch_private.hook_tables(module)
+
+
+def test_a_switch_that_peft_ignores_stops_the_run(monkeypatch):
+    model = inject_adapter_in_model(LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(4, 4)))
+    monkeypatch.setattr(peft_private.BaseTunerLayer, "disable_adapters", False)
+    with pytest.raises(TrainingError, match="cannot be switched off.*pip install peft=="):
+        peft_private.switch_off(model[0], True)
+
+
+def test_a_name_that_peft_has_moved_ends_the_import_with_one_line(monkeypatch):
+    monkeypatch.delattr("peft.tuners.lokr.layer.factorization")
+    with pytest.raises(SystemExit, match=f"^error: peft .*'factorization'.*pip install peft=={pinned('peft')}$"):
+        runpy.run_path(peft_private.__file__, run_name=f"{peft_private.__name__}_again")
+    with pytest.raises(ImportError, match="no_such_package"), versions.importing_from("peft"):
+        importlib.import_module("no_such_package")

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from accelerate import init_empty_weights
-from diffusers.models.modeling_utils import no_init_weights
 from torch import nn
 from torch.random import fork_rng
 
 from ..models.adapter_weights import adapter_parameters
+from ..private.diffusers_private import no_init_weights
 
 WRAPPERS = re.compile(r"\.(base_layer|original_module|table)(?=\.)")  # peft's, and that of new tokens.
 

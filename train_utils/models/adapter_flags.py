@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from peft.tuners.lokr.layer import factorization
 from torch import nn
 
 from ..adapters.layer import AdapterLayer
@@ -17,6 +16,7 @@ from ..options.adapter import AdapterFlags, LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
 from ..options.parser import given_names
 from ..options.specs import optional_group
+from ..private.peft_private import factorization
 from .adapter_weights import trained_adapters
 from .layer_patterns import TEXT_TARGETS, UNET_TARGETS, adaptable_layers, pattern_name
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import peft
 import torch
-from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..adapters.layer import BIAS_DIFF, INPUT_MAGNITUDE, KIND_TITLES, AdapterLayer, has_peft_form
 from ..adapters.peft_settings import PLAIN_INITS, peft_settings
 from ..errors import TrainingError
-from ..private import peft_private
+from ..private import diffusers_private
+from ..private.peft_private import PEFT_TYPE_TO_TUNER_MAPPING, BaseTunerLayer
 
 FILE_KINDS = (peft.LoraConfig, peft.LoHaConfig, peft.LoKrConfig)
 
@@ -40,7 +39,7 @@ def inject(model: nn.Module, config: Any, adapter_name: str) -> None:
                 peft.inject_adapter_in_model(config, model, adapter_name)
         except ValueError as error:
             raise TrainingError(f"peft cannot add this {type(config).__name__}: {error}") from error
-    peft_private.mark_as_adapted(model)
+    diffusers_private.mark_as_adapted(model)
     if getattr(config, "use_dora", False):
         for layer in adapter_layers(model).values():
             if isinstance(layer.get_base_layer(), nn.Conv2d) and adapter_name in layer.lora_magnitude_vector:

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ..adapters.layer import BIAS_DIFF, AdapterLayer
+from ..private.peft_private import BaseTunerLayer
 from .adapter_weights import adapter_layers, load_layers, module_named, refuse_fp8, what_peft_lacks
 
 Formula = Callable[[Tensor, float], Tensor]  # From a parameter and a strength to the adapted parameter.

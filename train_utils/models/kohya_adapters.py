@@ -7,14 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from peft.tuners.loha import LoHaLayer
-from peft.tuners.lokr import LoKrLayer
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ..errors import TrainingError
 from ..options.adapter import LayerOptions
 from ..private import torch_private
+from ..private.peft_private import LoHaLayer, LoKrLayer, LoraLayer
 from ..speed.dropout import InnerDropout, kept
 from .adapter_weights import adapter_layers, adapter_parameters
 

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from ..adapters.stored import ADAPTED_COMPONENTS
@@ -14,6 +13,7 @@ from ..console import warn
 from ..errors import TrainingError
 from ..options.adapter import LayerOptions
 from ..options.pairs import compiled, numbers_by_pattern
+from ..private.peft_private import BaseTunerLayer
 
 PATTERN_OPTIONS = ("target_pattern", "exclude_pattern", "rank_pattern", "alpha_pattern")
 

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from ..adapters.layer import Adapter
@@ -26,6 +24,7 @@ from ..formats.single_file import open_tensors
 from ..options.adapter import LayerOptions
 from ..options.specs import optional_group
 from ..private import peft_private
+from ..private.peft_private import AuxiliaryTrainingWrapper, BaseTunerLayer
 from .adapter_flags import record_origin
 from .adapter_weights import FILE_KINDS, inject, load_layers, what_peft_lacks
 from .kohya_adapters import add_dropouts, start_as_kohya

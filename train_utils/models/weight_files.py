@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers.models.modeling_utils import no_init_weights
 from torch import Tensor
 
 from ..errors import TrainingError
@@ -16,6 +15,7 @@ from ..files import read_text
 from ..formats import quantized
 from ..formats.header import Header
 from ..formats.single_file import open_tensors
+from ..private.diffusers_private import no_init_weights
 
 OLD_VAE_NAMES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 

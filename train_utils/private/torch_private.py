@@ -1,6 +1,7 @@
 """What we need of torch that it has no public way to do."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -30,10 +31,13 @@ class OperatorWatcher(TorchDispatchMode):
                     self.on_new_tensor(value)
         return result
 
+from .versions import relying_on
+
 
 def set_allocator(settings: str) -> None:
-    """`PYTORCH_ALLOC_CONF`, after torch has been imported."""
-    torch._C._accelerator_setAllocatorSettings(settings)
+    """`PYTORCH_ALLOC_CONF`, after torch has been imported. A torch without this keeps its own settings."""
+    with suppress(AttributeError, TypeError):
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def has_onednn_linear() -> bool:
@@ -45,49 +49,76 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def mark_static_address(tensor: Tensor) -> None:
-    torch._dynamo.mark_static_address(tensor, guard=False)
+    """Spare CUDA graphs a copy of this tensor in each step, if this torch can."""
+    with suppress(AttributeError, TypeError):
+        torch._dynamo.mark_static_address(tensor, guard=False)
 
 
+@relying_on("torch")
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In fp32. This and the next three take one call for all tensors."""
-    return torch._foreach_norm(list(tensors), dtype=torch.float32)
+    """In fp32. This and the next three take one call for all tensors, or one each in a torch without that."""
+    if hasattr(torch, "_foreach_norm"):
+        return torch._foreach_norm(list(tensors), dtype=torch.float32)
+    return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
 
 
+@relying_on("torch")
 def multiply_(tensors: Sequence[Tensor], factor: float | list[float]) -> None:
-    torch._foreach_mul_(list(tensors), factor)
+    if hasattr(torch, "_foreach_mul_"):
+        torch._foreach_mul_(list(tensors), factor)
+        return
+    factors = factor if isinstance(factor, list) else [factor] * len(tensors)
+    for tensor, each in zip(tensors, factors, strict=True):
+        tensor.mul_(each)
 
 
+@relying_on("torch")
 def copy_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(tensors), list(sources))
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(list(tensors), list(sources))
+        return
+    for tensor, source in zip(tensors, sources, strict=True):
+        tensor.copy_(source)
 
 
+@relying_on("torch")
 def lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(list(tensors), list(ends), weight)
+    if hasattr(torch, "_foreach_lerp_"):
+        torch._foreach_lerp_(list(tensors), list(ends), weight)
+        return
+    for tensor, end in zip(tensors, ends, strict=True):
+        tensor.lerp_(end, weight)
 
 
+@relying_on("torch")
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """The live tables of pre-hooks and hooks."""
     return module._forward_pre_hooks, module._forward_hooks
 
 
+@relying_on("torch")
 def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return *forward_hook_tables(module), module._backward_pre_hooks, module._backward_hooks
 
 
+@relying_on("torch")
 def global_hook_tables() -> tuple[dict[int, Any], ...]:
     """Of the hooks that run around every module's forward pass."""
     return torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks
 
 
+@relying_on("torch")
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The live table, which is far quicker to read than `children()`."""
     return module._modules
 
 
+@relying_on("torch")
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+@relying_on("torch")
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Those in `state_dict()`, which itself cannot be called on a sharded model."""
     return {
@@ -98,6 +129,7 @@ def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+@relying_on("torch")
 def start_fsdp(root: Any) -> None:
     """`unshard` needs the set-up that FSDP otherwise does in the first forward pass."""
     root._get_fsdp_state()._lazy_init()
