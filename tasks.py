@@ -10,11 +10,13 @@ python tasks.py setup    only the set-up
 
 import os
 import platform
+import re
 import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
@@ -59,15 +61,39 @@ def make_venv() -> None:
         print(f"Creating {VENV} with Python {platform.python_version()}", flush=True)
         code = subprocess.call([sys.executable, "-m", "venv", "--clear", str(VENV)])
         if code:
-            raise SystemExit(code)
+            raise SystemExit(
+                "error: this Python cannot make an environment. On Debian or Ubuntu, install python3-venv. On Colab or "
+                "Kaggle, use notebooks/train_lora.ipynb, or `pip install .`, which keeps the installed torch"
+            )
+
+
+def find_card() -> Any:
+    return runpy.run_path(str(ROOT / "train_utils" / "precision" / "nvidia.py"))["find_card"]()
+
+
+def tested_torch() -> str:
+    return re.findall(r"^torch==(\S+)", (ROOT / "requirements.txt").read_text(), re.MULTILINE)[0]
 
 
 def install_torch() -> None:
     """pip's own choice has no CUDA on Windows, and on Linux lacks older cards and drivers."""
-    card = runpy.run_path(str(ROOT / "train_utils" / "precision" / "nvidia.py"))["find_card"]()
-    if card and (platform.system() == "Windows" or card.torch_index.endswith("cu126")):
-        pin = next(word for word in (ROOT / "requirements.txt").read_text().split() if word.startswith("torch=="))
-        run("pip", "install", pin, "--index-url", card.torch_index)
+    card = find_card()
+    if card and (platform.system() == "Windows" or card.torch_build != "cu130"):
+        run("pip", "install", f"torch=={card.torch_version(tested_torch())}", "--index-url", card.torch_index)
+
+
+def requirements_for_card(name: str) -> str:
+    """The requirements file, or a copy with another torch if the card needs one. pip would otherwise replace it."""
+    card = find_card()
+    tested = tested_torch()
+    version = card.torch_version(tested) if card else tested
+    if version == tested:
+        return name
+    folder = VENV / "for-this-card"
+    folder.mkdir(exist_ok=True)
+    for file in ROOT.glob("requirements*.txt"):  # One includes the other.
+        (folder / file.name).write_text(file.read_text().replace(f"\ntorch=={tested}", f"\ntorch=={version}"))
+    return str(folder / name)
 
 
 def install(name: str) -> None:
@@ -76,7 +102,7 @@ def install(name: str) -> None:
     if not mark.exists() or mark.read_bytes() != wanted:
         if name == "requirements.txt":
             install_torch()
-        run("pip", "install", "-r", name)
+        run("pip", "install", "-r", requirements_for_card(name))
         mark.write_bytes(wanted)
 
 

@@ -110,6 +110,17 @@ def test_fp16_files_are_taken_where_they_give_the_same_weights_and_only_at_the_s
     assert_same_bits(out, train(name, data, "local", f"--pretrained_model_name_or_path {published} {flags}"))
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_told"),
+    [("--mixed_precision bf16", True), ("--mixed_precision bf16 --variant fp16", False), (HALF, False)],
+)
+def test_the_larger_download_is_announced_once(flags, is_told, hub, data, capsys):
+    for out in ("first", "second"):
+        train("lora", data, out, f"{FROM_HUB} {flags} --max_train_steps 1")
+    assert capsys.readouterr().out.count("twice the size of its fp16 one") == is_told
+    assert ("unet/diffusion_pytorch_model.safetensors" in hub.downloads) == is_told
+
+
 def test_fp32_files_that_are_there_already_are_used(hub, data):
     train("lora", data, "first", FROM_HUB)
     train("lora", data, "second", f"{FROM_HUB} {HALF}")

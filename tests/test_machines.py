@@ -45,7 +45,9 @@ def card(tmp_path, monkeypatch):
         ("RTX 4070, 581.29, 8.9", None, None, r"RTX 4070: torch \S+ is a CPU-only build.*pip install .*/cu130"),
         ("GTX 1080 Ti, 581.29, 6.1", None, None, "CPU-only build.*/cu126"),
         ("RTX 3060, 550.54.15, 8.6", "13.0", None, "version 550, and CUDA 13.0 needs 580 or later.*/cu126"),
-        ("RTX 5090, 575.1, 12.0", "13.0", None, "needs 580 or later. Update the driver.\nTo"),
+        ("RTX 5090, 570.26, 12.0", "13.0", None, "Update the driver. Or: .*torch==2.11.0 --index-url .*/cu128"),
+        ("RTX 5090, 565.1, 12.0", "13.0", None, "needs 580 or later. Update the driver.\nTo"),
+        ("RTX 5090, 580.65, 12.0", None, None, "CPU-only build.*/cu130"),
         ("RTX 4070, 581.29, 8.9", "13.0", "1", "CUDA_VISIBLE_DEVICES is set to '1'"),
         (None, "13.0", None, "no NVIDIA driver answers"),
     ],
@@ -79,6 +81,39 @@ def test_an_intel_gpu_is_named(monkeypatch):
     monkeypatch.setattr(torch.xpu, "is_available", lambda: True)
     with pytest.raises(TrainingError, match="Intel GPU.*--device cpu"):
         check_gpu_is_used("auto")
+
+
+@only_cpu
+@pytest.mark.parametrize(("hip", "cause"), [(None, "is not a ROCm build"), ("7.2", "ROCm 7.2 does not find it")])
+def test_an_amd_gpu_that_torch_cannot_use_is_named(hip, cause, tmp_path, monkeypatch):
+    (tmp_path / "rocm-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(nvidia, "find_card", lambda: None)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with pytest.raises(TrainingError, match=f"(?s)AMD GPU: .*{cause}.*--device cpu"):
+        check_gpu_is_used("auto")
+
+
+def test_the_rocm_build_goes_on_and_is_called_untried(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    check_gpu_is_used("auto")
+    assert "ROCm build for AMD cards, which is untried" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("version", "is_refused"),
+    [("2.9.1", True), ("2.11.0", True), ("2.12.1", True), ("2.13.0", False), ("2.14.1", False)],
+)
+def test_a_torch_with_wrong_causal_attention_is_refused_on_mps(version, is_refused, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert devices.resolve_device("cpu").type == "cpu"
+    if is_refused:
+        with pytest.raises(TrainingError, match=f'torch {version} gets causal attention wrong.*"torch>=2.13"'):
+            devices.resolve_device("mps")
+    else:
+        assert devices.resolve_device("mps").type == "mps"
 
 
 @pytest.mark.parametrize(

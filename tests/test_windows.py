@@ -187,3 +187,22 @@ def test_on_windows_a_card_gets_the_cuda_build(commands, windows, monkeypatch):
     tasks.install_torch()
     assert re.fullmatch(r"pip install torch==\S+ --index-url https://download.pytorch.org/whl/cu130", commands[0])
     assert tasks.venv_python().parts[-2:] == ("Scripts", "python.exe")
+
+
+def test_an_rtx_5090_with_an_older_driver_gets_torch_2_11_and_keeps_it(commands, monkeypatch):
+    monkeypatch.setattr(tasks, "find_card", lambda: nvidia.Card("RTX 5090", 575, 12.0))
+    tasks.VENV.mkdir()
+    tasks.install("requirements.txt")
+    tasks.install("requirements-dev.txt")
+    assert commands[0] == "pip install torch==2.11.0 --index-url https://download.pytorch.org/whl/cu128"
+    plain, dev = (Path(command.removeprefix("pip install -r ")) for command in commands[1:])
+    ours, tested = (set(file.read_text().splitlines()) for file in (plain, ROOT / "requirements.txt"))
+    assert ours - tested == {"torch==2.11.0"} and tested - ours == {f"torch=={tasks.tested_torch()}"}
+    assert dev.parent == plain.parent and dev.read_text() == (ROOT / "requirements-dev.txt").read_text()
+
+
+def test_a_python_that_cannot_make_an_environment_is_told_the_other_ways(commands, monkeypatch):
+    monkeypatch.setattr(tasks.subprocess, "call", lambda _: 1)
+    with pytest.raises(SystemExit, match="python3-venv.*Colab.*pip install"):
+        tasks.main("demo")
+    assert commands == []

@@ -1,9 +1,13 @@
 name: tests
-on: [push, pull_request]
+on:
+  push:
+  pull_request:
+  schedule:
+    - cron: "0 5 * * 1"  # Other libraries change without a push.
 
 jobs:
   linux:
-    runs-on: ubuntu-latest
+    runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
@@ -15,8 +19,24 @@ jobs:
           .venv/bin/pip install "$(grep ^torch== requirements.txt)" --index-url https://download.pytorch.org/whl/cpu
       - run: bash .ci/run
 
+  # The ends of pyproject.toml's ranges. This job has never run.
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        resolution: [lowest-direct, highest]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with: { python-version: "3.11" }
+      - run: pip install uv
+      - run: bash .ci/versions ${{ matrix.resolution }}
+        env: { UV_TORCH_BACKEND: cpu }
+
   macos:
-    runs-on: macos-latest
+    runs-on: macos-15  # On macos-26, MPS has given wrong results: actions/runner-images#14380.
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
@@ -30,7 +50,7 @@ jobs:
 
   # This job has never run. Windows' file rules are simulated in tests/test_windows.py, on Linux.
   windows:
-    runs-on: windows-latest
+    runs-on: windows-2025
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
+from ..console import say
 from ..errors import TrainingError, summary
 from ..options.trial import POCKET
 
@@ -157,4 +158,12 @@ class Repository:
         return names
 
     def weight_files(self, subfolder: str, *, fp16_will_do: bool = False) -> list[Path]:
-        return [self.fetch(name) for name in self.weight_names(subfolder, fp16_will_do=fp16_will_do)]
+        names = self.weight_names(subfolder, fp16_will_do=fp16_will_do)
+        half = self._names_of(subfolder, "fp16")
+        is_large_download = subfolder == "unet" and not all(map(self._on_disk, names))
+        if is_large_download and half and names != half:
+            say(
+                "Downloading the UNet's full-precision file, which is twice the size of its fp16 one. With "
+                "--variant fp16, a run takes the smaller files and starts from their rounded weights."
+            )
+        return [self.fetch(name) for name in names]

@@ -19,6 +19,7 @@ from .. import ranks
 from ..errors import TrainingError
 from ..private import torch_private
 
+FIRST_TORCH_FOR_MPS = "2.13"  # torch's version compares with text as a version.
 MIB = 1 << 20
 LIBRARY_BYTES = 256 * MIB  # What a device's libraries take when they are first used.
 # Parameters of glibc's mallopt.
@@ -43,6 +44,11 @@ def resolve_device(requested: str | torch.device | None = None) -> torch.device:
         raise TrainingError(f"device {device} is not available; this machine has: {', '.join(present)}")
     if device.type == "mps" and ranks.from_launcher("WORLD_SIZE", 1) > 1:
         raise TrainingError("several processes cannot share the mps device; launch with --num_processes 1")
+    if device.type == "mps" and torch.__version__ < FIRST_TORCH_FOR_MPS:
+        raise TrainingError(
+            f"on mps, torch {torch.__version__} gets causal attention wrong in half precision, and with it every "
+            f'caption. Upgrade it: pip install "torch>={FIRST_TORCH_FOR_MPS}"'
+        )
     return device
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 FIRST_DRIVER = {12: 525, 13: 580}  # For each major version of CUDA.
+FIRST_BLACKWELL_DRIVER = 570
+LAST_TORCH_FOR_CU128 = "2.11.0"
 
 
 class Card(NamedTuple):
@@ -15,12 +17,21 @@ class Card(NamedTuple):
     capability: float | None = None
 
     @property
-    def torch_index(self) -> str:
-        """The pip index with torch for this card. CUDA 13 lacks the cards before Turing, and 12.6 lacks Blackwell."""
+    def torch_build(self) -> str:
+        """The build of torch for this card. CUDA 13 lacks the cards before Turing, and 12.6 lacks Blackwell."""
         capability = self.capability or 7.5
         driver = self.driver or FIRST_DRIVER[13]
-        is_legacy = capability < 7.5 or (driver < FIRST_DRIVER[13] and capability < 10)
-        return f"https://download.pytorch.org/whl/{'cu126' if is_legacy else 'cu130'}"
+        if capability >= 10:
+            return "cu128" if FIRST_BLACKWELL_DRIVER <= driver < FIRST_DRIVER[13] else "cu130"
+        return "cu126" if capability < 7.5 or driver < FIRST_DRIVER[13] else "cu130"
+
+    @property
+    def torch_index(self) -> str:
+        return f"https://download.pytorch.org/whl/{self.torch_build}"
+
+    def torch_version(self, wanted: str) -> str:
+        """`wanted`, unless this card's build ended before it."""
+        return LAST_TORCH_FOR_CU128 if self.torch_build == "cu128" else wanted
 
 
 def _ask_driver(fields: str) -> list[str]:
