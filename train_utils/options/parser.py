@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import os
 import re
-import sys
 import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import tomli_w
 from ..console import listed, say
 from ..errors import TrainingError
 from ..files import read_text
+from ..kernel import command_line
 from . import trial
 from .diffusers_flags import abbreviated_by
 from .kohya_flags import pointer_to_translator
@@ -303,7 +303,7 @@ def parse_options(
 ) -> Options:
     """Read `cls` from the command line. `defaults` sees what the user gave and may fill in more, as the demos do."""
     specs = specs_of(cls)
-    flags, configs = _read_command(sys.argv[1:] if argv is None else argv, specs, description)
+    flags, configs = _read_command(command_line() if argv is None else argv, specs, description)
     stored = configs.values
     if stored and trial.is_trial(stored, flags):
         stored = trial.shrunk(stored, flags, specs)

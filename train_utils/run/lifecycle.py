@@ -6,13 +6,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from accelerate import Accelerator
 
-from .. import ranks
+from .. import kernel, ranks
 from ..checks.options import check_new_run, check_options, check_output_dir, check_paths
 from ..console import counted, progress, say, shell_command
 from ..errors import NotFinite, Stopped, TrainingError, require
@@ -83,6 +84,7 @@ class Run:
 
         self.accelerator = _start_accelerator(opts)
         self.device: torch.device = self.accelerator.device
+        kernel.release_failed_runs(partial(devices.release_memory, self.device))
         self.precision = _precision_for(opts, self.device)
         devices.configure_allocator(self.device)
         if ranks.count() > 1:
@@ -254,6 +256,8 @@ class Run:
         if ranks.count() > 1:
             return "Continue by adding --resume_from_checkpoint latest to your command."
         words = ["--config", str(self.output_dir / CONFIG_FILE), "--resume_from_checkpoint", "latest"]
+        if kernel.is_running():
+            return "\n  ".join(["Continue with:", *kernel.code_to_run(type(self.opts), words)])
         return f"Continue with:\n  {shell_command(['python', sys.argv[0], *words])}"
 
     def log(self, step: int, result: StepResult | None = None, **values: Any) -> None:
