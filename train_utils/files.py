@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 
+import psutil
 import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
 from PIL import Image, PngImagePlugin
@@ -70,11 +71,27 @@ def rename(path: Path, target: Path, tries: int | None = None) -> Path:
     return target
 
 
+def _is_on_google_drive(path: Path) -> bool:
+    """Whether it lies in Colab's mount of Drive."""
+    if platform.system() != "Linux":
+        return False
+    mounts = psutil.disk_partitions(all=True)
+    return any(lies_in(path, mount.mountpoint) for mount in mounts if mount.fstype == "fuse.drive")
+
+
+def _empty_files_in(folder: Path) -> None:
+    for file in folder.rglob("*"):
+        if file.is_file() and not file.is_symlink():
+            os.truncate(file, 0)
+
+
 def remove(path: Path, tries: int | None = None) -> None:
     """Delete a file or folder, if it exists. `tries` cuts the wait for a folder that is in use."""
     if path.is_dir() and not path.is_symlink():
         # Never half-deleted under its own name.
         doomed = rename(path, path.with_name(f"{PARTIAL}{uuid.uuid4().hex}"), tries)
+        if _is_on_google_drive(doomed):  # Its trash counts against the quota, which old checkpoints would fill.
+            _empty_files_in(doomed)
         _with_retries(lambda: shutil.rmtree(doomed))
     else:
         _with_retries(lambda: path.unlink(missing_ok=True))
