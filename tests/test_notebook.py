@@ -112,6 +112,20 @@ def test_a_wrong_setting_or_order_is_named_and_writes_nothing(action, message):
     assert list(Path().iterdir()) == []
 
 
+@only_linux
+@pytest.mark.quick
+def test_a_runtime_without_a_gpu_is_told_at_once_and_does_not_train_sdxl(started, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    made = with_captions(project(model="someone/sdxl"))
+    assert "has no GPU" in capsys.readouterr().out
+    with pytest.raises(CellError, match="has no GPU"):
+        made.train()
+    Path("nvidia-smi").touch(0o755)
+    made.train()
+    assert len(started) == 1
+
+
 @pytest.mark.quick
 def test_other_settings_cannot_resume_an_earlier_lora(started):
     made = with_captions(project())

@@ -8,12 +8,16 @@ from urllib.parse import quote
 
 from .commands import CellError
 
-FRAME_STYLE = "width: 100%; height: 720px; border: 1px solid #8886; background: Canvas"
+FRAME_STYLE = "width: 100%; height: 900px; border: 1px solid #8886; background: Canvas"
+
+
+def is_kaggle() -> bool:
+    return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
 def is_colab() -> bool:
     """Kaggle's image is made from Colab's, so it has that module too, where it does not work."""
-    return "google.colab" in sys.modules and "KAGGLE_KERNEL_RUN_TYPE" not in os.environ
+    return "google.colab" in sys.modules and not is_kaggle()
 
 
 def _show(markup: str) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -18,6 +19,7 @@ STORAGE_FLAGS = (
     *("--save_precision", "fp16"),
     *("--report_to", "none"),
 )
+NO_GPU = "This runtime has no GPU, and SDXL would take days. Choose a T4, as the top of the notebook says."
 
 
 def _words(setting: str, flags: Sequence[object]) -> list[str]:
@@ -46,6 +48,12 @@ class Project:
         self._settings = {"RECIPE": recipe, "TRIGGER": trigger, "PHOTOS": photos, "MODEL": model}
         self._settings_file = self.folder / "settings.json"
         self._check_is_the_same_lora()
+        if self._lacks_gpu():  # No error yet, since the report and the file can be had without one.
+            print(NO_GPU)
+
+    def _lacks_gpu(self) -> bool:
+        is_hosted = browser.is_colab() or browser.is_kaggle()
+        return is_hosted and self.model != "pocket" and not shutil.which("nvidia-smi")
 
     def _check_is_the_same_lora(self) -> None:
         """With other photos under an old name, the old run would be resumed, and its file handed over as the new."""
@@ -98,6 +106,8 @@ class Project:
         extra = _words("TRAINING_FLAGS", flags)
         if not self.dataset.exists():
             raise CellError("There are no captions yet; run the cell that makes them.")
+        if self._lacks_gpu():
+            raise CellError(NO_GPU)
         partial = self._settings_file.with_name(".partial-settings")
         partial.write_text(json.dumps(self._settings), "utf-8")
         partial.replace(self._settings_file)
