@@ -70,11 +70,7 @@ def test_mark_static_address():
     assert get_static_address_type(tensor) == "unguarded"
 
 
-@pytest.mark.parametrize("has_foreach", [True, False])
-def test_one_call_for_many_tensors(has_foreach, monkeypatch):
-    if not has_foreach:
-        for name in ("norm", "mul_", "lerp_", "copy_"):
-            monkeypatch.delattr(torch, f"_foreach_{name}")
+def test_one_call_for_many_tensors():
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])]
     assert torch_private.norms([torch.full((4,), 6e4).half()])[0] == 12e4
     torch_private.multiply_(tensors, 2)

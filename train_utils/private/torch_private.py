@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .versions import relying_on
+
 
 class OperatorWatcher(TorchDispatchMode):
     """Inside it, `on_new_tensor` sees every result of an operator that is not one of its inputs, or a view of one."""
@@ -30,8 +32,6 @@ class OperatorWatcher(TorchDispatchMode):
                 if type(value) is Tensor and value.layout == torch.strided:  # Others have no storage of their own.
                     self.on_new_tensor(value)
         return result
-
-from .versions import relying_on
 
 
 def set_allocator(settings: str) -> None:
@@ -56,38 +56,23 @@ def mark_static_address(tensor: Tensor) -> None:
 
 @relying_on("torch")
 def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In fp32. This and the next three take one call for all tensors, or one each in a torch without that."""
-    if hasattr(torch, "_foreach_norm"):
-        return torch._foreach_norm(list(tensors), dtype=torch.float32)
-    return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
+    """In fp32. This and the next three take one call for all tensors."""
+    return torch._foreach_norm(list(tensors), dtype=torch.float32)
 
 
 @relying_on("torch")
 def multiply_(tensors: Sequence[Tensor], factor: float | list[float]) -> None:
-    if hasattr(torch, "_foreach_mul_"):
-        torch._foreach_mul_(list(tensors), factor)
-        return
-    factors = factor if isinstance(factor, list) else [factor] * len(tensors)
-    for tensor, each in zip(tensors, factors, strict=True):
-        tensor.mul_(each)
+    torch._foreach_mul_(list(tensors), factor)
 
 
 @relying_on("torch")
 def copy_(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(list(tensors), list(sources))
-        return
-    for tensor, source in zip(tensors, sources, strict=True):
-        tensor.copy_(source)
+    torch._foreach_copy_(list(tensors), list(sources))
 
 
 @relying_on("torch")
 def lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> None:
-    if hasattr(torch, "_foreach_lerp_"):
-        torch._foreach_lerp_(list(tensors), list(ends), weight)
-        return
-    for tensor, end in zip(tensors, ends, strict=True):
-        tensor.lerp_(end, weight)
+    torch._foreach_lerp_(list(tensors), list(ends), weight)
 
 
 @relying_on("torch")
