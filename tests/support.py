@@ -391,3 +391,14 @@ def make_tagged_dataset():
         (folder / f"p{index}.txt").write_text(r"saber \(fate\), wow!, " + "a red circle, " * 10 * index)
     shutil.copytree(POCKET_MODEL, "model")
     return folder
+
+
+@contextlib.contextmanager
+def attention_kernels():
+    """Yields a set that afterwards holds the attention backends whose kernels ran inside, by torch's profiler."""
+    kernels = set()
+    with torch.autograd.profiler.profile(use_kineto=True) as profile:
+        yield kernels
+    names = {event.name() for event in profile.kineto_results.events()}
+    names = {name for name in names if name.startswith("aten::_scaled_dot_product")}
+    kernels.update(backend for backend in ("flash", "efficient", "cudnn", "math") if backend in " ".join(names))

@@ -3,7 +3,13 @@
 import importlib
 from types import ModuleType
 
-ALLOCATION_FAILURES = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
+ALLOCATION_FAILURES = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "_STATUS_ALLOC_FAILED",
+    "unable to find an engine",  # cuDNN's convolutions, when no algorithm has room for its workspace.
+)
 
 
 class TrainingError(Exception):

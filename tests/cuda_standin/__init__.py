@@ -40,6 +40,11 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     import torch
 
     attn_mask = standin.check_attention(query, key, value, attn_mask)
+    if not torch.backends.cuda.flash_sdp_enabled():  # Its one kernel stands for flash attention.
+        if not torch.backends.cuda.math_sdp_enabled():
+            raise RuntimeError("No available kernel. Aborting execution.")
+        math = torch.ops.aten._scaled_dot_product_attention_math
+        return math(query, key, value, attn_mask, dropout_p, is_causal, None, scale=scale)[0]
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     query, key, value = (part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value))
     return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]

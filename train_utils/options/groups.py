@@ -293,6 +293,9 @@ class SpeedOptions:
     no_fusion: bool = option(False, "Run the stock transformer blocks of diffusers and peft.")
     compile: bool = option(False, "Compile the transformer blocks with torch.compile.")
     cuda_graphs: bool = option(False, "With --compile, replay the blocks as CUDA graphs. Experimental.")
+    attention_backend: Literal["auto", "flash", "efficient", "cudnn", "math"] = option(
+        "auto", "torch's kernel for all attention that it can do. The doctor's report says which is fastest."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

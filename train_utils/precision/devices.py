@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from .. import ranks
-from ..errors import TrainingError
+from ..console import say
+from ..errors import TrainingError, is_out_of_memory, summary
 from ..private import torch_private
 
 FIRST_TORCH_FOR_MPS = "2.13"  # torch's version compares with text as a version.
@@ -115,6 +116,19 @@ def _has_windows_driver() -> bool:
     return platform.system() == "Windows" or "microsoft" in platform.release().lower()  # The second is WSL.
 
 
+def _try_expandable_segments(device: torch.device) -> None:
+    """Turn them on, since buckets fragment fixed segments, unless the driver refuses the first one, as a vGPU's may."""
+    torch_private.set_allocator("expandable_segments:True")
+    try:
+        torch.empty(2 * MIB, dtype=torch.uint8, device=device)  # Too large for a segment that small tensors have left.
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        torch_private.set_allocator("expandable_segments:False")
+        say(f"This GPU has no expandable segments ({summary(error)}), so fixed ones are used.")
+    torch.cuda.empty_cache()
+
+
 def configure_allocator(device: torch.device) -> None:
     """Set up CUDA's allocator. Call it before the first tensor reaches the device."""
     if device.type != "cuda":
@@ -126,7 +140,7 @@ def configure_allocator(device: torch.device) -> None:
         share = max(0, memory_available(device) - LIBRARY_BYTES) / total
         torch.cuda.set_per_process_memory_fraction(min(1.0, share), device.index)
     elif not any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")):
-        torch_private.set_allocator("expandable_segments:True")  # Buckets fragment fixed segments.
+        _try_expandable_segments(device)
 
 
 def reserve(device: torch.device, sizes: Iterable[int]) -> None:
@@ -209,13 +223,16 @@ def allow_tf32(device: torch.device) -> bool:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Stop cuDNN from rounding fp32 convolutions to TF32, which differs from a CPU by more than fp32's rounding."""
-    before = torch.backends.cudnn.allow_tf32
+    """Stop fp32 convolutions and products from rounding to TF32, which is as coarse as fp16."""
+    in_convolutions = torch.backends.cudnn.allow_tf32
+    in_products = torch.get_float32_matmul_precision()
     torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
     try:
         yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        torch.backends.cudnn.allow_tf32 = in_convolutions
+        torch.set_float32_matmul_precision(in_products)
 
 
 def has_cuda_graphs(device: torch.device) -> bool:

@@ -21,6 +21,7 @@ from ..memory.budget import MemoryBudget
 from ..models.judges import Judges
 from ..options import TrainOptions
 from ..precision import devices
+from ..precision.attention_backends import use_backend
 from ..precision.manager import AutocastManager
 from ..precision.unused_gpu import check_gpu_is_used
 from ..randomness import seed_at
@@ -91,6 +92,7 @@ class Run:
             say(f"{ranks.count()} processes, {ranks.engine_name()}")
         check_options(opts, self.precision)
         check_output_dir(opts, self.output_dir)
+        use_backend(opts.attention_backend, self.device, self.precision.compute_dtype)
 
         self.memory = MemoryBudget(opts, self.precision)
         self.memory.prepare_for_loading()

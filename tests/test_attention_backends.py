@@ -1,0 +1,110 @@
+"""`--attention_backend`, judged by the kernels that really ran."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+
+from train_utils import TrainingError
+from train_utils.models import BaseModel
+from train_utils.precision import attention_backends
+from train_utils.precision.attention_backends import use_backend
+
+from .support import ROOT, SCRIPTS, attention_kernels, metrics, python, succeeded, train
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _automatic_afterwards():
+    yield
+    use_backend("auto", CPU, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("lora", "--train_text_encoder --gradient_checkpointing"),
+        ("lora", "--train_text_encoder --gradient_checkpointing --no_fusion"),
+        *(pytest.param(name, "", marks=pytest.mark.slow) for name in SCRIPTS if name != "lora"),
+    ],
+)
+def test_the_backend_holds_in_encoding_training_recomputing_and_validation(name, flags, data):
+    flags += " --max_train_steps 1 --random_crop"  # The last makes the VAE encode, whatever is cached.
+    for backend in ("math", "flash"):
+        with attention_kernels() as kernels:
+            train(name, data, backend, f"{flags} --attention_backend {backend}", validate=True)
+        assert kernels == {backend}
+    assert metrics("math", "grad_norm") == pytest.approx(metrics("flash", "grad_norm"), rel=1e-4)
+
+
+def attend(**options):
+    query = torch.ones(1, 1, 8, 512)
+    return F.scaled_dot_product_attention(query, query, query, **options)
+
+
+def test_it_holds_on_another_thread_until_the_next_run_chooses():
+    """On CUDA, backward recomputes the checkpointed blocks on a thread of its own."""
+    seen = []
+
+    def record():
+        with attention_kernels() as kernels:
+            attend()
+        seen.append(kernels)
+
+    for backend in ("math", "auto"):
+        use_backend(backend, CPU, torch.float32)
+        thread = threading.Thread(target=record)
+        thread.start()
+        thread.join()
+    assert seen == [{"math"}, {"flash"}]
+
+
+def test_what_the_backend_cannot_do_goes_to_the_next_best(monkeypatch):
+    use_backend("flash", CPU, torch.float32)
+    with attention_kernels() as kernels:
+        attend(dropout_p=0.5)  # The CPU's flash kernel has no dropout.
+    assert kernels == {"math"}
+
+    monkeypatch.setattr(attention_backends, "is_available", lambda *_: True)
+    use_backend("cudnn", CPU, torch.float32)  # As for the VAE on a card: the chosen one can do none of it.
+    with attention_kernels() as kernels:
+        assert torch.equal(attend(), torch.ones(1, 1, 8, 512))
+    assert kernels == {"flash"}
+    order = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH)
+    assert torch._C._get_sdp_priority_order()[:4] == list(map(int, order))  # What CUDA goes by.
+
+
+@pytest.mark.parametrize("backend", ["efficient", "cudnn"])
+def test_a_backend_that_the_device_lacks_stops_before_the_model_is_opened(backend, data, monkeypatch):
+    monkeypatch.delattr(BaseModel, "for_run")
+    with pytest.raises(TrainingError, match=f"{backend} is not available on cpu in bf16; use one of: auto, flash, math$"):
+        train("lora", data, "out", f"--attention_backend {backend} --mixed_precision bf16")
+    assert not Path("out").exists()
+
+
+COMPILED = """
+import torch, torch._inductor.config
+from tests.support import attention_kernels, both_passes
+from tests.test_fast_paths import POCKET, lora_unet, replace, sped_up
+from train_utils.precision.attention_backends import use_backend
+
+torch._inductor.config.cpp.vec_isa_ok = True
+use_backend({backend!r}, torch.device("cpu"), torch.float32)
+unet, report = sped_up(lora_unet(size=replace(POCKET, unet_widths=(32, 64, 64), unet_heads=(2, 2, 2))), True, compile=True)
+assert "all compiled" in report
+both_passes(unet)
+with attention_kernels() as kernels:
+    both_passes(unet)
+print("flash" in kernels)
+"""
+
+
+@pytest.mark.slow
+def test_compiled_blocks_take_the_backend_and_not_the_cached_code_of_another():
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve()), "PYTHONPATH": str(ROOT)}
+    for backend, has_flash in (("auto", "True"), ("math", "False")):
+        assert succeeded(python("-c", COMPILED.format(backend=backend), env=env)).stdout.split()[-1] == has_flash
