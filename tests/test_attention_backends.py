@@ -81,7 +81,9 @@ def test_what_the_backend_cannot_do_goes_to_the_next_best(monkeypatch):
 @pytest.mark.parametrize("backend", ["efficient", "cudnn"])
 def test_a_backend_that_the_device_lacks_stops_before_the_model_is_opened(backend, data, monkeypatch):
     monkeypatch.delattr(BaseModel, "for_run")
-    with pytest.raises(TrainingError, match=f"{backend} is not available on cpu in bf16; use one of: auto, flash, math$"):
+    with pytest.raises(
+        TrainingError, match=f"{backend} is not available on cpu in bf16; use one of: auto, flash, math$"
+    ):
         train("lora", data, "out", f"--attention_backend {backend} --mixed_precision bf16")
     assert not Path("out").exists()
 
@@ -94,7 +96,8 @@ from train_utils.precision.attention_backends import use_backend
 
 torch._inductor.config.cpp.vec_isa_ok = True
 use_backend({backend!r}, torch.device("cpu"), torch.float32)
-unet, report = sped_up(lora_unet(size=replace(POCKET, unet_widths=(32, 64, 64), unet_heads=(2, 2, 2))), True, compile=True)
+one_width = replace(POCKET, unet_widths=(32, 64, 64), unet_heads=(2, 2, 2))
+unet, report = sped_up(lora_unet(size=one_width), checkpointed=True, compile=True)
 assert "all compiled" in report
 both_passes(unet)
 with attention_kernels() as kernels:

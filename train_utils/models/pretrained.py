@@ -31,7 +31,7 @@ from ..options.specs import with_values
 from ..precision.devices import release_host_memory, reserve
 from ..precision.manager import DTYPES, AutocastManager
 from ..speed import quantization
-from ..speed.stacks import joint_weight_of
+from ..speed.blocks import joint_weight_of
 from .file_hashes import FileHashes
 from .latents import use_tiles
 from .locate import POCKET, Repository

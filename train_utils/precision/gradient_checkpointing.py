@@ -62,12 +62,16 @@ class Checkpointing:
             block.forward = partial(self.run, block, forward_of(block))
             self.self_served.add(block)
 
-    def run(self, block: nn.Module, forward: Forward, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    def run(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
         if block not in self.chosen or not torch.is_grad_enabled():
-            return forward(hidden, *args, **kwargs)
+            return forward(*args, **kwargs)
+        if not args:  # The block's input came by name, and checkpointing takes it by position.
+            name = next(iter(kwargs))
+            hidden = kwargs.pop(name)
+            return self.run(block, lambda x: forward(**{name: x}, **kwargs), hidden)
         if self._watch:
-            forward = self._watch(block, forward, hidden)
-        return checkpointed(forward, hidden, *args, **kwargs)
+            forward = self._watch(block, forward, args[0])
+        return checkpointed(forward, *args, **kwargs)
 
     @contextmanager
     def watching_all(self, watch: Watch) -> Iterator[None]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..precision.modules import is_original
 from .quantization import frozen_conv2d
-from .stock_layers import is_original
 
 STOCK_CONVOLUTION = nn.Conv2d.forward
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import CLIPTextConfig
 from transformers.activations import GELUActivation, QuickGELUActivation
 from transformers.models.clip.modeling_clip import CLIPMLP, CLIPAttention, CLIPEncoder, CLIPEncoderLayer
 
@@ -53,6 +54,7 @@ class TextFusion(Fusion):
     )
     watched = ("p", "eps", "scale", "dropout", "head_dim", "gradient_checkpointing")
     function = staticmethod(layer_forward)
+    is_wired_as_known = staticmethod(_is_stock_layer)
 
     @staticmethod
     def blocks_of(model: Any) -> list[Any]:
@@ -60,6 +62,10 @@ class TextFusion(Fusion):
         if is_text and all(_is_stock_layer(layer) for layer in model.layers):
             return list(model.layers)
         return []
+
+    @staticmethod
+    def new_block() -> nn.Module:
+        return CLIPEncoderLayer(CLIPTextConfig(hidden_size=8, intermediate_size=8, num_attention_heads=1))
 
     @staticmethod
     def layer_groups(block: Any) -> list[list[Any]]:

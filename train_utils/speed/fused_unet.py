@@ -1,7 +1,7 @@
 """The UNet's 70 transformer blocks, fused. They all read the same text, so their keys and values come together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..precision.attention import attend
 from ..precision.devices import longest_reduction
+from .blocks import call_block, transformer_blocks, trial_inputs
 from .fusion import Fusion, merge_heads, split_qkv
 from .projection import Geglu, Norm, Projection
 from .stacks import AdapterStack, join
@@ -65,6 +66,8 @@ def _is_stock_attention(attention: Any) -> bool:
 
 
 def _is_stock_block(block: Any) -> bool:
+    if not isinstance(block, BasicTransformerBlock):
+        return False
     if block.norm_type != "layer_norm" or block.attn2 is None or block.only_cross_attention or block.pos_embed:
         return False
     if type(block.ff) is not FeedForward or {type(block.attn1), type(block.attn2)} != {Attention}:
@@ -95,6 +98,9 @@ class UNetFusion(Fusion):
     )
     watched = ("gelu", "processor", "p", "eps", "heads", "pos_embed", *ATTENTION_SETTINGS)
     function = staticmethod(block_forward)
+    is_wired_as_known = staticmethod(_is_stock_block)
+    trial_inputs = staticmethod(trial_inputs)
+    call = staticmethod(call_block)
 
     def __init__(self, blocks: Sequence[Any]) -> None:
         super().__init__(blocks)
@@ -122,8 +128,12 @@ class UNetFusion(Fusion):
     def blocks_of(model: Any) -> list[Any]:
         if not isinstance(model, UNet2DConditionModel) or model.encoder_hid_proj or model.is_gradient_checkpointing:
             return []
-        blocks = [module for module in model.modules() if isinstance(module, BasicTransformerBlock)]
+        blocks = transformer_blocks(model)
         return blocks if all(map(_is_stock_block, blocks)) else []
+
+    @staticmethod
+    def new_block() -> nn.Module:
+        return BasicTransformerBlock(dim=8, num_attention_heads=1, attention_head_dim=8, cross_attention_dim=8)
 
     @staticmethod
     def layer_groups(block: Any) -> list[list[Any]]:
@@ -143,14 +153,6 @@ class UNetFusion(Fusion):
     @staticmethod
     def norms_of(block: Any) -> list[Any]:
         return [block.norm1, block.norm2, block.norm3]
-
-    @staticmethod
-    def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[Tensor]:
-        return [random(batch, 35, block.dim), random(batch, 77, block.attn2.cross_attention_dim)]
-
-    @staticmethod
-    def call(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:
-        return block(hidden, encoder_hidden_states=context)
 
     def context_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         extras = ("attention_mask", "encoder_attention_mask", "cross_attention_kwargs")

@@ -11,14 +11,16 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
 
-from ..console import say
+from ..console import say, warn
+from ..errors import is_out_of_memory, summary
 from ..precision.gradient_checkpointing import Checkpointing
-from ..precision.modules import forward_of
+from ..precision.modules import forward_of, is_original
 from .projection import Norm, Projection
 from .stacks import AdapterStack, join
-from .stock_layers import Method, Watch, adapter_kind, can_join, has_stock_modules, is_frozen_norm, is_original
+from .stock_layers import Method, Watch, adapter_kind, can_join, has_stock_modules, is_frozen_norm
 
 
 def split_qkv(qkv: Tensor, batch: int, tokens: int, heads: int) -> list[Tensor]:
@@ -34,7 +36,8 @@ def merge_heads(attended: Tensor, shape: torch.Size) -> Tensor:
 class Fusion(ABC):
     """Replaces the forward pass of a model's blocks by `function`.
 
-    Once installed, a forward pass still takes the stock path if a block was hooked, moved or replaced.
+    Once installed, a forward pass still takes the stock path if a block was hooked, moved or replaced, or if it is
+    called in another way than `call` does.
     """
 
     title: ClassVar[str]
@@ -65,12 +68,23 @@ class Fusion(ABC):
             self.stacks.append((places, AdapterStack(frozen, layers, kind, on_diagonal=True)))
 
         self.pending: dict[int, tuple[Any, ...]] = {}  # The arguments of the blocks that this pass has yet to run.
+        self.context: Tensor | None = None  # What those arguments were made from.
         self.has_fallen_back = False
 
     @staticmethod
     @abstractmethod
     def blocks_of(model: Any) -> list[Any]:
         """Return the model's blocks, or none unless it is of this fusion's kind and wired as its library wires it."""
+
+    @staticmethod
+    @abstractmethod
+    def is_wired_as_known(block: Any) -> bool:
+        """Whether the block has the parts and settings that `function` computes."""
+
+    @staticmethod
+    @abstractmethod
+    def new_block() -> nn.Module:
+        """Build a small block with SDXL's settings."""
 
     @staticmethod
     @abstractmethod
@@ -105,10 +119,22 @@ class Fusion(ABC):
         blocks = cls.blocks_of(model)
         if not blocks:  # As for nearly every module that is asked about.
             return []
-        is_patched = not all(is_original(kind, name) for kind, name in cls.methods)
-        if is_patched or not all(cls.is_fusable(block) for block in blocks):
+        if cls._is_patched() or not all(cls.is_fusable(block) for block in blocks):
             return []
         return blocks
+
+    @classmethod
+    def _is_patched(cls) -> bool:
+        return not all(is_original(kind, name) for kind, name in cls.methods)
+
+    @classmethod
+    def knows_the_libraries(cls) -> bool:
+        """Whether a new block with a LoRA could be fused. If not, the cause is in the libraries and not in a script."""
+        with torch.device("meta"):  # So that it draws no random numbers.
+            block = cls.new_block().requires_grad_(False)
+            layers = [name for name, module in block.named_modules() if isinstance(module, nn.Linear)]
+            inject_adapter_in_model(LoraConfig(target_modules=layers), block)
+        return not cls._is_patched() and cls.is_wired_as_known(block) and cls.is_fusable(block)
 
     @classmethod
     def is_fusable(cls, block: Any) -> bool:
@@ -135,6 +161,7 @@ class Fusion(ABC):
         return projections
 
     def install(self, model: nn.Module, checkpointing: Checkpointing) -> None:
+        """Until its last lines add the hooks, the blocks still compute the stock path."""
         self.checkpointing = checkpointing
         checkpointing.self_served.update(self.blocks)
         for index, block in enumerate(self.blocks):
@@ -155,27 +182,51 @@ class Fusion(ABC):
 
     def _before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Prepare every block's arguments for this forward pass, or none, so that it falls back to the stock blocks."""
+        try:
+            self._prepare(args, kwargs)
+        except Exception as error:  # A newer library may call its model in a way that the proof has not seen.
+            if is_out_of_memory(error):
+                raise
+            self._fall_back(warn, f"fused {self.title} fail ({summary(error)}), so the stock ones run")
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         context = self.context_of(args, kwargs)
         watch = self.watch
         if context is None or not watch.is_unchanged() or self._layout() != self.layout:
-            if not self.has_fallen_back:
-                say(f"One of the {self.title} was changed or given extra inputs, so the stock ones run unfused.")
-            self.has_fallen_back = True
+            message = f"One of the {self.title} was changed or given extra inputs, so the stock ones run unfused."
+            self._fall_back(say, message)
             return
         with torch.autocast(context.device.type, enabled=False):
             arguments = self.arguments(
                 context, has_adapters=watch.adapters_are_on(), with_dropout=watch.dropout_is_on()
             )
         self.pending = dict(enumerate(arguments))
+        self.context = context
+
+    def _fall_back(self, tell: Callable[[str], None], message: str) -> None:
+        """Run the rest of this pass unfused. Only the first time is told."""
+        self.pending.clear()
+        if not self.has_fallen_back:
+            tell(message)
+        self.has_fallen_back = True
 
     def _after(self, *_: Any) -> None:
         self.pending.clear()
+        self.context = None
 
-    def _block(self, index: int, stock: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _is_known_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a block gets its input first, and then nothing but the context and switches."""
+        others = (*args[1:], *kwargs.values())
+        return bool(args) and all(other is None or other is self.context or type(other) is bool for other in others)
+
+    def _block(self, index: int, stock: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         """Run one block, fused if this pass has prepared its arguments."""
+        if index in self.pending and not self._is_known_call(args, kwargs):
+            self._fall_back(warn, f"fused {self.title} do not know the inputs that they get, so the stock ones run")
+        function = stock
         if index in self.pending:
             function = self.function
-            args = self.pending.pop(index)  # Taken now, so that recomputing in backward sees this pass's tensors.
-        else:
-            function = partial(stock, **kwargs)
-        return self.checkpointing.run(self.blocks[index], function, hidden, *args)
+            # Taken now, so that recomputing in backward sees this pass's tensors.
+            args = (args[0], *self.pending.pop(index))
+            kwargs = {}
+        return self.checkpointing.run(self.blocks[index], function, *args, **kwargs)

@@ -1,22 +1,54 @@
-"""Before a fast path is used, it must give a stock block's output and gradients on this very device."""
+"""Before a fast path is used, it must give a stock block's output and gradients on this very device.
+
+Both paths round, and where attention is sharp, rounding grows. So each is compared with the stock block in fp32.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..console import warn
-from ..errors import is_out_of_memory, summary
+from ..precision.devices import without_tf32
 from ..precision.modules import evaluation_mode
+from .quantization import QuantizedConv2d, QuantizedLinear
 
 Path = Callable[..., Tensor]
+Autocast = Callable[[], AbstractContextManager[Any]]
 
 # Relative, for each tensor: several times what rounding gives. fp32 leaves room for TF32.
 TOLERANCE = defaultdict(lambda: 1e-2, {torch.float16: 3e-2, torch.bfloat16: 0.15})
+STOCK_ERRORS = 3  # A fast path may also be off by this many times the stock path's own error,
+MOST_ERROR = 0.5  # but never so far that a missing gradient would pass.
+
+
+@contextmanager
+def _in_fp32(block: nn.Module, device: torch.device) -> Iterator[None]:
+    """Make the block compute in fp32 inside the context, with the values that its weights have now."""
+    halves = {p: p.data for p in block.parameters() if p.dtype in (torch.float16, torch.bfloat16)}
+    quantized = [module for module in block.modules() if isinstance(module, QuantizedLinear | QuantizedConv2d)]
+    compute_dtypes = {layer: layer.compute_dtype for layer in quantized}
+    try:
+        for parameter, half in halves.items():
+            parameter.data = half.float()
+        for layer in quantized:
+            layer.compute_dtype = torch.float32
+        with torch.autocast(device.type, enabled=False), without_tf32():
+            yield
+    finally:
+        for parameter, half in halves.items():
+            parameter.data = half
+        for layer, dtype in compute_dtypes.items():
+            layer.compute_dtype = dtype
+
+
+def _errors(results: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
+    """Return each result's relative error."""
+    pairs = zip(results, exact, strict=True)
+    return torch.stack([(result - right).norm() / right.norm().clamp(min=1e-30) for result, right in pairs])
 
 
 class Proof:
@@ -25,7 +57,7 @@ class Proof:
     It uses no global random numbers and leaves no gradients, so a run is the same with and without it.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, autocast: Callable[[], AbstractContextManager[Any]]):
+    def __init__(self, device: torch.device, dtype: torch.dtype, autocast: Autocast) -> None:
         self.device = device
         self.dtype = dtype
         self.autocast = autocast
@@ -46,44 +78,35 @@ class Proof:
             for up, original in ups.items():
                 up.data = original
 
-    def _results(self, path: Path, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> list[Tensor]:
+    def _results(
+        self, path: Path, inputs: Sequence[Tensor], weights: Sequence[Tensor], autocast: Autocast
+    ) -> list[Tensor]:
         """Return the path's output, and the gradients of the inputs and weights."""
-        with self.autocast():
+        with autocast():
             output = path(*inputs)
         # Not the output's own square, of which a norm's gradient would be nothing but rounding.
         direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
         wanted = [tensor for tensor in (*inputs, *weights) if tensor.requires_grad]
         return [output.detach(), *torch.autograd.grad(output, wanted, direction, materialize_grads=True)]
 
-    def _agree(self, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int) -> bool:
+    def holds(self, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int = 1) -> bool:
+        """Whether `fast` comes about as near to fp32 as `stock` does, in each of `calls` calls."""
         weights = [p for name, p in block.named_parameters() if "lora_" in name]
         dropouts = [module for module in block.modules() if isinstance(module, nn.Dropout)]
         idle_dropouts = {dropout: dropout.training for dropout in dropouts if not dropout.p}
-        verdicts = []
         with torch.enable_grad(), evaluation_mode(block), self._as_if_trained(block):
             for dropout, mode in idle_dropouts.items():  # Or the compiler would make another graph for training.
                 dropout.train(mode)
-            stock_results = self._results(stock, inputs, weights)
+            with _in_fp32(block, self.device):
+                wide = torch.promote_types(self.dtype, torch.float32)
+                wide_inputs = [x.detach().to(wide).requires_grad_(x.requires_grad) for x in inputs]
+                exact = self._results(stock, wide_inputs, weights, nullcontext)
+            stock_errors = _errors(self._results(stock, inputs, weights, self.autocast), exact).nan_to_num(0)
+            allowed = (STOCK_ERRORS * stock_errors).clamp(TOLERANCE[self.dtype], MOST_ERROR)
+
+            verdicts = []
             for _ in range(calls):
                 if calls > 1:
                     torch.compiler.cudagraph_mark_step_begin()
-                for actual, expected in zip(self._results(fast, inputs, weights), stock_results, strict=True):
-                    actual = actual.float()
-                    expected = expected.float()
-                    verdicts.append((actual - expected).norm() <= TOLERANCE[self.dtype] * expected.norm())
+                verdicts.append(_errors(self._results(fast, inputs, weights, self.autocast), exact) <= allowed)
         return bool(torch.stack(verdicts).all())
-
-    def holds(
-        self, what: str, stock: Path, fast: Path, block: nn.Module, inputs: Sequence[Tensor], calls: int = 1
-    ) -> bool:
-        """Return whether the paths agree, and warn if not. A CUDA graph is replayed only from the third call on."""
-        try:
-            if self._agree(stock, fast, block, inputs, calls):
-                return True
-            problem = "give other results than the stock ones"
-        except Exception as error:  # Whatever a kernel or compiler raises here, the stock path may still work.
-            if is_out_of_memory(error):
-                raise
-            problem = f"fail ({summary(error)})"
-        warn(f"on this device, {what} {problem}, so they are not used")
-        return False

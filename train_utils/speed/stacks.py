@@ -1,6 +1,5 @@
 """From peft's many small modules to a few large tensors, once for each forward pass."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +9,6 @@ from torch import Tensor
 from ..precision.devices import release_host_memory
 from .projection import Projection
 from .stock_layers import AdapterKind, plain_layer
-
-
-def joint_weight_of(key: str) -> str:
-    """Name the kind of joint weight into which fusing moves the UNet's weight `key`. Empty if it stays."""
-    if re.search(r"attn1\.to_[qkv]\.weight$", key):
-        return "attn1"
-    if re.search(r"attn2\.to_[kv]\.weight$", key):
-        return "attn2"
-    return ""
 
 
 def _joined(parameters: Sequence[Tensor]) -> Tensor:

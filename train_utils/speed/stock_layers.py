@@ -1,7 +1,6 @@
 """Whether modules compute just what torch, peft and their own library wrote. Only such modules may run fused."""
 
 import copy
-import inspect
 from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import attrgetter
@@ -70,21 +69,6 @@ def adapter_kind(layer: Any) -> AdapterKind | None:
         input_dropout=getattr(layer.lora_dropout[name], "p", 0.0),
         inner_dropout=down_hooks[0] if down_hooks else InnerDropout(),
     )
-
-
-def is_original(kind: type, name: str) -> bool:
-    """Whether a class's method is unpatched.
-
-    It goes by where the code was written, so that a patch made before this module was imported counts too.
-    """
-    method = getattr(kind, name)
-    defined_in = getattr(method, "__globals__", {}).get("__name__")
-    if defined_in == "transformers.modeling_layers":  # transformers' wrapper for gradient checkpointing.
-        method = inspect.unwrap(method)
-    code = getattr(method, "__code__", None)
-    if code is None:
-        return False
-    return code.co_filename == inspect.getfile(kind) and code.co_qualname == f"{kind.__name__}.{name}"
 
 
 def _is_stock_lora(layer: Any) -> bool:
