@@ -146,9 +146,10 @@ def test_the_present_libraries_give_no_warning_whether_or_not_blocks_are_fused(f
 def test_the_scripts_import_and_train_without_the_classes_that_fusion_mirrors(data, reference):
     code = f"""
 import runpy, sys
-import diffusers.models.activations, peft.tuners.lora.dora, peft.tuners.lora.variants, transformers.activations
+import diffusers.models.attention, peft.tuners.lora.dora, peft.tuners.lora.variants, transformers.activations
+from diffusers.models.transformers import transformer_2d
 from diffusers import AutoencoderKL, ControlNetModel, T2IAdapter, UNet2DConditionModel
-del diffusers.models.activations.GEGLU, peft.tuners.lora.dora.DoraLinearLayer
+del diffusers.models.attention.BasicTransformerBlock, peft.tuners.lora.dora.DoraLinearLayer
 del transformers.activations.QuickGELUActivation
 import train_utils.doctor, train_utils.sample, train_utils.lora_tool
 sys.argv = {["script", *flags_for("lora", data, "out")]}
@@ -169,10 +170,10 @@ def fused_count(precision_name, sharpness, frozen_dtype=None):
         if re.search(r"to_[qk]\.base_layer\.weight", name):
             parameter.data *= sharpness
     precision = AutocastManager(precision_name, "cpu")
+    precision.prepare(unet)
     for name, module in unet.named_modules():
         if frozen_dtype and quantization.can_quantize(name, module) and "lora_" not in name:
             quantization.quantize(module, module.weight.data, frozen_dtype, precision.weight_dtype, precision.device)
-    precision.prepare(unet)
     before = copy.deepcopy(unet.state_dict())
     speedups = Speedups(unet, TrainOptions(), precision.autocast)
     torch.testing.assert_close(unet.state_dict(), before, rtol=0, atol=0)  # In their dtypes too.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .. import ranks
 from ..errors import TrainingError
 from ..formats.checkpoint import Shard
-from ..precision.gradient_checkpointing import BLOCK_TYPES
+from ..precision.gradient_checkpointing import is_block
 from .engine import Engine
 
 
@@ -86,9 +86,10 @@ class DeepSpeedEngine(Engine):
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=False)
         self._fp32_weights = {name: p.detach() for name, p in self.module.named_parameters() if p.requires_grad}
         self._shapes = {name: tuple(weight.shape) for name, weight in self._fp32_weights.items()}
-        set_z3_leaf_modules(self.module, list(BLOCK_TYPES), raise_if_not_found=False)
+        block_types = {type(module) for module in self.module.modules() if is_block(module)}
+        set_z3_leaf_modules(self.module, list(block_types), raise_if_not_found=False)
         for block in self.module.modules():
-            is_trained = isinstance(block, BLOCK_TYPES) and any(weight.requires_grad for weight in block.parameters())
+            is_trained = is_block(block) and any(weight.requires_grad for weight in block.parameters())
             if is_trained and self.stage == 3:
                 block.register_forward_pre_hook(_with_gradient_for_input)
         engine, self.zero, _, _ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)

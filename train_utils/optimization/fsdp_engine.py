@@ -13,7 +13,7 @@ from torch.distributed.tensor import distribute_tensor
 from .. import ranks
 from ..errors import TrainingError
 from ..formats.checkpoint import Shard
-from ..precision.gradient_checkpointing import BLOCK_TYPES
+from ..precision.gradient_checkpointing import is_block
 from ..private import torch_private
 from .engine import Engine
 
@@ -31,7 +31,7 @@ class FsdpEngine(Engine):
         # On a CPU accelerate would silently use DDP, so shard with the same torch function that it calls on GPUs.
         names = {parameter: name for name, parameter in self.module.named_parameters()}
         mesh = init_device_mesh(self.device.type, (ranks.count(),))
-        blocks = [module for module in self.module.modules() if isinstance(module, BLOCK_TYPES)]
+        blocks = [module for module in self.module.modules() if is_block(module)]
         for block in blocks:
             fully_shard(block, mesh=mesh)
         fully_shard(self.module, mesh=mesh)

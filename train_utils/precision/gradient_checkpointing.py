@@ -6,16 +6,19 @@ from functools import partial
 from typing import Any
 
 import torch
-from diffusers.models.attention import BasicTransformerBlock
-from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from .modules import forward_of
 
-BLOCK_TYPES = (BasicTransformerBlock, ResnetBlock2D)  # Each is checkpointed, or exchanged between ranks, as one.
+BLOCK_CLASSES = {"BasicTransformerBlock", "ResnetBlock2D"}  # By name, since diffusers may move them.
 Forward = Callable[..., Tensor]
 Watch = Callable[[nn.Module, Forward, Tensor], Forward]  # Wraps a block's forward pass, knowing its input.
+
+
+def is_block(module: nn.Module) -> bool:
+    """Whether the module is checkpointed, or exchanged between ranks, as one."""
+    return any(kind.__name__ in BLOCK_CLASSES for kind in type(module).__mro__)
 
 
 def _replay_mps_randomness() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
@@ -49,7 +52,7 @@ class Checkpointing:
     """Which of a model's blocks use gradient checkpointing."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.names = {block: name for name, block in model.named_modules() if isinstance(block, BLOCK_TYPES)}
+        self.names = {block: name for name, block in model.named_modules() if is_block(block)}
         self.chosen: set[nn.Module] = set()
         self.self_served: set[nn.Module] = set()  # The blocks whose forward pass calls `run`.
         self._watch: Watch | None = None
