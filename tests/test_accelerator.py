@@ -300,3 +300,9 @@ def test_the_doctor_finds_a_planted_wrong_operator(operator, check, where):
         assert doctor(["--json", "report.json"]) == 1
     finding = next(each for each in json.loads(Path("report.json").read_text())["findings"] if each["check"] == check)
     assert finding["status"] == "WRONG" and where in finding["detail"]
+
+
+@only_mps
+def test_an_attention_backend_that_mps_would_ignore_is_refused(data):
+    with pytest.raises(TrainingError, match="flash is not available on mps in fp32; use one of: auto, math$"):
+        train("lora", data, "out", "--device mps --attention_backend flash")

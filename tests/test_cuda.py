@@ -2,7 +2,7 @@
 
 import json
 import platform
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,10 +16,11 @@ from train_utils.loading import loader
 from train_utils.models import BaseModel
 from train_utils.optimization.engine import Engine
 from train_utils.precision import devices
+from train_utils.precision.attention_backends import BACKENDS, is_available, use_backend
 from train_utils.speed import projection, quantization
 
 from . import cuda_standin
-from .support import METHODS, SCRIPTS, metrics, prior, script, train, with_third_step_inside
+from .support import METHODS, SCRIPTS, attention_kernels, metrics, prior, script, train, with_third_step_inside
 from .test_accelerator import STEPS_FOLLOW_GRADIENTS, Waits, assert_weights_changed_as_on_the_cpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no NVIDIA card here; see test_standin.py")
@@ -201,3 +202,44 @@ def test_the_allocator_stays_in_the_card_on_windows_and_expands_elsewhere(system
         patch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
         devices.configure_allocator(torch.device("cuda"))
     assert settings == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_attention_backend_runs_or_is_refused(backend, data, request):
+    card = torch.device("cuda")
+    request.addfinalizer(lambda: use_backend("auto", card, torch.float16))
+    flags = f"--device cuda --mixed_precision fp16 --gradient_checkpointing --attention_backend {backend}"
+    if not is_available(backend, card, torch.float16):
+        with pytest.raises(TrainingError, match=f"{backend} is not available on cuda in fp16; use one of: auto.* math"):
+            train("lora", data, "out", flags)
+        return
+    kernels = set()
+    with pytest.MonkeyPatch.context() as patch:
+
+        @contextmanager
+        def recording():
+            with attention_kernels() as seen:
+                yield
+            kernels.update(seen)
+
+        with_third_step_inside(recording(), patch)
+        train("lora", data, "out", flags, validate=True)  # The VAE decodes in fp32, which only some backends can.
+    assert backend in kernels
+
+
+def test_a_vgpu_that_refuses_expandable_segments_trains_with_fixed_ones(data, monkeypatch, capsys):
+    settings = []
+
+    class Driver(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if getattr(result, "is_cuda", False) and settings[-1:] == ["expandable_segments:True"]:
+                raise RuntimeError("CUDA driver error: operation not supported")
+            return result
+
+    monkeypatch.setattr(devices, "_has_windows_driver", lambda: False)
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
+    with Driver():
+        out = train("lora", data, "out", "--device cuda --max_train_steps 1")
+    assert settings == ["expandable_segments:True", "expandable_segments:False"] and metrics(out, "loss")[0] > 0
+    assert "no expandable segments (CUDA driver error: operation not supported)" in capsys.readouterr().out

@@ -212,3 +212,13 @@ def test_every_flag_that_is_advised_lets_the_run_resume(name, flags, data, monke
         capsys.readouterr()
         out = train(name, data, index, f"{flags} {cure} --resume_from_checkpoint out/checkpoint-2")
         assert metrics(out, "step") == [3] and "gradient checkpointing in 0 of" in capsys.readouterr().out
+
+
+def test_cudnns_lack_of_an_engine_counts_as_running_out(data, reference, monkeypatch, capsys):
+    def no_engine(*_):
+        raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    monkeypatch.setitem(globals(), "run_out", no_engine)
+    fail_loss(monkeypatch, [3], "backward")
+    assert_same_bits(train("lora", data, "out"), reference())
+    assert "ran out of memory; repeating it" in capsys.readouterr().err

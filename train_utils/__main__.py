@@ -13,7 +13,7 @@ COMMANDS = {
     "train_utils.sample": "Make images from a run or a file, and compare snapshots",
     "train_utils.lora_tool": "Inspect, convert, resize, combine, merge or extract an adapter",
     "train_utils.from_kohya": "Translate a kohya recipe, preset or LoRA header into a config",
-    "train_utils.doctor": "Check this machine and recommend flags",
+    "train_utils.doctor": "Check and time this machine, recommend flags, and write a report to paste",
     "train_utils.cache": "Show or prune the cache of encoded images and captions",
     "train_utils.testing": "Smoke-test a training script, such as your own copy",
 }

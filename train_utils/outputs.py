@@ -68,7 +68,14 @@ class Outputs:
     def after_step(self, step: int, result: StepResult) -> None:
         """Log the step, and validate and save when that is due. Call it last in each step."""
         held_out_loss = self.validation.held_out_loss(step)
-        self.run.log(step, result, held_out_loss=held_out_loss)
+        plan = self.export.updater.plan
+        self.run.log(
+            step,
+            result,
+            held_out_loss=held_out_loss,
+            planned_memory_gib=round(plan.estimate / 2**30, 3),
+            checkpointed_blocks=len(plan.checkpointed),
+        )
         self.checkpoints.save_if_due(step, held_out_loss)
         self.snapshots.save_if_due(step)
         self.validation.sample_if_due(step)

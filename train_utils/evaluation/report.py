@@ -31,7 +31,8 @@ CURVES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-NOT_CURVES = ("step", "seconds", "memory_gib", "loss_scale", "skipped")  # Any other metric gets a chart.
+OF_MEMORY = ("memory_gib", "peak_memory_gib", "planned_memory_gib", "checkpointed_blocks")
+NOT_CURVES = ("step", "seconds", "loss_scale", "skipped", *OF_MEMORY)  # Any other metric gets a chart.
 OWN_LIKENESS = "training_likeness"
 
 

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -180,6 +181,19 @@ def memory_in_use(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     return psutil.Process().memory_info().rss
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that `memory_in_use` has been. macOS keeps no such figure, so there it is the present one."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    status = Path("/proc/self/status")
+    if device.type == "cpu" and status.exists():  # Linux's getrusage would also count the parent process.
+        peak = re.search(rb"VmHWM:\s*(\d+) kB", status.read_bytes())
+        return int(peak[1]) * 1024 if peak else memory_in_use(device)
+    if device.type == "cpu" and psutil.WINDOWS:
+        return psutil.Process().memory_info().peak_wset  # type: ignore[attr-defined]
+    return memory_in_use(device)
 
 
 def cgroup_limits(root: Path = Path("/")) -> list[int]:

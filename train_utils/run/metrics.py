@@ -22,7 +22,7 @@ from ..console import say, warn
 from ..errors import summary
 from ..files import atomic
 from ..options.groups import LoggingOptions
-from ..precision.devices import memory_in_use
+from ..precision.devices import memory_in_use, peak_memory
 from .record import LOSSES_FILE
 from .sample_losses import SampleLosses
 
@@ -196,6 +196,7 @@ class Metrics:
             "grad_norm": result.grad_norm,
             "seconds": round(seconds, 4),
             "memory_gib": round(memory_in_use(self.device) / 2**30, 3),
+            "peak_memory_gib": round(peak_memory(self.device) / 2**30, 3),
             "loss_scale": result.loss_scale,
             "skipped": None if result.updated else True,
             **result.metrics,

@@ -16,8 +16,8 @@ def trial_inputs(block: Any, random: Callable[..., Tensor], batch: int) -> list[
     return [random(batch, 35, block.attn1.to_q.in_features), random(batch, 77, block.attn2.to_k.in_features)]
 
 
-def call_block(block: Callable[..., Tensor], hidden: Tensor, text: Tensor) -> Tensor:
-    return block(hidden, encoder_hidden_states=text)
+def call_block(block: Callable[..., Tensor], hidden: Tensor, context: Tensor) -> Tensor:
+    return block(hidden, encoder_hidden_states=context)
 
 
 def joint_weight_of(key: str) -> str:

@@ -35,12 +35,12 @@ def layer_forward(
         return x.view(batch, tokens, width)
 
 
-def _is_stock_layer(layer: Any) -> bool:
-    if (type(layer), type(layer.self_attn), type(layer.mlp)) != (CLIPEncoderLayer, CLIPAttention, CLIPMLP):
+def _is_stock_layer(block: Any) -> bool:
+    if (type(block), type(block.self_attn), type(block.mlp)) != (CLIPEncoderLayer, CLIPAttention, CLIPMLP):
         return False
-    attention = layer.self_attn
+    attention = block.self_attn
     is_plain = not attention.dropout and attention.scale == attention.head_dim**-0.5
-    return is_plain and type(layer.mlp.activation_fn) in ACTIVATIONS and not layer.gradient_checkpointing
+    return is_plain and type(block.mlp.activation_fn) in ACTIVATIONS and not block.gradient_checkpointing
 
 
 class TextFusion(Fusion):

@@ -15,7 +15,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
 class Finding:
     check: str
     status: Literal["ok", "WRONG", "avoided", "unavailable"]  # Avoided: wrong, but training here does not use it.
-    detail: str
+    detail: str  # If it is unavailable, another library's message, which may hold a path.
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

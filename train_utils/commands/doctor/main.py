@@ -1,129 +1,117 @@
-"""Compare this machine's device with an fp32 CPU reference, and recommend flags. Exits with 1 on a mismatch."""
+"""Compare this machine's device with an fp32 CPU reference, and recommend flags. Exits with 1 on a mismatch.
+
+With --report and a model, it also times training steps and attention backends, and names the fastest flags.
+"""
 
 import argparse
-import contextlib
-import io
 import json
-import platform
 from collections.abc import Sequence
-from dataclasses import asdict, replace
-from importlib.metadata import version
+from concurrent.futures import BrokenExecutor
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from ...console import say
-from ...errors import TrainingError, summary
-from ...files import write_text
+from ...errors import TrainingError
+from ...files import check_path, write_text
+from ...options.groups import SDXL
 from ...precision import devices
-from ...precision.manager import AutocastManager
 from ...precision.unused_gpu import check_gpu_is_used
-from .finding import Finding
-from .operators import check_operators
-from .training_step import Trace, compare, trace_step
+from .agreement import Agreement, check_agreement, conclusion
+from .contest import Contest, in_own_process
+from .job import Job
+from .machine import describe_machine
+from .report import TITLE, Report
 
-PACKAGES = ("torch", "diffusers", "transformers", "accelerate", "peft")
-MODES = {  # Precision, autocast, and the flags that select them.
-    "fp32": ("no", True, "--mixed_precision no"),
-    "fp16": ("fp16", True, "--mixed_precision fp16"),
-    "fp16 without autocast": ("fp16", False, "--mixed_precision fp16 --no_autocast"),
-    "bf16": ("bf16", True, "--mixed_precision bf16"),
-}
+LEAST = {"resolution": 64, "train_batch_size": 1, "steps": 4}  # Fewer steps show no spread.
 
 
-def _manager(name: str, device: torch.device, use_autocast: bool = True) -> AutocastManager:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return AutocastManager(name, device, use_autocast=use_autocast, allow_mps_bf16=True)
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m train_utils.doctor", description=__doc__)
+    add = parser.add_argument
+    add("--device", default="auto", choices=("auto", "cuda", "mps", "cpu"))
+    add("--report", metavar="FILE", help="Write a Markdown page without personal data, for a bug report.")
+    add("--json", type=Path, metavar="FILE", help="Write the agreement checks here, for a program to read.")
+    add = parser.add_argument_group("Timing a model, for the report").add_argument
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="A .safetensors file, folder, Hub name or `pocket`.")
+    add("--model_config", default=SDXL, help="The Hub name or folder that has the configs for a single file.")
+    add("--resolution", type=int, help="The pictures' side; by default the model's own.")
+    add("--train_batch_size", type=int, default=1, help="Pictures in a step; 1 by default.")
+    add("--steps", type=int, default=12, help="Timed steps in each run; 12 by default.")
+    args = parser.parse_args(argv)
+
+    if args.pretrained_model_name_or_path and not args.report:
+        parser.error("a model is timed for the report, so add --report FILE")
+    for name, least in LEAST.items():
+        value = getattr(args, name)
+        if value is not None and value < least:
+            parser.error(f"--{name} must be at least {least}")
+    return args
 
 
-def check_mode(mode: str, device: torch.device, reference: Trace) -> tuple[list[Finding], list[Finding]]:
-    """Return the findings for single operators, and those for a training step."""
-    name, use_autocast, _ = MODES[mode]
-    try:
-        precision = _manager(name, device, use_autocast)
-        operators = list(check_operators(device, precision.compute_dtype)) if use_autocast else []
-        step = list(compare(mode, precision.compute_dtype, trace_step(precision, reference), reference))
-        return operators, step
-    except (TrainingError, RuntimeError, TypeError) as error:
-        return [], [Finding(f"{mode} forward", "unavailable", summary(error))]
+def _report_path(location: str) -> Path:
+    """A slip such as `--report model.safetensors` must not cost the file."""
+    path = check_path("--report", location)
+    if path.is_dir():
+        raise TrainingError(f"--report {location} is a folder; name a file, such as report.md")
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(len(TITLE))
+        if start not in (b"", TITLE.encode()):
+            raise TrainingError(f"--report {location} exists and is not a doctor's report; choose another name")
+    return path
 
 
-def recommend(device: torch.device, working: Sequence[str], memory: int) -> str:
-    mode = next((mode for mode in devices.modes_by_preference(device) if mode in working), None)
-    if mode is None:
-        return "--device cpu, or another version of torch: no precision works on this device"
-    _, _, flags = MODES[mode]
-    if mode == "fp32" and memory < 16 * 2**30:
-        return f"{flags} --frozen_dtype fp16"
-    if device.type == "cuda" and memory < 6.5 * 2**30:
-        return f"{flags} --frozen_dtype fp8"
-    return flags
+def _write_json(path: Path, machine: dict[str, str], agreement: Agreement) -> None:
+    results = {
+        "machine": machine,
+        "findings": list(map(asdict, agreement.all_findings)),
+        "working": agreement.working,
+        "recommended": agreement.flags,
+    }
+    write_text(path, json.dumps(results, indent=2) + "\n")
 
 
-def _as_avoided(finding: Finding) -> Finding:
-    return replace(finding, status="avoided") if finding.status == "WRONG" else finding
-
-
-def conclusion(findings: Sequence[Finding], working: Sequence[str], flags: str) -> list[str]:
-    """What the findings mean for training, and what to do next."""
-    avoided = [finding.check for finding in findings if finding.status == "avoided"]
-    wrong = [finding.check for finding in findings if finding.status == "WRONG"]
-    failing = [mode for mode in MODES if mode not in working]
-    lines = []
-    if working:
-        lines.append(f"A training step gives the right result in: {', '.join(working)}.")
-    if failing:
-        lines.append(f"Do not train in: {', '.join(failing)}. There a step gives a wrong result or cannot run.")
-    if avoided:
-        lines.append(f"Nothing needs doing about {', '.join(avoided)}: it is inexact here, but the step is unaffected.")
-    if wrong:
-        lines.append(f"This device computes these wrongly: {', '.join(wrong)}.")
-        lines.append("Please report that, with the file that --json writes. Another version of torch may cure it.")
-    return [*lines, f"Train with: {flags}"]
+def _save(report: Report, path: Path | None) -> None:
+    if path:
+        write_text(path, str(report))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m train_utils.doctor", description=__doc__)
-    parser.add_argument("--device", default="auto", choices=("auto", "cuda", "mps", "cpu"))
-    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results here, for a bug report.")
-    args = parser.parse_args(argv)
-
+    args = _parse(argv)
+    path = _report_path(args.report) if args.report else None
     check_gpu_is_used(args.device)
     device = devices.resolve_device(args.device)
-    memory = devices.memory_available(device)
-    machine = {
-        "system": platform.platform(),
-        "python": platform.python_version(),
-        **{package: version(package) for package in PACKAGES},
-        "device": devices.describe(device),
-        "memory": f"{memory / 2**30:.1f} GiB",
-    }
-    say("\n".join(f"{name:<14}{value}" for name, value in machine.items()) + "\n")
+    job = None
+    if model := args.pretrained_model_name_or_path:
+        job = Job.for_model(model, args.model_config, args.resolution, args.train_batch_size, args.steps)
 
-    reference = trace_step(_manager("no", torch.device("cpu")))
-    findings: list[Finding] = []
-    working = []
-    for mode in MODES:
-        with devices.without_tf32():
-            operators, step = check_mode(mode, device, reference)
-        trains_correctly = all(finding.status == "ok" for finding in step)
-        if trains_correctly:
-            working.append(mode)
-        # CPUs are known for inexact operators in half precision, which is never recommended on them.
-        if trains_correctly and device.type == "cpu" and mode not in devices.modes_by_preference(device):
-            operators = [_as_avoided(finding) for finding in operators]
-        for finding in operators + step:
-            say(f"{finding.status:<13}{finding.check:<40}{finding.detail}")
-        findings += operators + step
-    flags = recommend(device, working, memory)
-    say("\n" + "\n".join(conclusion(findings, working, flags)))
-    if args.json:
-        results = {
-            "machine": machine,
-            "findings": list(map(asdict, findings)),
-            "working": working,
-            "recommended": flags,
-        }
-        write_text(args.json, json.dumps(results, indent=2) + "\n")
-    has_fault = any(finding.status == "WRONG" for finding in findings)
-    return 1 if has_fault or not working else 0
+    report = Report(job, describe_machine(device))
+    save = partial(_save, report, path)
+    save()  # At once, and after each result: however the doctor ends, the page has what was measured.
+    contest = Contest(job, device, report, save) if job else None
+    if contest:
+        contest.say_how_long()
+    say("\n".join(f"{name:<14}{value}" for name, value in report.machine.items()))
+
+    try:
+        agreement = in_own_process(check_agreement, device) if contest else check_agreement(device)
+        report.machine["memory"] = f"{agreement.memory / 2**30:.1f} GiB free"
+        report.agreement = agreement
+        save()
+        if args.json:
+            _write_json(args.json, report.machine, agreement)
+        say("\n" + "\n".join(conclusion(agreement)))
+        if contest and agreement.mode:
+            say("")
+            contest.run(agreement.mode)
+        report.is_complete = True
+        save()
+    except BrokenExecutor as error:
+        raise TrainingError("the agreement checks crashed their process; please report that") from error
+    finally:
+        if path:
+            say(f"\nThe report is in {path}. It holds no paths or names, so it can be pasted into a bug report.")
+    if report.runs:
+        say("\n".join(report.speed_conclusion()))
+    return 1 if report.has_fault else 0

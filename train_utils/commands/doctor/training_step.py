@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...memory.budget import MemoryBudget
 from ...models import UNET_TARGETS, BaseModel, add_adapter
 from ...optimization.optimizers import make_optimizer
-from ...options import AdapterOptions
+from ...options import AdapterOptions, TrainOptions
 from ...precision.manager import AutocastManager
 from ...speed.speedups import Speedups
 from .finding import TOLERANCE, Finding, judged, relative_error
@@ -28,10 +28,14 @@ class Trace:
     update: Tensor = torch.zeros(())
 
 
+def open_model(opts: TrainOptions, precision: AutocastManager) -> BaseModel:
+    return BaseModel(opts, precision, MemoryBudget(opts, precision))
+
+
 def trace_step(precision: AutocastManager, reference: Trace | None = None) -> Trace:
     """Run one step on fixed inputs and record it. Without a `reference`, this is the reference, and is not fused."""
     opts = AdapterOptions(pretrained_model_name_or_path="pocket", no_fusion=reference is None, max_memory="1024GiB")
-    base = BaseModel(opts, precision, MemoryBudget(opts, precision))
+    base = open_model(opts, precision)
     device = precision.device
     trace = Trace()
     unet = base.load_unet()
