@@ -58,7 +58,9 @@ def model():
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(contest, "in_own_process", lambda function, *arguments: function(*arguments))
+    for module in ("main", "contest"):
+        path = f"train_utils.commands.doctor.{module}.in_own_process"
+        monkeypatch.setattr(path, lambda function, *arguments: function(*arguments))
 
 
 def test_the_page_has_the_real_runs_figures_and_nothing_personal(model, in_process, monkeypatch, capsys):
@@ -238,7 +240,7 @@ def test_bad_input_stops_at_once_and_costs_no_file():
         doctor(["--report", "."])
     with pytest.raises(TrainingError, match="no such file"):
         doctor([*FLAGS, "--pretrained_model_name_or_path", "missing.safetensors"])
-    with pytest.raises(TrainingError, match="resolution"):
+    with pytest.raises(SystemExit, match="2"):
         doctor([*FLAGS, "--pretrained_model_name_or_path", "pocket", "--resolution", "100"])
     assert not Path("report.md").exists()
 

@@ -23,7 +23,8 @@ from .job import Job
 from .machine import describe_machine
 from .report import TITLE, Report
 
-LEAST = {"resolution": 64, "train_batch_size": 1, "steps": 4}  # Fewer steps show no spread.
+BUCKET_STEP = 64  # At any other size, the runs would train on smaller pictures than the page says.
+FEWEST_STEPS = 4
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -42,10 +43,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     if args.pretrained_model_name_or_path and not args.report:
         parser.error("a model is timed for the report, so add --report FILE")
-    for name, least in LEAST.items():
-        value = getattr(args, name)
-        if value is not None and value < least:
-            parser.error(f"--{name} must be at least {least}")
+    if args.resolution is not None and (args.resolution <= 0 or args.resolution % BUCKET_STEP):
+        parser.error(f"--resolution must be a multiple of {BUCKET_STEP}, such as 1024")
+    if args.train_batch_size < 1:
+        parser.error("--train_batch_size must be at least 1")
+    if args.steps < FEWEST_STEPS:
+        parser.error(f"--steps must be at least {FEWEST_STEPS}, to show a spread")
     return args
 
 
