@@ -1,19 +1,24 @@
 """`--attention_backend`, judged by the kernels that really ran."""
 
 import threading
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from train_utils import TrainingError
 from train_utils.models import BaseModel
+from train_utils.pocket.architecture import POCKET
 from train_utils.precision import attention_backends
 from train_utils.precision.attention_backends import use_backend
 
-from .support import ROOT, SCRIPTS, attention_kernels, metrics, python, succeeded, train
+from .support import SCRIPTS, attention_kernels, both_passes, metrics, train
+from .test_fast_paths import lora_unet, sped_up
 
 CPU = torch.device("cpu")
 
@@ -88,26 +93,31 @@ def test_a_backend_that_the_device_lacks_stops_before_the_model_is_opened(backen
     assert not Path("out").exists()
 
 
-COMPILED = """
-import torch, torch._inductor.config
-from tests.support import attention_kernels, both_passes
-from tests.test_fast_paths import POCKET, lora_unet, replace, sped_up
-from train_utils.precision.attention_backends import use_backend
-
-torch._inductor.config.cpp.vec_isa_ok = True
-use_backend({backend!r}, torch.device("cpu"), torch.float32)
-one_width = replace(POCKET, unet_widths=(32, 64, 64), unet_heads=(2, 2, 2))
-unet, report = sped_up(lora_unet(size=one_width), checkpointed=True, compile=True)
-assert "all compiled" in report
-both_passes(unet)
-with attention_kernels() as kernels:
-    both_passes(unet)
-print("flash" in kernels)
-"""
+@torch._inductor.config.patch({"cpp.vec_isa_ok": True})  # Or it compiles a probe for each vector unit.
+@pytest.mark.slow
+def test_compiled_code_of_one_backend_is_not_taken_from_the_cache_for_another(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("cache").resolve()))
+    query = torch.randn(1, 2, 16, 64, requires_grad=True)
+    for backend, has_flash in (("auto", True), ("math", False)):
+        torch.compiler.reset()  # As in a new process.
+        use_backend(backend, CPU, torch.float32)
+        compiled = torch.compile(lambda x: F.scaled_dot_product_attention(x, x, x))
+        compiled(query).sum().backward()
+        with attention_kernels() as kernels:
+            compiled(query)
+        assert ("flash" in kernels) == has_flash
 
 
 @pytest.mark.slow
-def test_compiled_blocks_take_the_backend_and_not_the_cached_code_of_another():
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(Path("cache").resolve()), "PYTHONPATH": str(ROOT)}
-    for backend, has_flash in (("auto", "True"), ("math", "False")):
-        assert succeeded(python("-c", COMPILED.format(backend=backend), env=env)).stdout.split()[-1] == has_flash
+@pytest.mark.parametrize("no_fusion", [False, True])
+@pytest.mark.parametrize("backend", ["flash", "math"])
+def test_compiled_blocks_take_the_backend(backend, no_fusion, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # It traces as Inductor does.
+    use_backend(backend, CPU, torch.float32)
+    one_width = replace(POCKET, unet_widths=(32, 64, 64), unet_heads=(2, 2, 2))
+    unet, report = sped_up(lora_unet(size=one_width), checkpointed=True, compile=True, no_fusion=no_fusion)
+    both_passes(unet)
+    with attention_kernels() as kernels:
+        both_passes(unet)
+    assert "all compiled" in report and ("flash" in kernels) == (backend == "flash")

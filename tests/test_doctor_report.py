@@ -58,6 +58,7 @@ def model():
 
 @pytest.fixture
 def in_process(monkeypatch):
+    monkeypatch.setattr("train_utils.precision.devices.memory_available", lambda _: 32 << 30)  # It affects the flags.
     for module in ("main", "contest"):
         path = f"train_utils.commands.doctor.{module}.in_own_process"
         monkeypatch.setattr(path, lambda function, *arguments: function(*arguments))
@@ -164,7 +165,7 @@ def test_a_faster_backend_is_named_only_if_whole_steps_gain(seconds, ending, mod
     assert doctor([*FLAGS, *model]) == 0
     assert commands[-1][-3:] == ["--compile", "--attention_backend", "math"]
     assert capsys.readouterr().out.splitlines()[-1] == f"Fastest: --mixed_precision no {ending}"
-    assert rows("Row for")[0][4:] == ["1,020", "1.0 / 2.0", "1,500", "800", "1,050", f"`{ending}`"]
+    assert rows("Row for")[0][4:] == ["1,000", "1.0 / 2.0", "1,500", "800", "1,050", f"`{ending}`"]
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,7 @@ def test_a_flag_is_named_only_if_its_gain_exceeds_the_spread(seconds, spread, fl
     ]
     lines = Report(None, agreement=Agreement(0, {}, ["bf16"], "bf16", "BASE"), runs=results).speed_conclusion()
     assert lines[-1] == f"Fastest: BASE{flags}" and lines[0].startswith(f"Compiling alone {verdict}")
+    assert ("differ by 30%" in lines[1]) == (seconds[-1] == 1.3)
 
 
 def test_the_attention_shapes_are_sdxls():

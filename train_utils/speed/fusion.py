@@ -119,12 +119,12 @@ class Fusion(ABC):
         blocks = cls.blocks_of(model)
         if not blocks:  # As for nearly every module that is asked about.
             return []
-        if cls._is_patched() or not all(cls.is_fusable(block) for block in blocks):
+        if cls.is_patched() or not all(cls.is_fusable(block) for block in blocks):
             return []
         return blocks
 
     @classmethod
-    def _is_patched(cls) -> bool:
+    def is_patched(cls) -> bool:
         return not all(is_original(kind, name) for kind, name in cls.methods)
 
     @classmethod
@@ -134,7 +134,7 @@ class Fusion(ABC):
             block = cls.new_block().requires_grad_(False)
             layers = [name for name, module in block.named_modules() if isinstance(module, nn.Linear)]
             inject_adapter_in_model(LoraConfig(target_modules=layers), block)
-        return not cls._is_patched() and cls.is_wired_as_known(block) and cls.is_fusable(block)
+        return not cls.is_patched() and cls.is_wired_as_known(block) and cls.is_fusable(block)
 
     @classmethod
     def is_fusable(cls, block: Any) -> bool:

@@ -11,7 +11,7 @@ from .agreement import Agreement, conclusion
 from .attention import BackendResult, fastest_backend
 from .finding import Finding
 from .job import RANK, WARM_UP_STEPS, Job
-from .runs import COMPILED_ALONE, DEFAULT, RunResult, compiled_alone_ratio, fastest_run
+from .runs import COMPILED_ALONE, DEFAULT, Flags, RunResult, compiled_alone_ratio, drift_of, fastest_run, steps_of
 
 TITLE = "## Doctor's report"
 RESULT_COLUMNS = (
@@ -108,6 +108,10 @@ class Report:
             lines.append(
                 f"Compiling alone {verdict} within a tenth of the default: it takes {ratio:.2f} times as long."
             )
+        defaults = steps_of(self.runs, DEFAULT)
+        drift = drift_of(self.runs) / min(defaults).seconds if defaults else 0
+        if drift > 0.1:
+            lines.append(f"The default's two runs differ by {drift:.0%}, so measure again while the machine is idle.")
         fastest = fastest_run(self.runs)
         if fastest is None:
             return [*lines, "No run was timed, so no flags are known to be fastest."]
@@ -120,18 +124,21 @@ class Report:
         assert self.agreement
         machine = self.machine
         fastest = fastest_run(self.runs)
-        # Of the default's runs the later counts, since only the first one has encoded the pictures.
-        timed = {run.flags: run for run in self.runs if run.step}
-        steps = {flags: f"{1000 * run.step.seconds:,.0f}" for flags, run in timed.items() if run.step}
-        default = timed.get(DEFAULT)
+        # The later run's memory counts, since the first has also encoded the pictures.
+        default = next((run for run in reversed(self.runs) if run.step and run.flags == DEFAULT), None)
+
+        def milliseconds(flags: Flags) -> str:
+            steps = steps_of(self.runs, flags)
+            return f"{1000 * min(steps).seconds:,.0f}" if steps else NOTHING
+
         return [
             machine["processor"] if machine["device"].startswith("cpu") else machine["device"],
             f"{machine['system']}, {machine['torch']}",
             self.job,
             self.agreement.mode,
-            steps.get(DEFAULT, NOTHING),
+            milliseconds(DEFAULT),
             f"{default.peak_gib:.1f} / {default.planned_gib:.1f}" if default else NOTHING,
-            *(steps.get(flags, NOTHING) for flags in (("--no_fusion",), ("--compile",), COMPILED_ALONE)),
+            *map(milliseconds, (("--no_fusion",), ("--compile",), COMPILED_ALONE)),
             _flags_cell(fastest.flags) if fastest else NOTHING,
         ]
 

@@ -105,13 +105,13 @@ def time_run(job: Job, common: Sequence[str], flags: Flags, folder: Path, name: 
     )
 
 
-def _steps_of(results: Sequence[RunResult], flags: Flags) -> list[Timing]:
+def steps_of(results: Sequence[RunResult], flags: Flags) -> list[Timing]:
     return [result.step for result in results if result.flags == flags and result.step]
 
 
 def drift_of(results: Sequence[RunResult]) -> float:
     """By how many seconds the default's runs differ."""
-    seconds = [step.seconds for step in _steps_of(results, DEFAULT)]
+    seconds = [step.seconds for step in steps_of(results, DEFAULT)]
     return max(seconds) - min(seconds) if seconds else 0.0
 
 
@@ -129,8 +129,8 @@ def fastest_run(results: Sequence[RunResult]) -> RunResult | None:
 
 def compiled_alone_ratio(results: Sequence[RunResult]) -> float | None:
     """The step time of compiled stock blocks over that of the default, if both ran and the default was fused."""
-    compiled = _steps_of(results, COMPILED_ALONE)
-    fused = _steps_of([result for result in results if result.fused_blocks], DEFAULT)
+    compiled = steps_of(results, COMPILED_ALONE)
+    fused = steps_of([result for result in results if result.fused_blocks], DEFAULT)
     if not (compiled and fused):
         return None
     return compiled[0].seconds / min(step.seconds for step in fused)
