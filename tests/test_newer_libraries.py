@@ -1,6 +1,7 @@
 """With libraries that have changed, a run takes the stock path and warns once. And what the start-up check lets by."""
 
 import copy
+import importlib
 import re
 import sys
 from functools import wraps
@@ -47,9 +48,11 @@ def after_init(patch, kind, change):
 
 def moved(path):
     def alter(patch):
+        modules = [importlib.import_module(f"train_utils.speed.{name}") for name in FUSED_MODULES]
+        for module in modules:  # So that they are imported anew, and the present ones come back after the test.
+            patch.delattr(module.__name__)
+            patch.delitem(sys.modules, module.__name__)
         patch.delattr(path)
-        for name in FUSED_MODULES:  # So that they are imported anew.
-            patch.delitem(sys.modules, f"train_utils.speed.{name}", raising=False)
 
     return alter
 
