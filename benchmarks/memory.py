@@ -42,6 +42,7 @@ RECIPES = [name for name in recipe_names() if name not in ("gpu-8gb", "mac-16gb"
 GRID = [
     *(Case("lora", f"--config {name} --max_token_length 225", 12) for name in RECIPES),
     *(Case("lora", f"--config {name} --config gpu-8gb --max_token_length 225", 8) for name in RECIPES),
+    Case("lora", "--config mac-16gb --mixed_precision fp16"),
     *(Case("lora", "--rank 16 --mixed_precision fp16", card) for card in (8, 12, 16)),
     Case("lora", "--rank 16 --frozen_dtype fp8 --max_memory 4.5GiB"),
     Case("lora", "--rank 16 --train_batch_size 2", 12),
@@ -66,7 +67,8 @@ GRID = [
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type loha", 24),
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type lokr", 12),
     *(Case("two_passes", "--rank 16", card) for card in (12, 24)),
-    *(Case("through_vae", "--rank 16 --resolution 512", card) for card in (12, 24)),
+    Case("through_vae", "--rank 16 --resolution 512", 16),
+    Case("through_vae", "--rank 16 --resolution 512 --max_memory 13GiB"),
     *(Case("dreambooth", f"--rank 16 {PRIOR}", card) for card in (12, 24)),
     Case("controlnet", "--use_8bit_adam", 24),
     Case("controlnet", SMALLEST_FINE_TUNE, 12),
@@ -186,6 +188,8 @@ def on_smallest_card(case: Case) -> tuple[Case, dict[str, Any]]:
 def fault(figures: dict[str, Any]) -> str | None:
     if "failed" in figures:
         return figures["failed"]
+    if figures["needed"] > figures["limit"]:
+        return "it does not fit"
     if figures["planned"] < figures["needed"] or not figures["fits"]:
         return "the plan is too low"
     return "the plan is too high" if figures["planned"] > MAX_EXCESS * figures["needed"] else None

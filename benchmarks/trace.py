@@ -187,6 +187,7 @@ def main(result: str, script: str, *flags: str) -> None:
         except Finished:
             plan, events = updaters[-1].plan, trace.events[:]
     figures = {"planned": plan.estimate, "checkpointed": len(plan.checkpointed), "blocks": plan.block_count, **peaks}
+    figures["limit"] = plan.limit
     figures |= {"needed": smallest_limit(events, max(peaks.values())), "fits": fits(events, plan.estimate)}
     Path(result).write_text(json.dumps({**figures, "costs": vars(trace.tally)}))
 

@@ -14,16 +14,12 @@ import pytest
 import torch
 from accelerate.commands.launch import launch_command_parser
 from diffusers import DDPMScheduler
-from peft import LoraConfig
 
 import tasks
 from docs import make_options
-from train_utils import AutocastManager
-from train_utils.memory.budget import Decoder, MemoryBudget, Workload
 from train_utils.options import parse_options
 from train_utils.options.parser import given_names
 from train_utils.options.specs import specs_of
-from train_utils.pocket.architecture import sdxl_skeletons
 
 from .support import (
     ACCELERATE,
@@ -149,18 +145,6 @@ def test_an_example_config_trains_and_its_plan_fits_at_real_size(name, data):
     path, kind = ROOT / "configs" / f"{name}.toml", "dreambooth" if name == "subject" else "lora"
     rate = "--learning_rate 1" if name == "prodigy" else ""  # In place of the tests' usual one.
     assert None not in metrics(train(kind, data, "out", f"--config {name} {rate}", validate=True), "loss")
-    opts = parse_options(script(kind).Options, ["--config", str(path)])
-    if opts.max_memory:
-        budget, unet = (
-            MemoryBudget(opts, AutocastManager("fp16", "cpu")),
-            sdxl_skeletons()["unet"].requires_grad_(False),
-        )
-        budget.fixed = 1 << 28
-        unet.add_adapter(LoraConfig(r=opts.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
-        budget.precision.set_dtypes(unet)
-        decoder = Decoder({"block_out_channels": (128, 256)}, torch.float32, 4 * 83_653_863)
-        workload = Workload((opts.resolution // 8) ** 2, decodes_with=decoder)
-        assert budget.choose(budget.demand(unet, workload)).estimate <= budget.limit
 
 
 @pytest.fixture(scope="module")

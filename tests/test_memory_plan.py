@@ -273,14 +273,19 @@ def test_a_containers_limit_is_the_default(membership, files, tmp_path, monkeypa
 
 @pytest.mark.parametrize(
     ("case", "step_gib"),
-    [(grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None), (grid.Case("lora", grid.RECIPE), 16.8)],
-    ids=["8 GB", "a common recipe"],
+    [
+        (grid.Case("lora", "--rank 16 --mixed_precision fp16", 8), None),
+        (grid.Case("lora", "--config mac-16gb --mixed_precision fp16"), None),
+        (grid.Case("lora", grid.RECIPE), 16.8),
+    ],
+    ids=["8 GB", "the limit of the Mac's recipe", "a common recipe"],
 )
 @pytest.mark.slow
 def test_the_plan_holds_against_a_trace_at_real_size(case, step_gib):
     need_standin("cuda")
     figures = grid.trace(case)
     assert grid.fault(figures) is None, figures
+    assert figures["planned"] <= figures["limit"]
     assert step_gib is None or figures["step"] / 2**30 == pytest.approx(step_gib, rel=0.02)
     assert grid.fault(figures | {"planned": figures["step"]}) == "the plan is too low"
 

@@ -20,7 +20,7 @@ from .meters import meter_for
 from .optimizer_state import state_bytes, update_bytes
 
 # What an allocator leaves empty between tensors that come and go. The host's keeps more for reuse.
-GAPS = {"cuda": 0.08, "mps": 0.08, "cpu": 0.2}
+GAPS = {"cuda": 0.07, "mps": 0.07, "cpu": 0.2}
 TRIES = 3  # After running out of memory, each checkpoints another third of the blocks.
 
 
