@@ -141,8 +141,8 @@ def test_every_changed_default_is_listed():
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.toml")))
-def test_an_example_config_trains_and_its_plan_fits_at_real_size(name, data):
-    path, kind = ROOT / "configs" / f"{name}.toml", "dreambooth" if name == "subject" else "lora"
+def test_an_example_config_trains(name, data):
+    kind = "dreambooth" if name == "subject" else "lora"
     rate = "--learning_rate 1" if name == "prodigy" else ""  # In place of the tests' usual one.
     assert None not in metrics(train(kind, data, "out", f"--config {name} {rate}", validate=True), "loss")
 
