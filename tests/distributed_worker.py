@@ -12,7 +12,7 @@ from train_utils.loading.encodings import Encodings
 from train_utils.options import parse_options
 
 from .scripted_scores import scripted_scores
-from .support import script, spare_the_collector
+from .support import is_probe, script, spare_the_collector
 
 
 def sabotage(module, what):
@@ -20,7 +20,7 @@ def sabotage(module, what):
     real, calls = module.compute_loss, []
 
     def compute_loss(model, batch, *args, **kwargs):
-        if "probe" in batch.places[0]:  # A check before training.
+        if is_probe(batch):
             return real(model, batch, *args, **kwargs)
         calls.append(None)
         if what in ("SIGTERM", "SIGKILL") and len(calls) == 2:

@@ -209,6 +209,11 @@ def spy_on_updater(monkeypatch, name, before=None):
     return seen
 
 
+def is_probe(batch):
+    """Whether the batch is for a check or the measurement before training, and not for a step."""
+    return "probe" in batch.places[0]
+
+
 def skip_probes(monkeypatch):
     """Without the checks of the objective: they call the loss and the model too, and notice a mislabelled model."""
     monkeypatch.setattr("train_utils.evaluation.validation.check_objective", lambda *_: None)

@@ -65,14 +65,16 @@ def test_a_captions_loss_and_gradient_do_not_depend_on_its_batch(extra):
 def test_the_memory_plan_is_for_the_widest_batch(counts, extra, chunks):
     data = encoded(with_lengths(*counts), extra)
     assert sorted(batch.tokens.shape[2] for batch in batches(data)) == chunks
-    assert data.workload().text_tokens == len(counts) * max(chunks) * 77
-    assert data.workload().accumulates == (len(chunks) > 1)
+    widths = [batch.text.states.shape[1] for batch in batches(data)]
+    assert data.largest_batch().text.states.shape[:2] == (len(counts), max(widths))
+    assert data.largest_batch().tokens.shape[2] == max(chunks)
+    assert data.accumulates == (len(chunks) > 1)
 
 
 def test_wildcards_are_counted_as_they_are_chosen():
     data = encoded(write({"0.png": None, "0.txt": f"{{red|{of_chunks(2)}}}"}), "--caption_wildcards")
     assert {batch.text.states.shape[1] for batch in batches(data, 12)} == {77, 154}
-    assert data.workload().text_tokens == 154
+    assert data.largest_batch().text.states.shape[:2] == (1, 154)
 
 
 def test_a_caption_past_the_limit_is_cut_only_on_request():
@@ -89,7 +91,7 @@ def test_prompts_without_images_are_read_whole_and_keep_the_batchs_shape():
     (batch,) = batches(data)
     assert batch.text.states.shape == batch.prompted(of_chunks(2)).text.states.shape == (1, 154, 64)
     assert torch.equal(batch.text.states[:, :77], batch.text.states[:, 77:])
-    assert data.workload().text_tokens == 154
+    assert data.largest_batch().text.states.shape[:2] == (1, 154)
 
 
 def test_a_short_validation_prompt_is_repeated_beside_a_long_negative_one(data):

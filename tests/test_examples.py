@@ -14,6 +14,7 @@ from PIL import Image
 from train_utils import TrainingError
 from train_utils.batches import Batch
 from train_utils.diffusion import NoiseSchedule
+from train_utils.memory.guard import MemoryGuard
 from train_utils.optimization import Updater
 
 from .support import (
@@ -305,10 +306,12 @@ def test_resuming_is_exact(name, flags, data):
     assert metrics(resumed, "held_out_loss")[-1] == metrics(whole, "held_out_loss")[-1] > 0
 
 
-@pytest.mark.parametrize(("name", "passes"), [("dpo", ["2"]), ("slider", []), ("inpainting", [])])
-def test_the_memory_plan_counts_the_passes_with_gradients(name, passes, data, capsys):
+@pytest.mark.parametrize(("name", "passes"), [("dpo", 2), ("slider", 1), ("inpainting", 1)])
+def test_the_memory_plan_measures_the_passes_with_gradients(name, passes, data, monkeypatch):
+    real, measured = MemoryGuard.measure, []
+    monkeypatch.setattr(MemoryGuard, "measure", lambda *args: measured.append(real(*args)) or measured[-1])
     train(name, data, "out")
-    assert re.findall(r"calls the model (\d) times", capsys.readouterr().out) == passes
+    assert sum(call.block == "unet.mid_block.resnets.0" and call.saved > 0 for call in measured[0].calls) == passes
 
 
 @pytest.mark.quick

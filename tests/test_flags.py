@@ -17,6 +17,7 @@ from train_utils.randomness import generator_at, random_at, seed_at
 
 from .support import (
     flat,
+    is_probe,
     joined,
     make_dataset,
     metrics,
@@ -49,7 +50,7 @@ def run(folder, monkeypatch):
 
         def forward(model, noisy, timesteps, batch):
             prediction = real(model, noisy, timesteps, batch)
-            for index, name in enumerate(batch.names):
+            for index, name in enumerate([] if is_probe(batch) else batch.names):
                 rows = slice(index, index + 1)
                 seen = {
                     "noisy": noisy[rows],

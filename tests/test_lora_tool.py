@@ -367,6 +367,7 @@ def test_the_package_lists_every_command_without_importing_torch():
         [sys.executable, "-X", "importtime", "-m", "train_utils"], cwd=ROOT, capture_output=True, text=True, check=True
     )
     assert "train_utils" in result.stderr and not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
-    entry_points = [path for path in (ROOT / "train_utils").glob("[!_]*.py") if '"__main__"' in path.read_text("utf-8")]
+    modules = (ROOT / "train_utils").glob("[!_]*.py")
+    entry_points = [path for path in modules if '__name__ == "__main__"' in path.read_text("utf-8")]
     expected = {f"train_utils.{path.stem}" for path in entry_points} | {path.stem for path in ROOT.glob("train_*.py")}
     assert set(re.findall(r"^python -m (\S+)", result.stdout, re.MULTILINE)) == expected == set(COMMANDS)

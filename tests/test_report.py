@@ -19,7 +19,7 @@ from playwright.sync_api import expect, sync_playwright
 from train_utils.checks.contact_sheet import GAP, TILE, Tile, as_image
 from train_utils.export.card import as_markdown_text
 
-from .support import make_dataset, script, skip_probes, train
+from .support import is_probe, make_dataset, script, skip_probes, train
 from .test_properties import seeded
 from .test_scores import scored_photos
 
@@ -181,11 +181,13 @@ def test_the_report_is_refreshed_during_the_run(data, monkeypatch):
     skip_probes(monkeypatch)
     seen, real = [], script("lora").compute_loss
     monkeypatch.setattr("train_utils.evaluation.report.REFRESH_SECONDS", -1)
-    monkeypatch.setattr(
-        script("lora"),
-        "compute_loss",
-        lambda *a, **k: seen.append(Path("out/report.html").read_text()) or real(*a, **k),
-    )
+
+    def compute_loss(model, batch, **kwargs):
+        if not is_probe(batch):
+            seen.append(Path("out/report.html").read_text())
+        return real(model, batch, **kwargs)
+
+    monkeypatch.setattr(script("lora"), "compute_loss", compute_loss)
     train("lora", data, "out")
     assert [re.search(r"Step (\d) of 3", page)[1] for page in seen] == ["0", "1", "2"]
 

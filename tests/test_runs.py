@@ -29,6 +29,7 @@ from .support import (
     assert_same_bits,
     flags_for,
     flat,
+    is_probe,
     latents_of,
     make_dataset,
     metrics,
@@ -59,9 +60,12 @@ def spoil_loss(monkeypatch, when, how=lambda losses: losses * math.nan, name="lo
     skip_probes(monkeypatch)
     real, calls = script(name).compute_loss, []
 
-    def compute_loss(*args, **kwargs):
+    def compute_loss(model, batch, *args, **kwargs):
+        losses = real(model, batch, *args, **kwargs)
+        if is_probe(batch):
+            return losses
         calls.append(None)
-        return how(real(*args, **kwargs)) if when(len(calls)) else real(*args, **kwargs)
+        return how(losses) if when(len(calls)) else losses
 
     monkeypatch.setattr(script(name), "compute_loss", compute_loss)
 
