@@ -126,13 +126,14 @@ def test_the_plan_recomputes_only_what_it_must_and_flags_win(data, measured, mon
         plan(least.estimate, "--gradient_checkpointing false")
 
 
-def test_only_what_was_measured_refuses_a_run(data, measured, monkeypatch):
+def test_only_what_was_measured_refuses_a_run(data, measured, monkeypatch, capsys):
     flags = f"{ONE_BUCKET} --train_batch_size 4"
     updaters = spy_on_updater(monkeypatch, "lora")
     train("lora", data, "free", f"{flags} --gradient_checkpointing")
     needed = measured[0].peak(updaters[0].plan.checkpointed) + updaters[0].memory.state_bytes
     train("lora", data, "tight", f"{flags} --max_memory {(RESTING + 1.01 * needed) / MIB:.3f}MiB")
     assert updaters[1].plan.estimate > updaters[1].plan.limit  # By its margin alone.
+    assert capsys.readouterr().err.count("memory is tight") == 1
     with pytest.raises(TrainingError, match="with every block checkpointed.*a lower --train_batch_size"):
         train("lora", data, "refused", f"{flags} --max_memory {(RESTING + 0.6 * needed) / MIB:.3f}MiB")
     assert not Path("refused").exists()
@@ -151,7 +152,8 @@ def test_trained_weights_whose_state_cannot_fit_are_refused_before_they_move(mea
     budget = MemoryBudget(TrainOptions(max_memory="24GiB"), AutocastManager("bf16", "cpu"))
     with pytest.raises(TrainingError, match="at least 38.3 GiB.*--optimizer adafactor; --fused_backward"):
         guard.MemoryGuard(budget, unet, torch.optim.AdamW(unet.parameters()), has_ema=False)
-    guard.MemoryGuard(budget, unet, torch.optim.Adafactor(unet.parameters()), has_ema=False)
+    for small in (torch.optim.Adafactor, torch.optim.SGD):  # Without momentum, SGD has no state at all.
+        guard.MemoryGuard(budget, unet, small(unet.parameters()), has_ema=False)
 
 
 @pytest.mark.parametrize("decoding", [False, True])

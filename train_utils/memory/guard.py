@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import ranks
+from ..console import warn
 from ..errors import is_out_of_memory
 from ..options.specs import with_values
 from ..precision import devices
@@ -66,12 +67,15 @@ class MemoryGuard:
         shards = ranks.weight_shards()
         self.trains_much = 4 * numbers > frozen
         self.state_bytes = state_bytes(self.opts.optimizer, trained) // shards
+        # Others' state may be smaller than we count, by their settings, so it is no reason to refuse a run.
+        self.is_state_certain = self.opts.optimizer.startswith("AdamW")
         self.update_bytes = update_bytes(self.opts, trained)
 
         weights = sum(weight.nbytes for weight in model.parameters())
         gradients = 0 if self.opts.fused_backward else sum(weight.nbytes for weight in trained)
         averages = 4 * numbers if has_ema else 0
-        needed = budget.fixed + (weights + gradients + averages) // shards + self.state_bytes
+        state = self.state_bytes if self.is_state_certain else 0
+        needed = budget.fixed + (weights + gradients + averages) // shards + state
         with ranks.together():
             budget.check(needed, "Training these weights", self._weight_advice())
 
@@ -142,7 +146,10 @@ class MemoryGuard:
             changes = self._step_advice()
             if plan.estimate > smallest.estimate:
                 changes.insert(0, "--gradient_checkpointing")
-            budget.check(resting + state + measurement.peak(set(plan.checkpointed)), "Training", changes)
+            certain = resting + measurement.peak(set(plan.checkpointed)) + (state if self.is_state_certain else 0)
+            budget.check(certain, "Training", changes)
+        if plan.estimate > budget.limit:
+            warn(f"memory is tight, and the run may run out. If it does, try: {'; '.join(changes)}")
         # Sharded ranks must all checkpoint the same blocks.
         self._follow(max(ranks.gather(plan), key=lambda rank_plan: len(rank_plan.checkpointed)))
         self._set_up_host_allocator()
