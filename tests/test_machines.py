@@ -167,3 +167,8 @@ def test_a_real_size_model_on_a_cpu_states_its_time_before_it_needs_weights(data
 def test_the_doctor_passes_a_plain_cpu_and_advises_fp32():
     assert doctor(["--device", "cpu", "--json", "report.json"]) == 0
     assert json.loads(Path("report.json").read_text())["recommended"].startswith("--mixed_precision no")
+
+
+def test_only_a_macs_cache_entries_from_earlier_releases_are_left_unused():
+    names = {name: devices.name_in_cache(torch.device(name)) for name in ("cpu", "cuda", "mps")}
+    assert [name for name in names if names[name] != name] == ["mps"]

@@ -22,7 +22,7 @@ from ..models.latents import scale_latents
 from ..models.pretrained import BaseModel
 from ..models.text import Text, TextEncoders
 from ..options import TrainOptions
-from ..precision.devices import release_memory, send
+from ..precision.devices import name_in_cache, release_memory, send
 from .buckets import Crop, Size
 
 Job = TypeVar("Job")
@@ -77,7 +77,7 @@ class Encodings:
 
     @property
     def _arithmetic(self) -> tuple[str, bool]:
-        return self.device.type, self.opts.allow_tf32
+        return name_in_cache(self.device), self.opts.allow_tf32
 
     def latent_key(self, example: Example, key: str, crop: Crop) -> str:
         reading = "mask" if key in self.mask_keys else self.opts.image_interpolation_mode

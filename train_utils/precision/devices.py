@@ -54,6 +54,11 @@ def resolve_device(requested: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def name_in_cache(device: torch.device) -> str:
+    """Keeps apart what each device has encoded, and what an earlier torch may have encoded wrongly on MPS."""
+    return f"mps from torch {FIRST_TORCH_FOR_MPS}" if device.type == "mps" else device.type
+
+
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host. On CUDA this does not wait for the work already queued."""
     if device.type == "cuda" and tensor.is_cpu:
