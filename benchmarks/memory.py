@@ -67,8 +67,8 @@ GRID = [
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type loha", 24),
     Case("lora", "--rank 16 --lora_targets feedforward --adapter_type lokr", 12),
     *(Case("two_passes", "--rank 16", card) for card in (12, 24)),
-    Case("through_vae", "--rank 16 --resolution 512", 16),
-    Case("through_vae", "--rank 16 --resolution 512 --max_memory 13GiB"),
+    *(Case("through_vae", "--rank 16 --resolution 512", card) for card in (12, 16)),
+    Case("through_vae", "--rank 16", 24),
     *(Case("dreambooth", f"--rank 16 {PRIOR}", card) for card in (12, 24)),
     Case("controlnet", "--use_8bit_adam", 24),
     Case("controlnet", SMALLEST_FINE_TUNE, 12),
@@ -107,8 +107,8 @@ SMALLEST_CARDS = [  # For the table in the docs.
 COPIES = {
     "two_passes": {"    errors = ": "prediction = prediction + model(noise, timesteps, batch)"},
     "through_vae": {
-        "    loss_fn = ": "globals().update(vae=base.load_vae())",
-        "    return losses * ": "losses = losses + vae.decode(noisy_latents - prediction).sample.mean(dim=(1, 2, 3))",
+        "    optimizer = ": "model.vae = base.load_vae()",
+        "    return losses * ": "losses = losses + model.vae.decode(noise - prediction).sample.mean(dim=(1, 2, 3))",
     },
 }
 

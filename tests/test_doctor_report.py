@@ -184,7 +184,10 @@ def test_a_flag_is_named_only_if_its_gain_exceeds_the_spread(seconds, spread, fl
         RunResult(contender, step=each and Timing(each, spread), fused_blocks=70 * ("--no_fusion" not in contender))
         for contender, each in zip(runs.CONTENDERS, seconds, strict=True)
     ]
-    lines = Report(None, agreement=Agreement(0, {}, ["bf16"], "bf16", "BASE"), runs=results).speed_conclusion()
+    report = Report(None, agreement=Agreement(0, {}, ["bf16"], "bf16", "BASE"), runs=results)
+    assert report.speed_conclusion() == ["Not all contenders have run, so no flags are known to be fastest."]
+    report.is_complete = True
+    lines = report.speed_conclusion()
     assert lines[-1] == f"Fastest: BASE{flags}" and lines[0].startswith(f"Compiling alone {verdict}")
     assert ("differ by 30%" in lines[1]) == (seconds[-1] == 1.3)
 
@@ -292,3 +295,13 @@ def test_ctrl_c_on_a_card_keeps_the_rows_and_leaves_no_files():
     assert (flags, "±" in step, fused) == ("none", True, "7")
     assert "with `--mixed_precision bf16`" in Path("report.md").read_text("utf-8")
     assert [row[1].split()[0] for row in rows("Attention")] == ["ok", "unavailable", "ok", "unavailable"]
+
+
+@pytest.mark.parametrize("flag", ["--report", "--json"])
+def test_neither_output_replaces_another_file_or_fails_without_naming_its_flag(flag):
+    Path("model.safetensors").write_bytes(b"weights")
+    with pytest.raises(TrainingError, match=f"{flag} model.safetensors exists"):
+        doctor([flag, "model.safetensors"])
+    with pytest.raises(TrainingError, match=f"{flag} model.safetensors/page cannot be written"):
+        doctor([flag, "model.safetensors/page"])
+    assert Path("model.safetensors").read_bytes() == b"weights"

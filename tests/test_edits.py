@@ -501,6 +501,20 @@ def test_a_random_transform_resumes_exactly(data, monkeypatch):
     ] * 3  # Five steps, the measured, the report's.
 
 
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_a_loss_on_pixels_decodes_in_fp32_and_its_vae_is_checkpointed(precision, data):
+    """With a perfect estimate in place of the model's, the error is that of the VAE's own round trip."""
+    seen_batches = []
+    perfect = before("    decoded = ", "clean = batch.latents + 0 * clean; batches.append(batch)")
+    flags = f"--mixed_precision {precision} --gradient_checkpointing --max_train_steps 1 --no_buckets"
+    out, updater = run([*recipe("A loss on pixels"), perfect], data, extra=flags, batches=seen_batches)
+    batch, vae = seen_batches[-1], pipeline().vae
+    decoded = vae.decode(batch.latents / vae.config.scaling_factor).sample / 2 + 0.5
+    expected = (decoded - batch.pixels["image"]).abs().mean().item()
+    assert metrics(out, "pixel_error") == pytest.approx([expected], rel=1e-4)
+    assert any(name.startswith("vae.decoder.") for name in updater.plan.checkpointed) and updater.plan.estimate
+
+
 def test_validation_takes_the_scripts_own_inputs(table):
     calls = []
     note = before("        added = ", "batch.names[0] == 'validation' and calls.append(time_ids[0, 0].item())")

@@ -133,7 +133,7 @@ def test_only_what_was_measured_refuses_a_run(data, measured, monkeypatch, capsy
     needed = measured[0].peak(updaters[0].plan.checkpointed) + updaters[0].memory.state_bytes
     train("lora", data, "tight", f"{flags} --max_memory {(RESTING + 1.01 * needed) / MIB:.3f}MiB")
     assert updaters[1].plan.estimate > updaters[1].plan.limit  # By its margin alone.
-    assert capsys.readouterr().err.count("memory is tight") == 1
+    assert capsys.readouterr().err.count("memory is tight") == 1 and len(updaters[1].plan.checkpointed) == 18
     with pytest.raises(TrainingError, match="with every block checkpointed.*a lower --train_batch_size"):
         train("lora", data, "refused", f"{flags} --max_memory {(RESTING + 0.6 * needed) / MIB:.3f}MiB")
     assert not Path("refused").exists()
@@ -142,7 +142,7 @@ def test_only_what_was_measured_refuses_a_run(data, measured, monkeypatch, capsy
 def test_before_loading_only_weights_that_cannot_fit_are_refused(measured):
     budget = MemoryBudget(TrainOptions(max_memory="5GiB"), AutocastManager("bf16", "cpu"))
     budget.check_weights(5 << 30, "The UNet alone", trains_much=False)
-    with pytest.raises(TrainingError, match="limit is 5.0 GiB.*--frozen_dtype fp8"):
+    with pytest.raises(TrainingError, match="limit is 5.00 GiB.*--frozen_dtype fp8"):
         budget.check_weights((5 << 30) + 1, "The UNet alone", trains_much=False)
 
 
@@ -150,7 +150,7 @@ def test_trained_weights_whose_state_cannot_fit_are_refused_before_they_move(mea
     with torch.device("meta"):
         unet = build_unet(Dimensions())
     budget = MemoryBudget(TrainOptions(max_memory="24GiB"), AutocastManager("bf16", "cpu"))
-    with pytest.raises(TrainingError, match="at least 38.3 GiB.*--optimizer adafactor; --fused_backward"):
+    with pytest.raises(TrainingError, match="at least 38.26 GiB.*--optimizer adafactor; --fused_backward"):
         guard.MemoryGuard(budget, unet, torch.optim.AdamW(unet.parameters()), has_ema=False)
     for small in (torch.optim.Adafactor, torch.optim.SGD):  # Without momentum, SGD has no state at all.
         guard.MemoryGuard(budget, unet, small(unet.parameters()), has_ema=False)
@@ -202,7 +202,7 @@ def test_measuring_changes_no_weight_and_no_random_number(name, flags, edits, da
     without = run_copy(name, edits, data, "unmeasured", flags)
     assert unchanged == [True] and metrics(with_measuring, "loss") == metrics(without, "loss")
     assert_same_bits(with_measuring, without)
-    assert "18 of 18 blocks. updater.plan_memory(loss_fn)" in capsys.readouterr().out
+    assert "18 of 18 blocks, since updater.plan_memory(loss_fn)" in capsys.readouterr().out
 
 
 def test_measuring_runs_the_loss_once(data, monkeypatch):
@@ -232,6 +232,15 @@ def test_the_largest_batch_has_the_largest_bucket_and_the_longest_text(flags):
     assert batch.names == ["large.png"] * 2
     assert batch.tokens.shape == (2, 2, 6, 77)  # Captions of two and three chunks meet at six.
     assert batch.text is None or batch.text.states.shape[:2] == (2, 6 * 77)
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--repeats 2", "--pad_buckets", "--no_buckets", "--gradient_accumulation_steps 2"]
+)
+def test_room_for_earlier_gradients_is_left_only_if_a_step_has_several_batches(flags, data):
+    loaded = encoded(data, f"--train_batch_size 2 {flags}")
+    has_several = any(len(list(loaded.batches(step))) > 1 for step in range(1, 20))
+    assert loaded.accumulates == has_several == (flags in ("", "--gradient_accumulation_steps 2"))
 
 
 def test_the_plan_counts_adafactors_state():

@@ -82,6 +82,15 @@ def test_one_call_for_many_tensors():
     assert [tensor.tolist() for tensor in tensors] == [[9, 12], [3]]
 
 
+def test_storage_users():
+    tensor = torch.ones(4)
+    alone = torch_private.storage_users(tensor)
+    part = tensor[:2].detach()
+    assert torch_private.storage_users(tensor) > alone
+    del part
+    assert torch_private.storage_users(tensor) == alone
+
+
 def test_the_tables_are_live():
     module = nn.Sequential(nn.Linear(1, 1))
     hooks, children, parameters = (

@@ -72,6 +72,12 @@ class Order:
     def _by_bucket(self, indices: Iterable[int]) -> list[list[int]]:
         return _grouped(indices, self.buckets.__getitem__)
 
+    @property
+    def mixes_buckets(self) -> bool:
+        """Whether the buckets leave anything over for mixed steps."""
+        sizes = [len(group) for group in self._by_bucket(self.slots)]
+        return len(sizes) > 1 and not self.pad_to and any(size % self.per_step for size in sizes)
+
     def _epoch(self, number: int) -> list[list[int]]:
         """Return the example indices of each step of this epoch."""
         rng = random_at(*self.seed, "epoch", number)

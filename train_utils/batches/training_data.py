@@ -467,8 +467,12 @@ class TrainingData:
         """Whether a step can have several batches on one rank."""
         has_several_batches = len(self.streams) * self.samples_per_step > self.batch_size * ranks.count()
         # A batch is also split where its samples differ in bucket or in caption length.
-        buckets = {self.bucket_of(example) for example in self.all_examples}
-        samples_differ = len(buckets) > 1 or self.loader.lengths.splits_batches
+        if self.class_examples:  # They are drawn without regard to the other images' buckets.
+            buckets_differ = len({self.bucket_of(example) for example in self.all_examples}) > 1
+        else:
+            _, order = self.streams["main"]
+            buckets_differ = order.mixes_buckets
+        samples_differ = buckets_differ or self.loader.lengths.splits_batches
         return has_several_batches or (samples_differ and self.batch_size > 1)
 
     def decoder(self) -> Decoder | None:

@@ -32,13 +32,14 @@ def for_weights(
         f"--fused_backward --max_grad_norm 0{leaves_fp16}": can_fuse and not opts.fused_backward,
         "--full_bf16 --mixed_precision bf16": steps_alone and has_bf16 and not opts.full_bf16,
         "--use_ema false": opts.use_ema,
-        "a device with more memory": True,
+        "a device with more memory": not opts.max_memory,
     }
     return [change for change in applies if applies[change]]
 
 
 def for_activations(opts: TrainOptions) -> list[str]:
     applies = {
+        "--attention_backend auto": opts.attention_backend == "math",
         "--vae_tiling": opts.random_crop and not opts.vae_tiling,
         "a lower --train_batch_size with more --gradient_accumulation_steps": opts.train_batch_size > 1,
         "a lower --resolution": True,

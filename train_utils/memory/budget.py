@@ -57,15 +57,14 @@ class MemoryBudget:
             devices.return_freed_host_memory(self.device, at_once=True)
 
     def refusal(self, problem: str, changes: Sequence[str]) -> TrainingError:
-        return TrainingError(
-            f"{problem} and the limit is {self.limit / GIB:.1f} GiB. "
-            f"Try: {'; '.join(changes)}; or raise --max_memory if you know better"
-        )
+        last_resort = "raise --max_memory" if self.opts.max_memory else "set --max_memory if you know better"
+        advice_text = "; ".join([*changes, last_resort])
+        return TrainingError(f"{problem} and the limit is {self.limit / GIB:.2f} GiB. Try: {advice_text}")
 
     def check(self, needed: int, what: str, changes: Sequence[str]) -> None:
         """Stop if `needed` bytes do not fit. They must be certain: no margin, and no guess."""
         if needed > self.limit:
-            raise self.refusal(f"{what} needs at least {needed / GIB:.1f} GiB", changes)
+            raise self.refusal(f"{what} needs at least {needed / GIB:.2f} GiB", changes)
 
     def check_weights(self, weight_bytes: int, what: str, *, trains_much: bool) -> None:
         changes = advice.for_weights(self.opts, self.precision, trains_much=trains_much)

@@ -21,7 +21,7 @@ from .meters import meter_for
 from .optimizer_state import state_bytes, update_bytes
 
 # What an allocator leaves empty between tensors that come and go. The host's keeps more for reuse.
-GAPS = {"cuda": 0.07, "mps": 0.07, "cpu": 0.2}
+GAPS = {"cuda": 0.09, "mps": 0.09, "cpu": 0.2}
 TRIES = 3  # After running out of memory, each checkpoints another third of the blocks.
 
 
@@ -105,7 +105,7 @@ class MemoryGuard:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            problem = "A step ran out of memory with every block checkpointed,"
+            problem = "A step does not fit even with every block checkpointed,"
             raise self.budget.refusal(problem, self._step_advice()) from None
         devices.release_memory(self.device)
         measurement.finish()
@@ -135,12 +135,13 @@ class MemoryGuard:
 
         self.order = measurement.cheapest_first()
         smallest = plan_with(self.order)
-        if self.opts.gradient_checkpointing is None:
-            goal = max(HEADROOM * budget.limit, smallest.estimate)
-            plans = (plan_with(self.order[:count]) for count in range(len(self.order) + 1))
-            plan = next(plan for plan in plans if plan.estimate <= goal)
+        if self.opts.gradient_checkpointing is False:
+            plan = plan_with([])
+        elif self.opts.gradient_checkpointing or smallest.estimate > HEADROOM * budget.limit:
+            plan = smallest
         else:
-            plan = smallest if self.opts.gradient_checkpointing else plan_with([])
+            plans = (plan_with(self.order[:count]) for count in range(len(self.order) + 1))
+            plan = next(plan for plan in plans if plan.estimate <= HEADROOM * budget.limit)
 
         with ranks.together():
             changes = self._step_advice()
@@ -149,7 +150,7 @@ class MemoryGuard:
             certain = resting + measurement.peak(set(plan.checkpointed)) + (state if self.is_state_certain else 0)
             budget.check(certain, "Training", changes)
         if plan.estimate > budget.limit:
-            warn(f"memory is tight, and the run may run out. If it does, try: {'; '.join(changes)}")
+            warn(f"memory is tight: the plan's margin is over the limit. If the run fails, try: {'; '.join(changes)}")
         # Sharded ranks must all checkpoint the same blocks.
         self._follow(max(ranks.gather(plan), key=lambda rank_plan: len(rank_plan.checkpointed)))
         self._set_up_host_allocator()

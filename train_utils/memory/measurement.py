@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..private.torch_private import storage_users
 from .meters import Meter
 
 
@@ -61,21 +62,20 @@ class Measurement:
         self.calls.append(call)
         has_run = False
 
-        def left_behind(run: Callable[[], Tensor]) -> tuple[Tensor, int]:
-            before = self.meter.held
-            output = run()
-            return output, self.meter.held - before - output.nbytes
-
         def measured(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             nonlocal has_run
-            if not has_run:
-                has_run = True
-                output, call.cached = left_behind(lambda: forward(hidden, *args, **kwargs))
-                return output
-            call.recomputed_span = self._end_span()
-            # A checkpoint holds the block's input. The copy stays only if the block would hold it too.
-            output, with_input = left_behind(lambda: forward(hidden.clone(), *args, **kwargs))
-            call.saved = max(0, with_input - hidden.nbytes)
+            if has_run:
+                call.recomputed_span = self._end_span()
+            held = self.meter.held
+            users = storage_users(hidden)
+            output = forward(hidden, *args, **kwargs)
+            left_behind = self.meter.held - held - output.nbytes
+            if has_run:
+                saves_input = storage_users(hidden) > users  # A checkpoint holds it in any case.
+                call.saved = max(0, left_behind if saves_input else left_behind - hidden.nbytes)
+            else:
+                call.cached = left_behind
+            has_run = True
             return output
 
         return measured

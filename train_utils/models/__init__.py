@@ -1,5 +1,6 @@
 """Finding and loading SDXL's parts, and adding adapters and new tokens to them."""
 
+from .latents import unscale_latents
 from .peft_adapters import (
     TEXT_TARGETS,
     UNET_TARGETS,
@@ -22,4 +23,5 @@ __all__ = [
     "adapters_scaled",
     "add_adapter",
     "add_text_adapters",
+    "unscale_latents",
 ]

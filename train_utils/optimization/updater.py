@@ -98,7 +98,7 @@ class Updater:
     def _start(self) -> None:
         check_nothing_is_left_out(self.module, self.engine.parameters, self.optimizer, self.state.lr_scheduler)
         if not self.plan.estimate:
-            say(f"Training in {self.plan}. updater.plan_memory(loss_fn) before the loop finds how many are needed.")
+            say(f"Training in {self.plan}, since updater.plan_memory(loss_fn) has measured no step")
         if self.opts.fused_backward:
             self._fuse_updates_into_backward()
         self.has_started = True

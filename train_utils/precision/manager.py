@@ -114,7 +114,11 @@ class AutocastManager:
         return torch.float32 if vae_config.get("force_upcast", True) else self.weight_dtype
 
     def set_dtypes(self, model: nn.Module, trainable_dtype: torch.dtype = torch.float32) -> None:
+        vaes = [module for module in model.modules() if "decode" in vars(module)]  # As `prepare_vae` leaves them.
+        in_a_vae = {module for vae in vaes for module in vae.modules()}
         for module in model.modules():
+            if module in in_a_vae:
+                continue  # It has a dtype of its own.
             if hasattr(module, "running_mean") and not any(p.requires_grad for p in module.parameters()):
                 continue  # BatchNorm's weights must have the dtype of its statistics.
             if getattr(module, "keeps_weight_dtype", False):

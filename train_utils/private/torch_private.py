@@ -76,6 +76,12 @@ def lerp_(tensors: Sequence[Tensor], ends: Sequence[Tensor], weight: float) -> N
 
 
 @relying_on("torch")
+def storage_users(tensor: Tensor) -> int:
+    """A count that rises with each tensor that shares this one's memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+@relying_on("torch")
 def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     """The live tables of pre-hooks and hooks."""
     return module._forward_pre_hooks, module._forward_hooks

@@ -2,6 +2,8 @@
 
 import platform
 import re
+import shutil
+import subprocess
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -34,10 +36,16 @@ def _processor() -> str:
 
 
 def _own_version() -> str:
+    """A clone's commit, or else the installed version."""
+    root = Path(__file__).resolve().parents[3]
+    if (root / ".git").exists() and shutil.which("git"):
+        answer = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=root, capture_output=True, text=True)
+        if answer.returncode == 0:
+            return f"commit {answer.stdout.strip()}"
     try:
         return _release(version(DISTRIBUTION))
     except PackageNotFoundError:
-        return "a clone"
+        return "unknown"
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:

@@ -32,7 +32,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", default="auto", choices=("auto", "cuda", "mps", "cpu"))
     add("--report", metavar="FILE", help="Write a Markdown page without personal data, for a bug report.")
-    add("--json", type=Path, metavar="FILE", help="Write the agreement checks here, for a program to read.")
+    add("--json", metavar="FILE", help="Write the agreement checks here, for a program to read.")
     add = parser.add_argument_group("Timing a model, for the report").add_argument
     add("--pretrained_model_name_or_path", metavar="MODEL", help="A .safetensors file, folder, Hub name or `pocket`.")
     add("--model_config", default=SDXL, help="The Hub name or folder that has the configs for a single file.")
@@ -52,16 +52,20 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _report_path(location: str) -> Path:
-    """A slip such as `--report model.safetensors` must not cost the file."""
-    path = check_path("--report", location)
+def _own_file(flag: str, location: str, first_words: str) -> Path:
+    """The file to write, which may only replace one that starts as ours do. A slip must not cost a model."""
+    path = check_path(flag, location)
     if path.is_dir():
-        raise TrainingError(f"--report {location} is a folder; name a file, such as report.md")
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(len(TITLE))
-        if start not in (b"", TITLE.encode()):
-            raise TrainingError(f"--report {location} exists and is not a doctor's report; choose another name")
+        raise TrainingError(f"{flag} {location} is a folder; name a file")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            file.seek(0)
+            start = file.read(len(first_words))
+    except OSError as error:
+        raise TrainingError(f"{flag} {location} cannot be written: {error.strerror}") from error
+    if start not in (b"", first_words.encode()):
+        raise TrainingError(f"{flag} {location} exists and is not a doctor's report; choose another name")
     return path
 
 
@@ -82,13 +86,14 @@ def _save(report: Report, path: Path | None) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    path = _report_path(args.report) if args.report else None
     check_gpu_is_used(args.device)
     device = devices.resolve_device(args.device)
     job = None
     if model := args.pretrained_model_name_or_path:
         job = Job.for_model(model, args.model_config, args.resolution, args.train_batch_size, args.steps)
 
+    path = _own_file("--report", args.report, TITLE) if args.report else None
+    json_path = _own_file("--json", args.json, '{\n  "machine"') if args.json else None
     report = Report(job, describe_machine(device))
     save = partial(_save, report, path)
     save()  # At once, and after each result: however the doctor ends, the page has what was measured.
@@ -102,8 +107,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.machine["memory"] = f"{agreement.memory / 2**30:.1f} GiB free"
         report.agreement = agreement
         save()
-        if args.json:
-            _write_json(args.json, report.machine, agreement)
+        if json_path:
+            _write_json(json_path, report.machine, agreement)
         say("\n" + "\n".join(conclusion(agreement)))
         if contest and agreement.mode:
             say("")

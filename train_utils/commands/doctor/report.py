@@ -100,6 +100,8 @@ class Report:
     def speed_conclusion(self) -> list[str]:
         """What the timings mean, and last the flags to train with."""
         lines = [f"The {each.name} attention is WRONG here." for each in self.backends if each.status == "WRONG"]
+        if not self.is_complete:
+            return [*lines, "Not all contenders have run, so no flags are known to be fastest."]
         ratio = compiled_alone_ratio(self.runs)
         if ratio is None:
             lines.append("Compiling alone could not be compared with the fused default.")
@@ -146,7 +148,8 @@ class Report:
         columns = ("Mode", *(check.capitalize() for check in MAIN_CHECKS), "Operators")
         rows = [_agreement_row(mode, findings) for mode, findings in agreement.findings.items()]
         lines = "\n".join(f"- {line}" for line in conclusion(agreement))
-        return ["### Agreement with fp32 on the CPU", "The figures are relative errors.", table(columns, rows), lines]
+        legend = "The figures are relative errors. `avoided` is an inexact operator that training here does not use."
+        return ["### Agreement with fp32 on the CPU", legend, table(columns, rows), lines]
 
     def _attention_section(self) -> list[str]:
         columns = ("Backend", "Against math in fp32", "Forward, ms", "Backward, ms")
@@ -158,7 +161,7 @@ class Report:
         return [
             "### Training steps",
             f"A LoRA of rank {RANK}, with `{' '.join(self.needed_flags())}`. The median ± the interquartile range of "
-            f"{job.steps} steps, after {WARM_UP_STEPS} to warm up.",
+            f"{job.steps} steps, after {WARM_UP_STEPS} to warm up. The plan is the peak that the run expected.",
             table(columns, map(_run_row, self.runs)),
             "\n".join(f"- {line}" for line in self.speed_conclusion()),
         ]
