@@ -129,7 +129,7 @@ class MemoryGuard:
                 step += self.update_bytes
             else:
                 step = max(step, measurement.gradients + self.update_bytes)
-            gaps = int(GAPS[self.device.type] * (state + step))
+            gaps = int(GAPS[self.device.type] * (state + step + self.update_bytes))
             estimate = steady + max(step + gaps, decoding)
             return MemoryPlan(checkpointed, len(self.order), estimate, budget.limit, tile)
 
