@@ -64,6 +64,11 @@ def make_dataset(folder, sizes=SIZES):
         (folder / f"p{index}.txt").write_text(f"{scene.caption}, toy, photo")
         scene.mask().resize(size).save(folder.with_name("paired") / f"p{index}.png")
         ImageOps.flip(scene.paint()).save(folder.with_name("class") / f"c{index}.png")
+    if sizes == SIZES:  # The stored results are for these very files, and other versions of Pillow resize differently.
+        for name, target in (("images", folder), *((name, folder.with_name(name)) for name in ("paired", "class"))):
+            shutil.copytree(
+                ROOT / "tests" / "data" / "shapes" / name, target, dirs_exist_ok=True, copy_function=shutil.copyfile
+            )
     return folder
 
 

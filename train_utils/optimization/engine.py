@@ -30,6 +30,8 @@ class _TransparentDDP(DistributedDataParallel):
             return getattr(super().__getattr__("module"), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.was_called:  # Before torch 2.13, sending the buffers again would spoil those saved for backward.
+            self.require_forward_param_sync = False
         if torch.is_grad_enabled():
             self.was_called = True
         return super().forward(*args, **kwargs)
