@@ -129,7 +129,7 @@ class MemoryGuard:
                 step += self.update_bytes
             else:
                 step = max(step, measurement.gradients + self.update_bytes)
-            gaps = int(GAPS[self.device.type] * (state + step + self.update_bytes))
+            gaps = int(GAPS[self.device.type] * (state + step))
             estimate = steady + max(step + gaps, decoding)
             return MemoryPlan(checkpointed, len(self.order), estimate, budget.limit, tile)
 
@@ -137,11 +137,12 @@ class MemoryGuard:
         smallest = plan_with(self.order)
         if self.opts.gradient_checkpointing is False:
             plan = plan_with([])
-        elif self.opts.gradient_checkpointing or smallest.estimate > HEADROOM * budget.limit:
+        elif self.opts.gradient_checkpointing or smallest.estimate > budget.limit:
             plan = smallest
         else:
+            goal = max(HEADROOM * budget.limit, smallest.estimate)
             plans = (plan_with(self.order[:count]) for count in range(len(self.order) + 1))
-            plan = next(plan for plan in plans if plan.estimate <= HEADROOM * budget.limit)
+            plan = next(plan for plan in plans if plan.estimate <= goal)
 
         with ranks.together():
             changes = self._step_advice()

@@ -34,5 +34,6 @@ def update_bytes(opts: TrainOptions, weights: Sequence[Tensor]) -> int:
         return 5 * 4 * max(weight.numel() for weight in weights)
     if kind in ("prodigy", "adamw8bit") and not opts.fused_backward:
         joined = sum(weight.numel() for weight in weights if weight.numel() < JOINED_BELOW)
-        return 4 * joined + min(12 * joined, 1 << 29)
+        flat_copies = 6 * joined  # Of the weights, and of some gradients before the small ones' memory is free.
+        return flat_copies + min(12 * joined, 1 << 29)  # And a few copies of one flat tensor.
     return 0
