@@ -45,7 +45,7 @@ class Training:
 
     def has_reached(self, step: int) -> bool:
         metrics = self.output / "metrics.jsonl"
-        return self.has_said(b" parameters in ") and metrics.exists() and metrics.read_text().count("\n") >= step
+        return self.has_said(b"Training in about ") and metrics.exists() and metrics.read_text().count("\n") >= step
 
     def is_writing(self, leftovers: Collection[Path] = ()) -> bool:
         return any(path not in leftovers for path in self.output.glob(f"{PARTIAL}*"))
