@@ -170,7 +170,8 @@ def main(result: str, script: str, *flags: str) -> None:
         ends_phase("step", Updater, "step"),
         ends_phase("validation", Validation, "sample_baseline"),
         ends_phase("validation", Validation, "sample_if_due"),
-        # It reads values, and a trace has none.
+        # They read values, and a trace has none.
+        patch("train_utils.evaluation.class_images.check_model_fits", lambda *_: None),
         patch("train_utils.evaluation.validation.check_objective", lambda *_: None),
         no_init_weights(),
     ):
