@@ -19,7 +19,7 @@ class FileHashes:
     """One kind of hash, noted in `folder`. A thread that asks while another is reading waits for its answer."""
 
     def __init__(self, folder: Path, algorithm: Callable[[], Any]) -> None:
-        self.folder = folder
+        self.folder = folder.absolute()  # A thread may outlast a change of the working directory.
         self.algorithm = algorithm
         self._lock = threading.Lock()
 
