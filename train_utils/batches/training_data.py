@@ -556,7 +556,13 @@ class TrainingData:
         """A batch as large as any of the run's, with the longest text, and with class images if it can have them."""
         streams = [examples for examples, _ in self.streams.values()]
         bucket = max((self.bucket_of(example) for example in chain(*streams)), key=math.prod)
-        firsts = [next((e for e in examples if self.bucket_of(e) == bucket), None) for examples in streams]
-        examples = islice(cycle(example for example in firsts if example), self.batch_size)
-        samples = [Sample(example, bucket, (row, "probe")) for row, example in enumerate(examples)]
-        return self._collate([self.loader.with_longest_text(self.loader.load(each), len(samples)) for each in samples])
+        one_of_each_stream = []
+        for examples in streams:
+            in_bucket = [example for example in examples if self.bucket_of(example) == bucket]
+            one_of_each_stream += in_bucket[:1]
+
+        loaded = []
+        for row, example in enumerate(islice(cycle(one_of_each_stream), self.batch_size)):
+            sample = self.loader.load(Sample(example, bucket, (row, "probe")))
+            loaded.append(self.loader.with_longest_text(sample, self.batch_size))
+        return self._collate(loaded)

@@ -320,13 +320,14 @@ class BaseModel:
         parameters = sorted(model.named_parameters(), key=lambda item: joint_weight_of(item[0]))
         first_key, _ = parameters[0]
         is_used_as_stored = device.type == "cpu" and not stored and weights[first_key].dtype == dtype
-        staying = self.weights(component, mapped=True) if is_used_as_stored else weights
+        maybe_mapped = self.weights(component, mapped=True) if is_used_as_stored else weights
         unreleased = 0
         reserve(device, (p.numel() * (stored or dtype).itemsize for key, p in parameters if not joint_weight_of(key)))
         for key, _ in progress(parameters, f"Loading {component}", unit="tensor", delay=2, leave=False):
             name, _, attribute = key.rpartition(".")
             module = model.get_submodule(name)
-            tensor = weights[key] if joint_weight_of(key) else staying[key]
+            # Fusing copies a joint weight, and its mapped pages would stay beside the copy.
+            tensor = weights[key] if joint_weight_of(key) else maybe_mapped[key]
             if stored and attribute == "weight" and quantization.can_quantize(name, module):
                 quantization.quantize(module, tensor, stored, dtype, device)
             else:

@@ -111,7 +111,7 @@ class DeepSpeedEngine(Engine):
         self.model.backward(loss * ranks.count())
 
     def make_gradients(self) -> None:
-        """It keeps its own."""
+        """Do nothing: DeepSpeed adds up gradients in buffers of its own."""
 
     def gradient_norm(self) -> Tensor:
         """Take DeepSpeed's step, which is the only way to learn the norm. It skips the update if that is not finite."""

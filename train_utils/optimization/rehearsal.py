@@ -1,19 +1,17 @@
 """A forward and a backward pass that leave no trace, so that their memory can be measured before the first step."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..batches import Batch, TrainingData
+from ..batches import TrainingData
+from ..checks.loss_objective import LossFunction
 from ..memory.measurement import Measurement
 from ..models.peft_adapters import adapters_restored
 from ..randomness import device_generator_restored, seeded_at
 from .accumulation import Accumulation
 from .state import TrainingState
-
-LossFunction = Callable[[nn.Module, Batch], Tensor]
 
 
 def _drop_gradient(parameter: Tensor) -> None:
@@ -24,7 +22,7 @@ def rehearse(loss_fn: LossFunction, data: TrainingData, state: TrainingState, me
     """Run the loss on the largest batch as a step would. Weights, buffers and generators end as they were."""
     engine = state.engine
     with ExitStack() as clean_up, seeded_at("rehearsal"), device_generator_restored(engine.device):
-        buffers = [(buffer, buffer.clone()) for buffer in state.buffers().values()]
+        buffers = state.buffers_with_copies()
         clean_up.callback(Accumulation(buffers_before=buffers).undo)
         clean_up.callback(engine.optimizer.zero_grad)
         clean_up.enter_context(adapters_restored(engine.module))

@@ -79,6 +79,10 @@ class TrainingState:
     def buffers(self) -> dict[str, Tensor]:
         return torch_private.persistent_buffers(self.engine.module)
 
+    def buffers_with_copies(self) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer and a copy of it, from which a pass can be undone."""
+        return [(buffer, buffer.clone()) for buffer in self.buffers().values()]
+
     def _pack_changed_settings(self, tensors: Tensors) -> list[dict[str, Any]]:
         """Return each parameter group's changed settings. Their tensors go into `tensors`."""
         packed = []

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .. import ranks
 from ..batches import Batch, TrainingData
+from ..checks.loss_objective import LossFunction
 from ..console import say, warn
 from ..errors import Diverged, TrainingError, is_out_of_memory, summary
 from ..memory.guard import MemoryGuard, MemoryPlan
@@ -30,7 +31,7 @@ from .accumulation import Accumulation, Totals
 from .checks import check_nothing_is_left_out, refuse
 from .divergence import report_bad_step
 from .per_parameter import step_one
-from .rehearsal import LossFunction, rehearse
+from .rehearsal import rehearse
 from .state import TrainingState
 
 
@@ -81,7 +82,8 @@ class Updater:
         # The ranks of a sharded model wait for each other inside it, so one that fails cannot tell the others.
         with nullcontext() if self.is_sharded else ranks.together():
             measurement = self._measure(loss_fn)
-        if all(ranks.gather(measurement is not None)) and measurement:
+        every_rank_has_measured = all(ranks.gather(measurement is not None))
+        if measurement and every_rank_has_measured:
             self.memory.make_plan(measurement, self.data.decoder())
             say(f"Training in {self.plan}")
 
@@ -210,7 +212,7 @@ class Updater:
         if self.opts.fused_backward and not batch.is_last:
             raise TrainingError("--fused_backward needs each step in one bucket; with class images, pass --no_buckets")
         if self._has_buffers and not self._accumulation.buffers_before:
-            self._accumulation.buffers_before = [(buffer, buffer.clone()) for buffer in self.state.buffers().values()]
+            self._accumulation.buffers_before = self.state.buffers_with_copies()
         if self.opts.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         torch.manual_seed(seed_at(*batch.places[0], "dropout"))
